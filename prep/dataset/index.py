@@ -1,0 +1,44 @@
+"""The two tables beside each shard's ids: Megatron's `.idx`, and our `.docs`."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.errors import DataError
+
+DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "int32": np.dtype("<i4")}
+
+# One entry a document. `file` and `line` count from the start of its unit.
+DOCS = np.dtype([("hash", "<u8", 2), ("line", "<u8"), ("file", "<u4"), ("text_bytes", "<u4")])
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> bytes:
+    """The `.idx` of sequences with these lengths, `per_document` of them to a document."""
+    count = len(lengths)
+    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * DTYPES[dtype].itemsize
+    firsts = np.arange(0, count + 1, per_document, dtype="<i8")
+    header = _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, len(firsts))
+    tables = (lengths.astype("<i4"), offsets.astype("<i8"), firsts)
+    return b"".join([header, *(table.data for table in tables)])
+
+
+def decode_index(
+    data: bytes | NDArray[np.uint8], where: object
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Each sequence's length in tokens and offset in bytes, as views of `data`."""
+    if len(data) >= _HEADER.size:
+        magic, version, _, count, firsts = _HEADER.unpack(bytes(data[: _HEADER.size]))
+        if (magic, version, len(data)) == (_MAGIC, 1, _HEADER.size + 12 * count + 8 * firsts):
+            lengths = np.frombuffer(data, "<i4", count, _HEADER.size)
+            return lengths, np.frombuffer(data, "<i8", count, _HEADER.size + 4 * count)
+    raise DataError(f"{where} is not a whole index. Run `prep verify`, then build again.")
+
+
+def index_size(documents: int, per_document: int) -> int:
+    return _HEADER.size + 12 * documents * per_document + 8 * (documents + 1)

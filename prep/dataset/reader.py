@@ -1,0 +1,195 @@
+"""Open one version of a dataset, and read its documents."""
+
+import functools
+import json
+import operator
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.dataset.index import DOCS, DTYPES, decode_index, index_size
+from prep.dataset.manifest import Manifest, TokenizerInfo
+from prep.dataset.mapping import map_file
+from prep.dataset.versions import hold_version, split_version
+from prep.errors import DataError, UsageError
+
+# Linux allows a process 65,530 maps by default.
+_MOST_MAPS = 24_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a document came from."""
+
+    path: str  # Relative to the source's root.
+    number: int  # Counted from 1.
+    kind: str  # What `number` counts: "line", "row" or "item".
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.kind} {self.number}"
+
+
+def open_dataset(location: str | os.PathLike[str]) -> "Dataset":
+    """Open `DIR` or `DIR@VERSION`. Later builds and `prep gc` do not disturb it."""
+    folder, version = split_version(os.fspath(location))
+    if "://" in folder:
+        raise UsageError(
+            f"Shards are memory-mapped, so they must be on a disk. Run `prep sync {folder} DIR`."
+        )
+    return Dataset(Path(folder), version)
+
+
+class Dataset:
+    """One version of a dataset: its splits, by name."""
+
+    def __init__(self, folder: Path, version: str | None = None) -> None:
+        manifest, lock = hold_version(folder, version)
+        if lock is not None:
+            weakref.finalize(self, lock.close)
+        self.path = folder.absolute()
+        self.manifest: Manifest = manifest
+        self._locked = lock is not None
+        self._map = functools.lru_cache(_MOST_MAPS)(functools.partial(_map, self.path))
+        self._check_files()
+
+    @property
+    def version(self) -> str:
+        return self.manifest.version
+
+    @property
+    def tokenizer(self) -> TokenizerInfo:
+        return self.manifest.tokenizer
+
+    @property
+    def tokenizer_path(self) -> Path:
+        """A folder for `AutoTokenizer.from_pretrained`."""
+        return self.path / self.tokenizer.path
+
+    def __getitem__(self, name: str) -> "Split":
+        if name not in self.manifest.splits:
+            raise UsageError(f'{self.path} has no split "{name}". Choose {" or ".join(self)}.')
+        return Split(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.manifest.splits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.path, self.version if self._locked else None)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.path}@{self.version}>"
+
+    @functools.cached_property
+    def _origins(self) -> list[list[tuple[str, int, str]]]:
+        units: list[list[tuple[str, int, str]]] = json.loads(
+            _map(self.path, self.manifest.origins).tobytes()
+        )
+        return units
+
+    def _check_files(self) -> None:
+        width = DTYPES[self.manifest.dtype].itemsize
+        for shard in self.manifest.shards():
+            for name, expected in (
+                (shard.bin, shard.tokens * width),
+                (shard.idx, index_size(shard.documents, 1 + self.manifest.pairs)),
+            ):
+                try:
+                    size = os.stat(f"{self.path}/{name}").st_size
+                except OSError as error:
+                    raise _unreadable(self.path / name, error.strerror) from error
+                if size != expected:
+                    raise _unreadable(self.path / name, f"it has {size} bytes, not {expected}")
+
+
+class Split:
+    """The documents of `train` or `val`, in source order.
+
+    The `shard_*` methods are private: they serve packing, reports and exports.
+    """
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        manifest = dataset.manifest
+        info = manifest.splits[name]
+        self.dataset = dataset
+        self.name = name
+        self.tokens = info.tokens
+        self.text_bytes = info.text_bytes
+        self.shards = info.shards
+        self.dtype = DTYPES[manifest.dtype]
+        self.per_document = 1 + manifest.pairs
+        # One entry a shard, and a last one for the end.
+        self.first_documents = np.cumsum([0, *(shard.documents for shard in self.shards)])
+        self.first_tokens = np.cumsum([0, *(shard.tokens for shard in self.shards)])
+
+    def __len__(self) -> int:
+        return int(self.first_documents[-1])
+
+    def __getitem__(self, document: int) -> NDArray[Any]:
+        """A document's ids, as a view of the map. For a pair, the input and then the target."""
+        shard, local = self.locate(document)
+        lengths, offsets = self.shard_index(shard)
+        first = local * self.per_document
+        start = int(offsets[first]) // self.dtype.itemsize
+        length = int(lengths[first : first + self.per_document].sum())
+        return self.shard_tokens(shard)[start : start + length]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Split, (self.dataset, self.name)
+
+    def __repr__(self) -> str:
+        return f"<Split {self.name}: {len(self):,} documents, {self.tokens:,} tokens>"
+
+    def origin(self, document: int) -> Origin:
+        shard, local = self.locate(document)
+        entry = self.shard_docs(shard)[local]
+        path, first, kind = self.shard_sources(shard)[entry["file"]]
+        return Origin(path, first + int(entry["line"]), kind)
+
+    def locate(self, document: int) -> tuple[int, int]:
+        """The shard that holds a document, and the document's number within it."""
+        number = operator.index(document)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"{self.name} has {len(self):,} documents; {number} is out of range")
+        number %= len(self)
+        shard = int(self.first_documents.searchsorted(number, side="right")) - 1
+        return shard, number - int(self.first_documents[shard])
+
+    def shard_tokens(self, shard: int) -> NDArray[Any]:
+        return self.dataset._map(self.shards[shard].bin).view(self.dtype)
+
+    def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """Each sequence's length in tokens and offset in bytes."""
+        name = self.shards[shard].idx
+        return decode_index(self.dataset._map(name), f"{self.dataset.path}/{name}")
+
+    def shard_docs(self, shard: int) -> NDArray[Any]:
+        return self.dataset._map(self.shards[shard].docs).view(DOCS)
+
+    def shard_sources(self, shard: int) -> list[tuple[str, int, str]]:
+        """For each `file` in the shard's `.docs`: its path, first line and kind of line."""
+        return self.dataset._origins[self.shards[shard].unit]
+
+    def shard_plan(self, shard: int, pack: Mapping[str, Any]) -> NDArray[np.uint8] | None:
+        """The stored row plan, if the build wrote one for exactly these settings."""
+        name = self.shards[shard].plan
+        return self.dataset._map(name) if name and pack == self.dataset.manifest.pack else None
+
+
+def _map(folder: Path, name: str) -> NDArray[np.uint8]:
+    try:
+        return map_file(folder / name)
+    except OSError as error:
+        raise _unreadable(folder / name, error.strerror) from error
+
+
+def _unreadable(path: Path, reason: str | None) -> DataError:
+    return DataError(f"Cannot read {path}: {reason}. Run the build again to mend it.")

@@ -1,0 +1,93 @@
+"""Choosing a version, and keeping `prep gc` away from it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from prep.dataset.manifest import MANIFEST, Manifest, version_path
+from prep.errors import DataError, UsageError
+
+PINS = "pins"
+
+
+def split_version(location: str) -> tuple[str, str | None]:
+    """`DIR@VERSION` as its two parts. A folder whose own name holds `@` stays whole."""
+    match = re.fullmatch(r"(.+)@([0-9a-f]+)", location)
+    return (match[1], match[2]) if match and not os.path.isdir(location) else (location, None)
+
+
+def match_version(prefix: str, kept: Iterable[str], where: object) -> str:
+    """The one kept version that starts with `prefix`."""
+    matches = [version for version in kept if version.startswith(prefix)]
+    if len(matches) != 1:
+        problem = "several versions that start with" if matches else "no version"
+        raise UsageError(f"{where} has {problem} {prefix}. `prep versions {where}` lists them.")
+    return matches[0]
+
+
+def hold_version(folder: Path, prefix: str | None) -> tuple[Manifest, BinaryIO | None]:
+    """Read a version's manifest, and lock it against gc until the returned file is closed."""
+    while True:
+        if prefix is None:
+            current = _read_current(folder)
+            path = folder / version_path(current.version)
+        else:
+            kept = (file.stem for file in folder.glob(version_path("*")))
+            path = folder / version_path(match_version(prefix, kept, folder))
+        lock = _share(path)
+        if lock is not None:
+            return current if prefix is None else Manifest.parse(lock.read(), path), lock
+        # Either gc has just removed it, or someone copied the dataset without `versions/`.
+        if prefix is None and _read_current(folder).version == current.version:
+            return current, None
+
+
+def pin(folder: Path, version: str, holder: Path) -> bool:
+    """Keep `version` until `unpin`, or until `holder` is deleted. False if it cannot be written."""
+    path = _pin_path(folder, version, holder)
+    try:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps({"holder": str(holder.resolve())}) + "\n")
+    except OSError:
+        return False
+    return True
+
+
+def unpin(folder: Path, version: str, holder: Path) -> None:
+    with contextlib.suppress(OSError):
+        _pin_path(folder, version, holder).unlink()
+
+
+def _pin_path(folder: Path, version: str, holder: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(holder.resolve())).hexdigest()[:16]
+    return folder / PINS / f"{version}.{name}.json"
+
+
+def _read_current(folder: Path) -> Manifest:
+    try:
+        return Manifest.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DataError(
+            f"No dataset in {folder}: it has no {MANIFEST}. Build one with `prep build`."
+        ) from None
+    except OSError as error:
+        raise DataError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from error
+
+
+def _share(path: Path) -> BinaryIO | None:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        return None
+    with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        fcntl.flock(file, fcntl.LOCK_SH)
+    if path.exists():
+        return file
+    file.close()
+    return None

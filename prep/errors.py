@@ -1,0 +1,27 @@
+"""Expected failures. Each message says what is wrong, where, and what to do."""
+
+
+class ShardmillError(Exception):
+    """A failure that a command reports in a few lines, without a traceback."""
+
+    exit_code = 1
+
+
+class DataError(ShardmillError):
+    """Bad input, or a dataset that cannot be read."""
+
+
+class UsageError(ShardmillError):
+    """A wrong flag, argument or recipe."""
+
+    exit_code = 2
+
+
+class TryLater(ShardmillError):
+    """The same command may well work later: a lock is held, or the network is down."""
+
+    exit_code = 75
+
+
+class DamagedFile(DataError):
+    """A source file is truncated or corrupt, so none of it can be trusted."""

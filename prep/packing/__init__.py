@@ -1,0 +1,1 @@
+"""Row layouts: indexes over a split's tokens. Needs only NumPy."""
