@@ -1,5 +1,16 @@
-"""The on-disk format and its reader. Needs only NumPy."""
+"""The on-disk format, its reader, and batches of its rows. Needs only NumPy."""
 
+from prep.dataset.batches import Batches, each_row_once
 from prep.dataset.reader import Dataset, Origin, Split, open_dataset
+from prep.dataset.rows import EncoderDecoderRows, Rows
 
-__all__ = ["Dataset", "Origin", "Split", "open_dataset"]
+__all__ = [
+    "Batches",
+    "Dataset",
+    "EncoderDecoderRows",
+    "Origin",
+    "Rows",
+    "Split",
+    "each_row_once",
+    "open_dataset",
+]

@@ -5,7 +5,7 @@ import json
 import operator
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,11 @@ from numpy.typing import NDArray
 from prep.dataset.index import DOCS, DTYPES, decode_index, index_size
 from prep.dataset.manifest import Manifest, TokenizerInfo
 from prep.dataset.mapping import map_file
+from prep.dataset.rows import Rows, open_rows
 from prep.dataset.versions import hold_version, split_version
 from prep.errors import DataError, UsageError
+from prep.packing import PackSettings
+from prep.packing.plan import Plan
 
 # Linux allows a process 65,530 maps by default.
 _MOST_MAPS = 24_000
@@ -123,6 +126,9 @@ class Split:
         self.shards = info.shards
         self.dtype = DTYPES[manifest.dtype]
         self.per_document = 1 + manifest.pairs
+        tokenizer = manifest.tokenizer
+        self.pad_id = (tokenizer.eos_id or 0) if tokenizer.pad_id is None else tokenizer.pad_id
+        self.end_id = tokenizer.eos_id if tokenizer.appends_eos else None
         # One entry a shard, and a last one for the end.
         self.first_documents = np.cumsum([0, *(shard.documents for shard in self.shards)])
         self.first_tokens = np.cumsum([0, *(shard.tokens for shard in self.shards)])
@@ -148,6 +154,10 @@ class Split:
     def __repr__(self) -> str:
         return f"<Split {self.name}: {len(self):,} documents, {self.tokens:,} tokens>"
 
+    def rows(self, **pack: Any) -> Rows:
+        """The split as rows. Takes the keys of [pack]; those left out come from the recipe."""
+        return open_rows(self, PackSettings.recorded(self.dataset.manifest.pack).changed(**pack))
+
     def origin(self, document: int) -> Origin:
         shard, local = self.locate(document)
         entry = self.shard_docs(shard)[local]
@@ -171,6 +181,11 @@ class Split:
         name = self.shards[shard].idx
         return decode_index(self.dataset._map(name), f"{self.dataset.path}/{name}")
 
+    def shard_starts(self, shard: int) -> Sequence[int]:
+        """Each document's offset in bytes, for `bisect`."""
+        # The table is unaligned in the file, so NumPy's own search would copy all of it first.
+        return self.shard_index(shard)[1].view(np.uint8).data.cast("q")[:: self.per_document]
+
     def shard_docs(self, shard: int) -> NDArray[Any]:
         return self.dataset._map(self.shards[shard].docs).view(DOCS)
 
@@ -182,6 +197,12 @@ class Split:
         """The stored row plan, if the build wrote one for exactly these settings."""
         name = self.shards[shard].plan
         return self.dataset._map(name) if name and pack == self.dataset.manifest.pack else None
+
+    def stored_plan(self, shard: int) -> Plan:
+        entry = self.shards[shard]
+        assert entry.plan and entry.rows is not None
+        data = self.dataset._map(entry.plan)
+        return Plan.parse(data, entry.rows, f"{self.dataset.path}/{entry.plan}")
 
 
 def _map(folder: Path, name: str) -> NDArray[np.uint8]:

@@ -1,0 +1,182 @@
+"""Batches for training and evaluation, divided among ranks. See docs/loading.md."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from prep.dataset.mixing import Mix
+from prep.dataset.order import shuffled
+from prep.dataset.rows import Rows
+from prep.errors import DataError, UsageError
+from prep.packing import concat, pairs
+from prep.packing.layout import Array, Batch
+
+# The order is worked out this many samples at a time, which spreads NumPy's cost per call.
+_BLOCK = 8192
+
+
+class Batches:
+    """An endless run of samples, cut into global batches. `batches[k]` is this rank's share.
+
+    Sample n depends on the rows, the weights, the seed and n, and on nothing else. Without
+    `weights`, several sources are mixed in proportion to their rows.
+    """
+
+    def __init__(
+        self,
+        rows: Rows | Sequence[Rows],
+        global_batch: int,
+        *,
+        weights: Sequence[float] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        self.sources = (rows,) if isinstance(rows, Rows) else tuple(rows)
+        _check_rank(rank, world_size)
+        if global_batch < world_size:
+            raise UsageError(
+                f"A global batch of {global_batch} rows leaves some of {world_size} ranks with "
+                f"none. Make it at least {world_size}."
+            )
+        if weights is not None and len(weights) != len(self.sources):
+            raise UsageError(f"Got {len(weights)} weights for {len(self.sources)} datasets.")
+        _check_alike(self.sources)
+        _check_enough(self.sources, global_batch)
+        self.global_batch = global_batch
+        self.rows_per_epoch = sum(map(len, self.sources))
+        self.batches_per_epoch = self.rows_per_epoch // global_batch
+        self._mix = Mix([len(source) for source in self.sources] if weights is None else weights)
+        self._seed = operator.index(seed)
+        self._shuffle = shuffle
+        self._share = slice(*(global_batch * r // world_size for r in (rank, rank + 1)))
+        self._origin = 0
+        self._block = (0, np.empty((2, 0), np.int64))
+
+    def __getitem__(self, batch: int) -> Batch:
+        sources, rows = (numbers[self._share] for numbers in self.samples(batch))
+        if len(self.sources) == 1:
+            return self.sources[0].batch(rows)
+        parts = [
+            self.sources[source].batch(rows[sources == source]) for source in np.unique(sources)
+        ]
+        places = np.argsort(np.argsort(sources, kind="stable"))
+        return {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, itertools.count())
+
+    def at(self, position: int) -> "Batches":
+        """The same samples, with batch 0 starting at sample `position`."""
+        if position < 0:
+            raise UsageError(f"The position is {position}; samples are counted from 0.")
+        moved = copy.copy(self)
+        moved._origin = operator.index(position)
+        return moved
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        """One pass, counted from 0, with the last part-batch dropped."""
+        return itertools.islice(self.at(number * self.rows_per_epoch), self.batches_per_epoch)
+
+    def samples(self, batch: int) -> tuple[Array, Array]:
+        """The source and the row of each sample in the whole global batch."""
+        if batch < 0:
+            raise IndexError(f"batches have no end, so there is no batch {batch}")
+        start = self._origin + operator.index(batch) * self.global_batch
+        first, block = self._block
+        if not first <= start <= first + block.shape[1] - self.global_batch:
+            size = max(_BLOCK, self.global_batch, self._mix.memory)
+            first, block = self._block = start, self._order(start, start + size)
+        sources, rows = block[:, start - first : start - first + self.global_batch].copy()
+        return sources, rows
+
+    def _order(self, start: int, stop: int) -> Array:
+        sources, draws = self._mix.draws(start, stop)
+        rows = np.empty_like(draws)
+        for number, source in enumerate(self.sources):
+            own = sources == number
+            if self._shuffle:
+                rows[own] = shuffled(draws[own], len(source), self._seed, number)
+            else:
+                rows[own] = draws[own] % len(source)
+        return np.stack([sources, rows])
+
+
+def each_row_once(
+    rows: Rows, batch_rows: int, rank: int = 0, world_size: int = 1, limit: int | None = None
+) -> Iterator[Batch]:
+    """For evaluation: the same number of batches on every rank, each of `batch_rows` rows.
+
+    Filler rows, with nothing to learn, complete the last. `limit` takes that many rows, spread
+    evenly over the split.
+    """
+    _check_rank(rank, world_size)
+    if batch_rows < 1 or (limit is not None and limit < 1):
+        raise UsageError(
+            "An evaluation needs at least one row in a batch, and at least one in all."
+        )
+    count = min(len(rows), limit or len(rows))
+
+    def batch(first: int) -> Batch:
+        places = range(first + rank * batch_rows, first + (rank + 1) * batch_rows)
+        arrays = rows.batch([min(place, count - 1) * len(rows) // count for place in places])
+        filler = np.array(places) >= count
+        arrays["targets"][filler] = rows.pack.ignore if rows.causal else rows.split.pad_id
+        if not rows.causal:
+            arrays["targets_mask"][filler] = False
+        return arrays
+
+    return map(batch, range(0, count, batch_rows * world_size))
+
+
+def _check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise UsageError(f"There is no rank {rank} in a world of {world_size}; they count from 0.")
+
+
+def _check_alike(sources: Sequence[Rows]) -> None:
+    if not sources:
+        raise UsageError("There are no datasets to draw batches from.")
+    first = sources[0]
+    for other in sources[1:]:
+        one, two = first.split.dataset, other.split.dataset
+        if one.tokenizer.identity != two.tokenizer.identity:
+            raise UsageError(
+                f"Cannot mix {one.path} ({one.tokenizer.name}) with {two.path} "
+                f"({two.tokenizer.name}): their tokenizers, added tokens included, give ids "
+                "different meanings. Build both with the same [tokenizer] table."
+            )
+        if _shape(first) != _shape(other):
+            raise UsageError(
+                f"Cannot mix {one.path} ({_shape(first)}) with {two.path} ({_shape(other)}). "
+                "Ask both for the same kind of row."
+            )
+
+
+def _shape(rows: Rows) -> str:
+    if rows.causal:
+        return f"seq_len {rows.pack.seq_len}, ignore {rows.pack.ignore}"
+    return "input_len {}, target_len {}".format(*pairs.limits(rows.pack))
+
+
+def _check_enough(sources: Sequence[Rows], global_batch: int) -> None:
+    # In a mix a small source just comes round more often, so a single row is enough.
+    needed = global_batch if len(sources) == 1 else 1
+    for rows in sources:
+        if len(rows) < needed:
+            split, pack = rows.split, rows.pack
+            tokens = f" ({concat.tokens_needed(needed, pack):,} tokens)" * (pack.mode == "concat")
+            raise DataError(
+                f"{split.name} in {split.dataset.path} makes {len(rows):,} rows from its "
+                f"{split.tokens:,} tokens, and one batch needs {needed:,}{tokens}. "
+                "Add data, or lower the batch size or the row length."
+            )
+    if (total := sum(map(len, sources))) < global_batch:
+        raise DataError(
+            f"These datasets make {total:,} rows in all, and one batch needs {global_batch:,}. "
+            "Add data, or lower the batch size or the row length."
+        )

@@ -1,0 +1,54 @@
+"""`best_fit`: whole documents share rows, placed by best-fit-decreasing."""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+
+from prep.packing.layout import Array, count_within
+from prep.packing.plan import Plan, cut, piece_lengths
+from prep.packing.settings import PackSettings
+
+
+def plan(lengths: Array, pack: PackSettings) -> Plan:
+    pieces = cut(lengths, pack)
+    rows = _place(piece_lengths(pieces, pack), pack.seq_len)
+    # Rows open longest first. Ordering them by their first piece brings back the source's order.
+    leaders = np.full(len(pieces), len(pieces))
+    np.minimum.at(leaders, rows, np.arange(len(pieces)))
+    leaders = leaders[rows]
+    sizes = np.bincount(leaders)
+    firsts = np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
+    return Plan(firsts, pieces[np.argsort(leaders, kind="stable")])
+
+
+def _place(lengths: Array, width: int) -> Array:
+    """The row of each piece: longest first, each in the earliest of the fullest rows it fits.
+
+    Equal pieces fill neighbouring rows alike, so each step places a whole run of them, and the
+    steps grow with the distinct lengths and not with the documents.
+    """
+    unfilled: list[tuple[int, int, int]] = []  # Sorted (room, first row, rows).
+    steps: list[tuple[int, int, int]] = []  # (first row, rows, pieces in each).
+    opened = 0
+    distinct, counts = np.unique(lengths, return_counts=True)
+    for length, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            best = bisect_left(unfilled, (length,))
+            fits = best < len(unfilled)
+            room, first, rows = unfilled.pop(best) if fits else (width, opened, left)
+            each = min(room // length, left)
+            used = min(rows, left // each)
+            steps.append((first, used, each))
+            left -= used * each
+            if not fits:
+                opened += used
+            elif used < rows:
+                insort(unfilled, (room, first + used, rows - used))
+            if room > each * length:
+                insort(unfilled, (room - each * length, first, used))
+
+    firsts, spans, repeats = np.array(steps, np.int64).reshape(-1, 3).T
+    visited = np.repeat(firsts, spans) + count_within(spans)
+    placed = np.empty(len(lengths), np.int64)
+    placed[np.argsort(-lengths, kind="stable")] = np.repeat(visited, np.repeat(repeats, spans))
+    return placed

@@ -1,0 +1,67 @@
+"""`pairs`: an input and a target, side by side for an encoder-decoder or in one causal row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.packing.gather import causal_rows, filled, find_sequences, gather_truncated, padded
+from prep.packing.layout import Array, Batch, Corpus, PackingStats
+from prep.packing.settings import PackSettings
+
+
+def limits(pack: PackSettings) -> tuple[int, int]:
+    return pack.input_len or pack.seq_len, pack.target_len or pack.seq_len
+
+
+def measure(lengths: Array, pack: PackSettings) -> PackingStats:
+    pairs = lengths.reshape(-1, 2).astype(np.int64)
+    rows, kept = len(pairs), int(_kept(pairs, pack).sum())
+    width = pack.seq_len if pack.causal else sum(limits(pack))
+    return PackingStats(rows, kept, rows * width - kept, int(pairs.sum()) - kept)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    corpus: Corpus
+    pack: PackSettings
+
+    def __len__(self) -> int:
+        return int(self.corpus.first_documents[-1])
+
+    def batch(self, rows: Array) -> Batch:
+        shards, starts, lengths = find_sequences(self.corpus, rows)
+        starts = np.stack([starts, starts + lengths[:, 0]], axis=1)
+        kept = _kept(lengths, self.pack)
+        ids = gather_truncated(
+            self.corpus, np.repeat(shards, 2), starts.ravel(), lengths.ravel(), kept.ravel()
+        )
+        return self._causal(ids, kept) if self.pack.causal else self._encoder_decoder(ids, kept)
+
+    def documents(self, row: int) -> list[int]:
+        return [row]
+
+    def _causal(self, ids: Array, kept: Array) -> Batch:
+        pack, lengths = self.pack, kept.sum(axis=1)
+        mask = filled(lengths, pack.seq_len)
+        batch = causal_rows(ids, lengths, pack.ignore, mask, self.corpus.pad_id, pack.ignore)
+        # The input's last position predicts the target's first token.
+        batch["targets"][filled(kept[:, 0] - 1, pack.seq_len)] = pack.ignore
+        return batch
+
+    def _encoder_decoder(self, ids: Array, kept: Array) -> Batch:
+        sides = np.repeat(np.arange(kept.size) % 2, kept.ravel())
+        batch = {}
+        for side, name in enumerate(("inputs", "targets")):
+            mask = filled(kept[:, side], limits(self.pack)[side])
+            batch[name] = padded(ids[sides == side], mask, self.corpus.pad_id, np.int32)
+            batch[f"{name}_mask"] = mask
+        return batch
+
+
+def _kept(lengths: Array, pack: PackSettings) -> Array:
+    """How much of each input and target stays. In a full causal row the longer one gives way."""
+    inputs, targets = np.minimum(lengths, limits(pack)).T
+    if pack.causal:
+        targets = np.minimum(targets, np.maximum(pack.seq_len - inputs, pack.seq_len // 2))
+        inputs = np.minimum(inputs, pack.seq_len - targets)
+    return np.stack([inputs, targets], axis=1)

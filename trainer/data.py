@@ -1,0 +1,131 @@
+"""Rows and batches as tensors."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from prep.dataset import Batches, Rows
+from prep.errors import ShardmillError
+from prep.packing.layout import Batch
+
+Tensors = dict[str, Tensor]
+
+_HF_IGNORE = -100
+_AHEAD = 2
+
+
+class RowDataset(Dataset[Tensors]):
+    """A map-style dataset. With `labels`, each item is what a Hugging Face model takes."""
+
+    def __init__(self, rows: Rows, labels: bool = False) -> None:
+        self.rows = rows
+        self.labels = labels
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Tensors:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Tensors]:
+        batch = self.rows.batch(indices)
+        if self.labels:
+            batch = _with_labels(batch, self.rows)
+        return [
+            {name: torch.from_numpy(array[place]) for name, array in batch.items()}
+            for place in range(len(indices))
+        ]
+
+
+def as_tensors(batch: Batch) -> Tensors:
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+def prefetch(
+    batches: Batches, start: int, stop: int, device: torch.device | str = "cpu", workers: int = 0
+) -> Generator[Tensors, None, None]:
+    """Batches `start` to `stop` on `device`, read ahead by a thread or by `workers` processes."""
+    device = torch.device(device)
+    numbers = range(start, stop)
+    loaded = _in_processes(batches, numbers, workers) if workers else _in_thread(batches, numbers)
+    with closing(loaded):
+        if device.type == "cuda":
+            yield from _copied_ahead(loaded, device)
+        else:
+            for batch in loaded:
+                yield {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def _in_thread(batches: Batches, numbers: range) -> Generator[Tensors, None, None]:
+    with ThreadPoolExecutor(1, "prefetch") as pool:
+        pending = deque(pool.submit(batches.__getitem__, number) for number in numbers[:_AHEAD])
+        for number in numbers:
+            if number + _AHEAD in numbers:
+                pending.append(pool.submit(batches.__getitem__, number + _AHEAD))
+            yield as_tensors(pending.popleft().result())
+
+
+class _Work(Dataset[Tensors | ShardmillError]):
+    def __init__(self, batches: Batches) -> None:
+        self.batches = batches
+
+    def __getitem__(self, number: int) -> Tensors | ShardmillError:
+        try:
+            return as_tensors(self.batches[number])
+        except ShardmillError as error:
+            return error  # DataLoader would put a traceback in the message of one that is raised.
+
+
+def _in_processes(batches: Batches, numbers: range, workers: int) -> Generator[Tensors, None, None]:
+    # With no generator of its own, DataLoader draws from the global one, which a resume restores.
+    loader = DataLoader(
+        _Work(batches), None, sampler=numbers, num_workers=workers, generator=torch.Generator()
+    )
+    for batch in cast(Iterable[Tensors | ShardmillError], loader):
+        if isinstance(batch, ShardmillError):
+            raise batch
+        yield batch
+
+
+def _copied_ahead(loaded: Iterable[Tensors], device: torch.device) -> Iterator[Tensors]:
+    """Copy on a side stream, so that a batch travels while the GPU works on the one before."""
+    side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    copying: deque[tuple[Tensors, torch.cuda.Event]] = deque()
+
+    def arrived() -> Tensors:
+        batch, copied = copying.popleft()
+        stream = torch.cuda.current_stream(device)
+        stream.wait_event(copied)
+        for tensor in batch.values():
+            tensor.record_stream(stream)  # Or its memory could be reused while still being read.
+        return batch
+
+    for batch in loaded:
+        with torch.cuda.stream(side):
+            moved = {n: t.pin_memory().to(device, non_blocking=True) for n, t in batch.items()}
+            copying.append((moved, side.record_event()))
+        if len(copying) > 1:
+            yield arrived()
+    if copying:
+        yield arrived()
+
+
+def _with_labels(batch: Batch, rows: Rows) -> Batch:
+    if not rows.causal:
+        labels = np.where(batch["targets_mask"], batch["targets"], _HF_IGNORE)
+        arrays = {"input_ids": batch["inputs"], "attention_mask": batch["inputs_mask"]}
+    else:
+        learned = batch["targets"] != rows.pack.ignore
+        learned[:, 1:] = learned[:, :-1]
+        labels = np.where(learned, batch["input_ids"], _HF_IGNORE)
+        # transformers keeps packed documents apart only when given positions and no mask.
+        extra = "position_ids" if rows.pack.mode == "best_fit" else "attention_mask"
+        arrays = {"input_ids": batch["input_ids"], extra: batch[extra]}
+    return {name: array.astype(np.int64) for name, array in (arrays | {"labels": labels}).items()}
