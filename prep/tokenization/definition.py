@@ -1,0 +1,109 @@
+"""Reading and editing a parsed `tokenizer.json`.
+
+We edit the JSON ourselves because each generation of `tokenizers` saves it differently, and the
+files that a dataset carries must not depend on which is installed.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+Definition = dict[str, Any]
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_STAND_INS = iter(range(0x100, 0x200))
+# How byte-level vocabularies spell each byte.
+BYTE_ALPHABET = [chr(byte if byte in _PRINTABLE else next(_STAND_INS)) for byte in range(256)]
+
+
+def new_definition(model: dict[str, Any], **parts: Any) -> Definition:
+    """Truncation, padding and marker templates are left out of every definition."""
+    return {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": None,
+        "post_processor": None,
+        "decoder": None,
+        **parts,
+        "model": model,
+    }
+
+
+def parse(data: bytes) -> Definition:
+    saved = msgspec.json.decode(data, type=Definition)
+    model = {"type": _model_type(saved["model"])} | saved["model"]
+    if model.get("dropout"):
+        model["dropout"] = None  # It would make the ids random.
+    ignored = ("model", "truncation", "padding", "post_processor")
+    return new_definition(model, **{key: saved[key] for key in saved if key not in ignored})
+
+
+def _model_type(model: dict[str, Any]) -> str:
+    """Early files do not say."""
+    if "merges" in model:
+        return "BPE"
+    if isinstance(model["vocab"], list):
+        return "Unigram"
+    return "WordPiece" if "continuing_subword_prefix" in model else "WordLevel"
+
+
+def outline(data: bytes) -> Definition:
+    """A definition whose bulky vocabulary and merges stay unparsed, which is ten times quicker."""
+
+    def table(raw: bytes | msgspec.Raw, *unparsed: str) -> Definition:
+        parts = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        return {k: v if k in unparsed else msgspec.json.decode(v) for k, v in parts.items()}
+
+    definition = table(data, "model")
+    return definition | {"model": table(definition["model"], "vocab", "merges")}
+
+
+def dump(definition: Any) -> bytes:
+    return msgspec.json.encode(definition)
+
+
+def model_vocabulary(definition: Definition) -> dict[str, int]:
+    vocab = definition["model"]["vocab"]
+    if isinstance(vocab, dict):
+        return vocab
+    return {piece: index for index, (piece, _) in enumerate(vocab)}
+
+
+def vocabulary(definition: Definition) -> dict[str, int]:
+    added = {token["content"]: token["id"] for token in definition["added_tokens"]}
+    in_model = model_vocabulary(definition)
+    return in_model | {token: added[token] for token in added if token not in in_model}
+
+
+def unknown_id(definition: Definition) -> int | None:
+    """The id that the model gives to text it cannot spell."""
+    model = definition["model"]
+    unk_id: int | None = model.get("unk_id")
+    return model_vocabulary(definition).get(model["unk_token"]) if "unk_token" in model else unk_id
+
+
+def added_token(content: str, token_id: int, *, special: bool = True) -> dict[str, Any]:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": content, **flags, "special": special}
+
+
+def ordinary_added_tokens(definition: Definition) -> list[dict[str, Any]]:
+    """The added tokens that are matched in text."""
+    return [token for token in definition["added_tokens"] if not token["special"]]
+
+
+def steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """A normalizer or pre-tokenizer, with its sequences flattened."""
+    if component and component["type"] == "Sequence":
+        for step in component.get("normalizers") or component.get("pretokenizers") or ():
+            yield from steps(step)
+    elif component:
+        yield component
+
+
+def is_byte_level(definition: Definition) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps(definition["pre_tokenizer"]))

@@ -1,0 +1,33 @@
+"""`bytes`: each byte of the UTF-8 text is its own id, and EOS is 256."""
+
+import numpy as np
+
+from prep.tokenization.definition import BYTE_ALPHABET, Definition, added_token, new_definition
+from prep.tokenization.engines.interface import Encoded, lengths_of
+
+EOS = "<|endoftext|>"
+
+
+class Bytes:
+    name = "bytes"
+    local = True
+
+    def encode(self, texts: list[bytes], threads: int) -> Encoded:
+        return np.frombuffer(b"".join(texts), np.uint8).astype(np.uint16), lengths_of(texts)
+
+
+def definition() -> Definition:
+    """The same tokenizer, for transformers and for decoding."""
+    step = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    vocab = {letter: byte for byte, letter in enumerate(BYTE_ALPHABET)}
+    return new_definition(
+        {"type": "BPE", "vocab": vocab, "merges": []},
+        added_tokens=[added_token(EOS, 256)],
+        pre_tokenizer=step,
+        decoder=step,
+    )

@@ -1,0 +1,31 @@
+"""The `sentencepiece` library: the reference for .model files."""
+
+from itertools import chain
+
+import numpy as np
+
+from prep.tokenization.engines.interface import Encoded, joined, lengths_of
+
+
+class SentencePiece:
+    def __init__(self, model: bytes) -> None:
+        import sentencepiece
+
+        from prep.tokenization import conversion
+
+        try:
+            self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        except (RuntimeError, OSError) as error:
+            raise ValueError(str(error)) from error
+        self.name = f"sentencepiece {sentencepiece.__version__}"
+        # Unigram sums scores over the whole text in float32, so its rounding has a long memory.
+        self.local = conversion.is_bpe(conversion.parse(model))
+
+    def encode(self, texts: list[bytes], threads: int) -> Encoded:
+        if hasattr(self._processor, "encode_as_numpy"):
+            return joined(self._processor.encode_as_numpy(texts, num_threads=threads))
+        rows = self._processor.encode(texts, num_threads=threads)
+        return np.fromiter(chain.from_iterable(rows), np.int32), lengths_of(rows)
+
+    def normalize(self, texts: list[bytes]) -> list[bytes]:
+        return list(map(self._processor.normalize, texts))

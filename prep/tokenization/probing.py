@@ -1,0 +1,40 @@
+"""What the reference makes of a few fixed texts: their ids, and what does not survive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from prep.tokenization.codec import Codec
+from prep.tokenization.tokenizer import Library
+
+# Editing this changes every fingerprint, and so rebuilds every dataset.
+PROBE = (
+    "The quick brown fox doesn't jump; she'LL pay $1,234.56 (or 100%) on 2024-02-29!\r\n\n"
+    "def f(x):\n\treturn {'a': x ** 2}  # <b>&amp;</b>\n        pass   \n"
+    "Übergrößen façade naïve cafe\u0301 ﬁ ½ Ｗ\u00a0“quoted” — Привет, κόσμε! "
+    "你好，世界。こんにちは 한국어 مرحبا नमस्ते ไทย 🙂👍🏽 \u200b\x07 end "
+)
+
+# What a warning calls it -> a text, and the part of it that must come back.
+_KEPT = {
+    "newlines": ("one\ntwo", "\n"),
+    "indentation": ("one\n    two", "    "),
+    "tabs": ("one\ttwo", "\t"),
+    "capitals": ("One Two", "T"),
+    "accents": ("un café", "é"),
+    "some ASCII symbols": ("a {b} c", "{"),
+    "characters outside its vocabulary": ("a 𓀀 b", "𓀀"),
+}
+
+
+@dataclass(frozen=True)
+class Probed:
+    ids: list[int]
+    losses: list[str]
+
+
+def probe(library: Library, files: Mapping[str, bytes]) -> Probed:
+    codec = Codec(library, files)
+    losses = [
+        loss for loss, (text, part) in _KEPT.items() if part not in codec.decode(codec.encode(text))
+    ]
+    return Probed(codec.encode(PROBE), losses)

@@ -1,0 +1,149 @@
+"""From a recipe's [tokenizer] table to a `Tokenizer`."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prep.dataset.manifest import TokenizerInfo
+from prep.errors import UsageError
+from prep.settings import TokenizerSettings
+from prep.tokenization import definition as definitions
+from prep.tokenization.definition import Definition, dump
+from prep.tokenization.engines import raw_bytes
+from prep.tokenization.locating import locate, read
+from prep.tokenization.markers import Markers, assign_markers
+from prep.tokenization.probing import probe
+from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL, Library, Tokenizer
+
+DEFAULT = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    name: str
+    library: Library
+    definition: Definition
+    config: dict[str, Any]
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def resolve(settings: TokenizerSettings) -> Tokenizer:
+    given = settings.name or DEFAULT
+    try:
+        loaded = _load(given, settings.revision)
+        markers = assign_markers(loaded.definition, loaded.config, settings, given)
+        files = _carried(loaded, markers, bool(settings.bos))
+        probed = probe(loaded.library, files)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Tokenizer {given} is not a usable tokenizer.json or SentencePiece model "
+            f"({type(error).__name__}: {error}). Check that the file is whole."
+        ) from error
+
+    info = _info(loaded, markers, files, settings)
+    prefix = () if info.bos_id is None else (info.bos_id,)
+    suffix = (info.eos_id,) if info.appends_eos and info.eos_id is not None else ()
+    wide = info.vocab_size > 1 << 16
+    return Tokenizer(
+        info=info,
+        files=files,
+        fingerprint=_digest([_rules(loaded), prefix, suffix, wide, probed.ids]),
+        dtype="int32" if wide else "uint16",
+        prefix=prefix,
+        suffix=suffix,
+        warnings=_warnings(loaded.name, probed.losses),
+        library=loaded.library,
+        fast=settings.fast,
+    )
+
+
+def _load(name: str, revision: str | None) -> _Loaded:
+    if name == "bytes":
+        return _Loaded(name, "bytes", raw_bytes.definition(), {"eos_token": raw_bytes.EOS})
+    found = locate(name, revision)
+    data = read(found.path)
+    if data.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{found.path} is a Git LFS pointer, not a tokenizer. Run `git lfs pull`.")
+    if found.path.suffix == ".json" or data.startswith(b"{"):
+        return _Loaded(found.name, "tokenizers", definitions.parse(data), found.config)
+
+    from prep.tokenization import conversion
+
+    model = conversion.parse(data)
+    config = conversion.config(model) | found.config
+    return _Loaded(found.name, "sentencepiece", conversion.convert(model), config, {MODEL: data})
+
+
+def _carried(loaded: _Loaded, markers: Markers, adds_bos: bool) -> dict[str, bytes]:
+    config = {
+        # A model's own class would rebuild the pipeline its way, instead of reading ours.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        **{f"{role}_token": token for role, token in markers.tokens.items()},
+    }
+    definition = loaded.definition | {
+        "post_processor": _bos_template(markers) if adds_bos else None
+    }
+    return loaded.files | {
+        DEFINITION: dump(definition),
+        CONFIG: json.dumps(config, indent=2, sort_keys=True).encode() + b"\n",
+    }
+
+
+def _bos_template(markers: Markers) -> dict[str, Any]:
+    """Makes a prompt start as the documents did. EOS is left out, so that it can be continued."""
+    bos = markers.tokens["bos"]
+    marker = {"SpecialToken": {"id": bos, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [marker, first],
+        "pair": [marker, first, marker, second],
+        "special_tokens": {bos: {"id": bos, "ids": [markers.id_of("bos")], "tokens": [bos]}},
+    }
+
+
+def _info(
+    loaded: _Loaded, markers: Markers, files: Mapping[str, bytes], settings: TokenizerSettings
+) -> TokenizerInfo:
+    hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
+    table = markers.vocabulary
+    tokens = sorted(table, key=table.__getitem__)
+    unk_id = definitions.unknown_id(loaded.definition)
+    return TokenizerInfo(
+        name=loaded.name,
+        vocab_size=table[tokens[-1]] + 1,
+        eos_id=markers.id_of("eos"),
+        bos_id=markers.id_of("bos") if settings.bos else None,
+        pad_id=markers.id_of("pad"),
+        # Many byte-level tokenizers call their EOS "unknown" too, and that would mislead a count.
+        unk_id=markers.id_of("unk") if unk_id is None and settings.unk else unk_id,
+        appends_eos=bool(settings.eos),
+        identity=_digest([tokens, sorted(table.values())]),
+        path=f"tokenizers/{_digest(hashes)}",
+        files=hashes,
+    )
+
+
+def _rules(loaded: _Loaded) -> object:
+    """The parts that decide how text is encoded."""
+    if MODEL in loaded.files:
+        return loaded.files[MODEL]
+    parts = [loaded.definition[part] for part in ("normalizer", "pre_tokenizer", "model")]
+    return [*parts, definitions.ordinary_added_tokens(loaded.definition)]
+
+
+def _warnings(name: str, losses: list[str]) -> tuple[str, ...]:
+    if not losses:
+        return ()
+    return (
+        f"Tokenizer {name} loses {', '.join(losses)}: a model trained on these shards cannot "
+        "write them. If that matters, use a byte-level tokenizer or `prep tokenizer train`.",
+    )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(dump(value)).hexdigest()[:32]
