@@ -1,0 +1,126 @@
+"""What a file's first bytes say: its compression, encoding, line ends and format."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+from prep.errors import DamagedFile, DataError
+from prep.readers import compression, encoding
+from prep.readers.layout import Format, Layout
+from prep.readers.piece import Piece
+from prep.readers.records import is_utf8
+from prep.settings import MB, SourceSettings
+from prep.sources import SourceFile, suffixes
+
+HEAD_BYTES = 64 << 10
+
+_COLUMNAR: dict[bytes, Format] = {
+    b"PAR1\x15": "parquet",
+    b"ARROW1\0\0": "arrow",
+    b"\xff\xff\xff\xff": "arrow",
+}
+_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]", re.S)
+_OBJECT_LINE = re.compile(rb'^\{\s*".*\}[ \t\r]*$', re.M)
+_OBJECT_START = re.compile(rb'\s*\{[ \t]*"[^"\n]*"[ \t]*:')
+_ARRAY_START = re.compile(rb'\s*\[\s*(\{|"|\]|null|$)')
+
+
+@dataclass(frozen=True)
+class Start:
+    """An open file, with as much of its layout as all formats have in common."""
+
+    file: SourceFile
+    stream: BinaryIO
+    layout: Layout
+    head: bytes = b""  # The first HEAD_BYTES of a textual file, as UTF-8.
+
+    def piece(self) -> Piece:
+        return Piece(self.file, self.stream, 0, self.file.size, step=HEAD_BYTES)
+
+
+def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Start:
+    start = Start(file, stream, Layout("text", max(1, int(settings.max_record_mb * MB))))
+    head = start.piece().read(HEAD_BYTES)
+    named = settings.format or suffixes.FORMATS.get(suffixes.of(file.path))
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise DataError(
+            f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its clone."
+        )
+    if not head and (named in ("parquet", "arrow") or suffixes.is_compressed(file.path)):
+        raise DamagedFile(f"{file.shown} is truncated: it has no bytes at all.")
+
+    layout = replace(start.layout, compression=compression.detect(head))
+    if layout.compression:
+        head = _first(start.piece().decompressed(layout))
+    if _ARCHIVE.match(head):
+        raise DataError(f"{file.shown} is an archive or a workbook. Unpack it, or save it as CSV.")
+    columnar = next((name for magic, name in _COLUMNAR.items() if head.startswith(magic)), None)
+    if columnar and layout.compression:
+        raise DataError(
+            f"{file.shown} is {columnar} inside {layout.compression}. Decompress it first."
+        )
+    if columnar:
+        return replace(start, layout=replace(layout, format=columnar))
+
+    layout = replace(layout, encoding=encoding.detect(head, settings.encoding))
+    if layout.encoding != "utf-8":
+        head = _first(start.piece().chunks(layout))
+    head = head.removeprefix(b"\xef\xbb\xbf")
+    format = _format(head, named, settings, file.path)
+    if format in ("parquet", "arrow"):
+        return replace(start, layout=replace(start.layout, format=format))
+    if _is_binary(head) and not _OBJECT_START.match(head):
+        raise DamagedFile(f"{file.shown} is corrupt, or is not text in a format that can be read.")
+    if _ends_lines_with_cr(head, format):
+        layout = replace(layout, cr_ends_lines=True)
+        head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        format = _format(head, named, settings, file.path)
+    # A file that is one document is also just one bad record.
+    if settings.encoding is None and (format != "text" or suffixes.of(file.path) in suffixes.LINES):
+        encoding.require_mostly_utf8(head, file.shown)
+    return Start(file, stream, replace(layout, format=format), head)
+
+
+def _first(chunks: Iterator[bytes]) -> bytes:
+    head = b""
+    while len(head) < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    return head[:HEAD_BYTES]
+
+
+def _format(head: bytes, named: Format | None, settings: SourceSettings, path: str) -> Format:
+    if settings.format not in (None, "json"):
+        return settings.format
+    is_json = named in ("json", "jsonl")
+    if not is_json and (settings.text_mode or settings.separator) and named is None:
+        return "text"
+    if is_json or (settings.format is None and suffixes.of(path) not in suffixes.DOCUMENTS):
+        lines = head.lstrip().split(b"\n", 10)[:10]
+        if _ARRAY_START.match(head) and (is_json or re.match(rb'\s*\[\s*\{\s*"', head)):
+            return "json"
+        if _OBJECT_START.match(head) and (len(lines) == 1 or _OBJECT_LINE.match(lines[0])):
+            return "jsonl"
+        if is_json:
+            indented = lines[0].startswith(b"{") and len(lines) > 1 and lines[1][:1] in b' \t"'
+            broken_up = indented and lines[1] and not any(map(_OBJECT_LINE.match, lines))
+            return "json" if broken_up else "jsonl"
+    return named or ("csv" if settings.delimiter else "text")
+
+
+def _is_binary(head: bytes) -> bool:
+    sample = head[:4096]
+    zeros = sample.count(0)
+    # The last line may stop in the middle of a character.
+    return zeros > len(sample) / 4 or (zeros > 0 and not is_utf8(sample.rstrip(_NOT_ASCII)))
+
+
+_NOT_ASCII = bytes(range(128, 256))
+
+
+def _ends_lines_with_cr(head: bytes, format: Format) -> bool:
+    first = head.find(b"\r", 0, HEAD_BYTES - 1)
+    if first < 0 or b"\n" in head[: first + 2]:
+        return False
+    # Old spreadsheets end rows with CR, but break lines inside cells with LF.
+    return format == "csv" or head.count(b"\r") > head.count(b"\n")

@@ -1,0 +1,136 @@
+"""A byte range of a file, as a stream of UTF-8 chunks or of whole lines."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from prep.errors import DamagedFile, DataError
+from prep.readers import compression, encoding
+from prep.readers.layout import Layout
+from prep.readers.records import BATCH_BYTES, too_long
+from prep.settings import MB
+from prep.sources import SourceFile
+
+# How far past the limit a record is followed in the hope of reading the ones after it.
+_PATIENCE_BYTES = 256 * MB
+
+
+class Piece:
+    def __init__(
+        self, file: SourceFile, stream: BinaryIO, start: int, end: int, step: int = BATCH_BYTES
+    ) -> None:
+        self.file, self.stream, self.start, self.end, self.step = file, stream, start, end, step
+        self.bytes_read = 0
+
+    def read(self, size: int) -> bytes:
+        size = min(size, self.end - self.start - self.bytes_read)
+        self.stream.seek(self.start + self.bytes_read)
+        data = self.stream.read(size)
+        if len(data) < size:
+            raise DataError(f"{self.file.shown} shrank while it was being read. Build again.")
+        self.bytes_read += size
+        return data
+
+    def decompressed(self, layout: Layout) -> Iterator[bytes]:
+        if layout.compression is None:
+            return iter(lambda: self.read(self.step), b"")
+        chunks = compression.decompress(self.read, layout.compression, self.step, self.file.shown)
+        return _gathered(chunks, self.step // 2)
+
+    def chunks(self, layout: Layout) -> Iterator[bytes]:
+        """UTF-8 without a byte order mark, cut anywhere."""
+        chunks = self.decompressed(layout)
+        if layout.encoding != "utf-8":
+            chunks = encoding.to_utf8(chunks, layout.encoding, self.file.shown)
+        if layout.cr_ends_lines:
+            chunks = _cr_to_lf(chunks)
+        if self.start == 0:
+            yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+
+    def blocks(self, layout: Layout) -> Iterator[bytes]:
+        """Whole lines, each with its newline. One over the limit may be cut, but stays over."""
+        unfinished = Unfinished(layout, self.file.shown)
+        for chunk in self.chunks(layout):
+            view = memoryview(chunk)
+            first, last = chunk.find(b"\n"), chunk.rfind(b"\n") + 1
+            if last:
+                unfinished.add(view[:first])
+                yield unfinished.take(view[first:last])
+            unfinished.add(view[last:])
+        if unfinished.size:
+            yield unfinished.take(b"\n")
+
+
+class Unfinished:
+    """A record that is arriving in parts. Past the limit, the parts are only counted."""
+
+    def __init__(self, layout: Layout, shown: str) -> None:
+        self._limit, self._shown = layout.max_record_bytes, shown
+        self._parts: list[bytes | memoryview] = []
+        self.size = 0
+
+    def add(self, part: bytes | memoryview) -> None:
+        # The slack keeps it over the limit when a line end or two are trimmed from it.
+        if part and self.size <= self._limit + 16:
+            self._parts.append(part)
+        self.size += len(part)
+        if self.size > self._limit + _PATIENCE_BYTES:
+            raise DamagedFile(
+                f"{self._shown}: a record has not ended after {self.size / MB:.0f} MB, so it is "
+                f"{too_long(self._limit)}. Check --format and --text-mode."
+            )
+
+    def take(self, tail: bytes | memoryview = b"") -> bytes:
+        data = b"".join([*self._parts, tail])
+        self._parts, self.size = [], 0
+        return data
+
+
+def cut_after(
+    ending: re.Pattern[bytes], file: SourceFile, stream: BinaryIO, layout: Layout, unit_bytes: int
+) -> tuple[int, ...]:
+    """Borders after the first `ending` past each multiple of `unit_bytes`.
+
+    A border depends only on the bytes just before it, so an append moves none.
+    """
+    borders = [0]
+    if file.seekable and not (layout.compression or layout.cr_ends_lines):
+        for target in range(unit_bytes, file.size if layout.encoding == "utf-8" else 0, unit_bytes):
+            if target > borders[-1]:
+                border = _find(ending, stream, target - 1, min(target + unit_bytes, file.size))
+                if border is not None and border < file.size:
+                    borders.append(border)
+    return (*borders, file.size)
+
+
+def _find(ending: re.Pattern[bytes], stream: BinaryIO, start: int, stop: int) -> int | None:
+    step, overlap = 16 << 10, 1 << 10
+    while start < stop:
+        stream.seek(start)
+        if found := ending.search(stream.read(step + overlap)):
+            return start + found.end()
+        start += step
+        step = min(step * 4, BATCH_BYTES)
+    return None
+
+
+def _gathered(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    parts, total = [], 0
+    for chunk in chunks:
+        parts.append(chunk)
+        total += len(chunk)
+        if total >= size:
+            yield b"".join(parts)
+            parts, total = [], 0
+    if parts:
+        yield b"".join(parts)
+
+
+def _cr_to_lf(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    after_cr = False
+    for chunk in filter(None, chunks):
+        rest = chunk.removeprefix(b"\n") if after_cr else chunk
+        after_cr = chunk.endswith(b"\r")
+        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

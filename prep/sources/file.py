@@ -1,0 +1,21 @@
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    url: str = field(repr=False)  # Opens it on any worker. May hold credentials: never show it.
+    path: str  # Relative to the source's root, so the same wherever the corpus lies.
+    shown: str  # For messages.
+    size: int
+    signature: str  # Local: says when to look again. Remote: identifies the content.
+    remote: bool
+    settled: bool  # False if it changed so lately that it could change again unnoticed.
+    seekable: bool = True  # False on a server that ignores ranges, where a seek costs a download.
+    pinned: bool = False  # Its URL names a commit.
+    token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Listing:
+    splits: dict[str, list[SourceFile]]  # "train", and "val" if the source has one; sorted by path.
+    commit: str | None = None

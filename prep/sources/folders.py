@@ -1,0 +1,78 @@
+"""Which of the files in a folder are the corpus."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from prep.settings import SourceSettings
+from prep.sources import suffixes
+from prep.sources.file import SourceFile
+
+log = logging.getLogger(__name__)
+
+_Kind = Literal["records", "lines", "document", "about", "other"]
+
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation)([-.](md|rst|txt|cff))?"
+    r"|(md5|sha\d+)sums?(\.txt)?|checksums?(\.\w+)?|.*\.(md5|sha\d+)"
+)
+_NEVER_DATA = re.compile(
+    r"(manifest|metadata|state|dataset_(info|infos|dict))\.json"
+    r"|_success|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini"
+    r"|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload|lock|swp))|~\$.*"
+)
+_RECORDS_START = re.compile(rb'PAR1|ARROW1|(\xef\xbb\xbf)?\s*\[?\s*\{\s*"')
+
+
+def choose(files: Sequence[SourceFile], settings: SourceSettings) -> list[SourceFile]:
+    """A folder holds either files of records or documents; the other kind is passed over."""
+    kinds = [_kind(file) for file in files]
+
+    def sizes(kind: _Kind) -> list[int]:
+        return [file.size for file, its in zip(files, kinds, strict=True) if its == kind]
+
+    records, documents = sizes("records"), sizes("document")
+    wanted: set[_Kind]
+    if settings.format == "text":
+        wanted = {"records", "lines", "document"}
+    elif not records or (len(documents) > len(records) and sum(documents) > sum(records)):
+        wanted = {"lines", "document"}
+    else:
+        wanted = {"records", "lines"}
+    # Beside a few large files a README describes the data; among documents it is one of them.
+    if "document" in wanted and len(documents) > len(sizes("lines")):
+        wanted.add("about")
+    report([file.shown for file, kind in zip(files, kinds, strict=True) if kind not in wanted])
+    return [file for file, kind in zip(files, kinds, strict=True) if kind in wanted]
+
+
+def report(passed_over: Sequence[str]) -> None:
+    if passed_over:
+        count = len(passed_over)
+        names = ", ".join(sorted(passed_over)[:5]) + (f" and {count - 5:,} more" * (count > 5))
+        log.warning("Passed over %s. To read such a file, name it or match it by suffix.", names)
+
+
+def _kind(file: SourceFile) -> _Kind:
+    name, suffix = file.shown.rpartition("/")[2].lower(), suffixes.of(file.shown)
+    if suffix in suffixes.NOT_TEXT or _NEVER_DATA.fullmatch(name):
+        return "other"
+    if _ABOUT_THE_DATA.fullmatch(name):
+        return "about"
+    if suffix in suffixes.FORMATS:
+        return "records"
+    if suffix in suffixes.LINES:
+        return "lines"
+    if suffix in suffixes.DOCUMENTS:
+        return "document"
+    if file.remote or suffixes.is_compressed(name):
+        return "records"
+    try:
+        with open(file.url, "rb") as stream:
+            start = stream.read(512)
+    except OSError:
+        return "lines"  # Always read, so that the failure is reported.
+    if _RECORDS_START.match(start):
+        return "records"
+    return "other" if b"\0" in start and start[:2] not in (b"\xff\xfe", b"\xfe\xff") else "document"

@@ -1,0 +1,139 @@
+"""Files, folders and patterns on this machine."""
+
+import glob
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from prep.errors import DataError, UsageError
+from prep.settings import SourceSettings
+from prep.sources import folders
+from prep.sources.file import SourceFile
+
+# File systems keep coarse times, so a write this soon after another may leave them as they were.
+_SETTLING_NS = 2_000_000_000
+
+
+def find(entry: str, settings: SourceSettings, exclude: str) -> tuple[str, list[SourceFile]]:
+    """The entry's root folder and its files, whose `path` is still absolute."""
+    entry = os.path.abspath(entry)
+    if os.path.isdir(entry):
+        return entry, folders.choose(list(walk(entry, exclude)), settings)
+    if os.path.lexists(entry):
+        return os.path.dirname(entry), [describe(entry)]
+    root = os.path.dirname(entry)
+    while not os.path.isdir(root):  # What exists is taken literally, brackets and all.
+        root = os.path.dirname(root)
+    pattern = os.path.relpath(entry, root)
+    if not glob.has_magic(pattern):
+        raise UsageError(f"{_shown(entry)} does not exist.")
+
+    named: dict[str, SourceFile] = {}
+    swept: dict[str, SourceFile] = {}
+    names = glob.glob(pattern, root_dir=root, recursive=True)
+    # If brackets as a set of characters match nothing, they are part of a name.
+    names = names or glob.glob(pattern.replace("[", "[[]"), root_dir=root, recursive=True)
+    output = os.path.realpath(exclude) + os.sep
+    for path in sorted(os.path.join(root, name) for name in names):
+        if (os.path.realpath(path) + os.sep).startswith(output):
+            continue
+        if not os.path.isdir(path):
+            (swept if pattern.endswith("*") else named)[path] = describe(path)
+        elif not pattern.endswith("**"):
+            swept |= {file.url: file for file in walk(path, exclude)}
+    if not (named or swept):
+        raise UsageError(f"{_shown(entry)} matches no file.")
+    return root, [*named.values(), *folders.choose(list(swept.values()), settings)]
+
+
+def walk(folder: str, exclude: str) -> Iterator[SourceFile]:
+    """The files under a folder, apart from hidden ones and the output. Links are followed."""
+    seen = {os.path.realpath(exclude)} - {os.path.realpath(folder)}
+    passed_over: list[str] = []
+    pending = [folder]
+    while pending:
+        folder = pending.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = {entry.name: entry for entry in os.scandir(folder)}
+        except OSError as error:
+            raise _unreadable(folder, error) from None
+        if {"manifest.json", "shards", "versions"} <= entries.keys():
+            passed_over.append(_shown(folder))  # Another dataset of ours.
+            continue
+        saved = _saved_by_datasets(folder) if "state.json" in entries else None
+        for name, entry in sorted(entries.items(), reverse=True):
+            if name.startswith(".") or name in ("__pycache__", "__MACOSX"):
+                continue
+            if entry.is_dir():
+                pending.append(entry.path)
+            elif entry.is_symlink() and not os.path.exists(entry.path):
+                raise DataError(f"{_shown(entry.path)} is a broken link. Mend or remove it.")
+            elif entry.is_file() and (saved is None or name in saved):
+                yield describe(entry.path)
+            elif name not in ("state.json", "dataset_info.json"):
+                passed_over.append(_shown(entry.path))
+    folders.report(passed_over)
+
+
+def describe(path: str) -> SourceFile:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise UsageError(f"{_shown(path)} is not a regular file. Save the stream to a file first.")
+    return SourceFile(
+        url=path,
+        path=path,
+        shown=_shown(path),
+        size=status.st_size,
+        signature=_signature(status),
+        remote=False,
+        settled=time.time_ns() - status.st_ctime_ns > _SETTLING_NS,
+    )
+
+
+def open_file(file: SourceFile) -> BinaryIO:
+    try:
+        return open(file.url, "rb")
+    except OSError as error:
+        raise _unreadable(file.url, error) from None
+
+
+def is_unchanged(file: SourceFile) -> bool:
+    try:
+        return _signature(os.stat(file.url)) == file.signature
+    except OSError:
+        return False
+
+
+def printable(path: str) -> str:
+    """A name that is not valid UTF-8 has its odd bytes spelled out."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _saved_by_datasets(folder: str) -> set[str] | None:
+    """The data files of a `save_to_disk` folder, where cached copies of them also pile up."""
+    try:
+        with open(os.path.join(folder, "state.json"), "rb") as stream:
+            return {item["filename"] for item in json.load(stream)["_data_files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _signature(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def _shown(path: str) -> str:
+    return printable(path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep))
+
+
+def _unreadable(path: str, error: OSError) -> DataError:
+    return DataError(f"{_shown(path)} cannot be read: {error.strerror}.")
