@@ -1,0 +1,206 @@
+"""Every flag, declared once as a field. A TOML file is another way to spell the same flags."""
+
+# ruff: noqa: RUF009 (`flag` returns a `dataclasses.field`)
+
+import argparse
+import difflib
+import math
+import tomllib
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from prep.errors import UsageError
+from trainer.model import Shape
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: Shape
+    batch_tokens: int  # On GPUs.
+    seq_len: int | None = None  # Unset: the recipe's.
+
+
+PRESETS = {
+    "tiny": Preset(Shape(4, 128, heads=4, kv_heads=4, ffn=384, tied=True), 2**14),
+    "small": Preset(Shape(6, 384, heads=6, kv_heads=6, ffn=1024, tied=True), 2**16),
+    "124m": Preset(Shape(12, 768, heads=12, kv_heads=12, ffn=2048, tied=True), 2**18),
+    "150m": Preset(Shape(12, 768, heads=12, kv_heads=12, ffn=1536, tied=False), 2**18, 2048),
+    "350m": Preset(Shape(24, 1024, heads=16, kv_heads=8, ffn=3072, tied=True), 2**19),
+    "1b": Preset(Shape(16, 2048, heads=32, kv_heads=8, ffn=8192, tied=True), 2**20),
+}
+
+
+def number(kind: type, holds: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and holds(value) and kind(value) == value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return kind(value)
+
+    return parse
+
+
+COUNT = number(int, lambda n: n >= 1, "a whole number above 0")
+WHOLE = number(int, lambda n: 0 <= n < 2**53, "a whole number, 0 or more")
+POSITIVE = number(float, lambda x: x > 0, "a number above 0")
+AMOUNT = number(float, lambda x: x >= 0, "a number, 0 or more")
+SHARE = number(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+
+
+def flag(kind: Any, help: str, default: Any = MISSING, **more: Any) -> Any:
+    """A field set by a flag. Without a default, `trainer.choose` picks its value."""
+    if kind is bool:
+        more["action"] = argparse.BooleanOptionalAction
+    elif isinstance(kind, tuple):
+        more["choices"] = kind
+    else:
+        more = {"type": kind, "metavar": "N" if kind in (COUNT, WHOLE) else "F"} | more
+    if default not in (MISSING, None, False):
+        help += f" (default: {default})"
+    return field(default=default, metadata={"help": help, **more})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a run is. They are saved with it, and cannot change when it resumes."""
+
+    pack: str | None = flag(("concat", "best_fit", "document", "pairs"), "row layout", None)
+    seq_len: int = flag(COUNT, "tokens in a row; by default the recipe's")
+    document_mask: bool = flag(bool, "keep packed documents from attending to each other", False)
+    shuffle: bool = flag(bool, "visit rows in a new order each epoch", True)
+    seed: int = flag(WHOLE, "for the order of rows and the first weights", 0)
+
+    model: str | None = flag(tuple(PRESETS), "a preset shape; by default one for the device", None)
+    layers: int | None = flag(COUNT, "blocks", None)
+    width: int | None = flag(COUNT, "size of the hidden state", None)
+    heads: int | None = flag(COUNT, "attention heads", None)
+    kv_heads: int | None = flag(COUNT, "key and value heads; fewer gives grouped queries", None)
+    ffn: int | None = flag(COUNT, "feed-forward size", None)
+    tied: bool | None = flag(bool, "share the input and output embeddings", None)
+    init_from: str | None = flag(
+        str, "start from a run, a checkpoint or a Hugging Face model", None, metavar="MODEL"
+    )
+
+    steps: int = flag(COUNT, "length of the run in steps")
+    tokens: int | None = flag(COUNT, "length of the run in tokens, such as 2e9", None)
+    epochs: float | None = flag(POSITIVE, "length of the run in passes over the data", None)
+    global_batch: int = flag(COUNT, "rows in a step, over all ranks")
+
+    optimizer: str = flag(("adamw", "muon"), "muon leaves embeddings and norms to AdamW", "adamw")
+    lr: float = flag(POSITIVE, "peak learning rate")
+    min_lr: float = flag(AMOUNT, "learning rate that the schedule ends at", 0.0)
+    schedule: str = flag(("cosine", "linear", "constant"), "what follows warm-up", "linear")
+    warmup: int = flag(WHOLE, "steps of warm-up")
+    betas: list[float] = flag(SHARE, "AdamW's two decay rates", nargs=2)
+    eps: float = flag(POSITIVE, "AdamW's epsilon", 1e-8)
+    weight_decay: float = flag(AMOUNT, "for matrices only", 0.1)
+    clip: float = flag(AMOUNT, "largest gradient norm; 0 turns clipping off", 1.0)
+
+    @property
+    def shape(self) -> Shape | None:
+        """None for a Hugging Face model."""
+        values = {key.name: getattr(self, key.name) for key in fields(Shape)}
+        return None if self.layers is None else Shape(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to carry a run out. They may differ each time it resumes."""
+
+    shards: list[str] | None = flag(
+        str,
+        "datasets; by default those of the run in --out, else the newest under data/",
+        None,
+        nargs="*",
+        metavar="DIR[@VERSION][=WEIGHT]",
+    )
+    out: Path | None = flag(Path, "the run's folder; by default runs/DATASET", None, metavar="DIR")
+    switch_data: bool = flag(bool, "continue on the data that --shards names now", False)
+    stop_at: int | None = flag(COUNT, "save a checkpoint after this step, and stop", None)
+    checkpoint_every: int | None = flag(COUNT, "steps between checkpoints", None)
+    keep: int = flag(COUNT, "checkpoints to keep", 3)
+    eval_every: int | None = flag(COUNT, "steps between evaluations", None)
+    eval_rows: int | None = flag(COUNT, "most rows that an evaluation reads from a dataset", None)
+    push_to_hub: str | None = flag(str, "upload the finished model", None, metavar="OWNER/NAME")
+
+    device: str | None = flag(("cpu", "cuda"), "by default cuda, if there is one", None)
+    micro_batch: int | None = flag(COUNT, "most rows in one forward pass on one rank", None)
+    precision: str | None = flag(("fp32", "bf16", "fp16"), "by default the device's best", None)
+    compile: bool | None = flag(bool, "use torch.compile; by default on CUDA only", None)
+    gradient_checkpointing: bool = flag(bool, "recompute activations to save memory", False)
+
+
+LENGTHS = ("steps", "tokens", "epochs")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="torchrun trainer/train.py",
+        usage="%(prog)s --shards [DIR[@VERSION][=WEIGHT] ...] [flags]",
+        description="Train a language model on shards. The same command resumes a stopped run.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="flags in a TOML file")
+    for kind in (Options, Settings):
+        group = parser.add_argument_group(kind.__name__.lower(), kind.__doc__)
+        for key in fields(kind):
+            group.add_argument(spelled(key.name), **key.metadata)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[dict[str, Any], Options]:
+    """The settings that were given, and the options. Flags win over the file."""
+    given = _parse_flags(argv)
+    if path := given.pop("config", None):
+        from_file = _parse_file(path)
+        if given.keys() & LENGTHS:
+            from_file = {key: value for key, value in from_file.items() if key not in LENGTHS}
+        given = from_file | given
+    if len(given.keys() & LENGTHS) > 1:
+        raise UsageError("Give only one of --steps, --tokens and --epochs.")
+    options = {key.name: given.pop(key.name) for key in fields(Options) if key.name in given}
+    return given, Options(**options)
+
+
+def _parse_flags(argv: Sequence[str]) -> dict[str, Any]:
+    known, unknown = make_parser().parse_known_args(argv)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        flags = [spelled(key.name) for key in (*fields(Options), *fields(Settings))]
+        near = difflib.get_close_matches(name, flags, n=1)
+        advice = f"Did you mean {near[0]}?" if near else "See --help."
+        raise UsageError(f"There is no flag {name}. {advice}")
+    return vars(known)
+
+
+def _parse_file(path: Path) -> dict[str, Any]:
+    try:
+        given: dict[str, Any] = {}
+        for key, value in tomllib.loads(path.read_text()).items():
+            if isinstance(value, dict) or key == "config":
+                raise UsageError(f"[{key}] cannot be nested here. Put every key at the top level.")
+            if isinstance(value, bool):
+                given |= _parse_flags([spelled(key if value else f"no_{key}")])
+            else:
+                values = value if isinstance(value, list) else [value]
+                given |= _parse_flags([spelled(key), *map(str, values)])
+        return given
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, UsageError) as error:
+        raise UsageError(f"{path}: {error}") from error

@@ -1,0 +1,68 @@
+"""What follows the last step. Each part can be done again, so a crash here loses nothing."""
+
+import shutil
+from pathlib import Path
+
+from prep.dataset.versions import unpin
+from prep.errors import ShardmillError, TryLater, UsageError
+from trainer import checkpoint
+from trainer.files import new_folder
+from trainer.metrics import describe_validation, draw_losses, read_metrics
+from trainer.run import MODEL, Run
+
+
+def finish(out: Path, run: Run, push_to: str | None) -> str:
+    """Export the model, let go of the data, and sum the run up."""
+    steps, lines = run.settings.steps, read_metrics(out)
+    summary = [f"Finished {steps:,} steps."]
+    if (out / MODEL).is_dir():
+        summary = [f"The run in {out} has already finished its {steps:,} steps."]
+    else:
+        draw_losses(lines, out / "loss.png")
+        with new_folder(out / MODEL) as folder:
+            private = shutil.ignore_patterns(checkpoint.RECORD, checkpoint.STATE)
+            shutil.copytree(
+                checkpoint.folder_for(out, steps), folder, ignore=private, dirs_exist_ok=True
+            )
+    for dataset, version in run.versions():
+        unpin(dataset, version, out)
+    if lines and "val_loss" in lines[-1]:
+        summary.append(describe_validation(lines[-1]))
+    summary.append(f"The model is in {out / MODEL}.")
+    if push_to:
+        summary.append(f"Pushed it to {_push(out / MODEL, push_to)}.")
+    return "\n".join(summary)
+
+
+def check_hub(name: str) -> None:
+    """Find what would stop the push before training, not after."""
+    try:
+        from huggingface_hub import get_token
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+    except ImportError:
+        raise UsageError("--push-to-hub needs huggingface_hub. Install it.") from None
+    try:
+        validate_repo_id(name)
+    except ValueError as error:
+        raise UsageError(f"--push-to-hub {name}: {error}") from error
+    if get_token() is None:
+        raise UsageError("--push-to-hub needs a token. Set HF_TOKEN, or run `hf auth login`.")
+
+
+def _push(folder: Path, name: str) -> str:
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        repo = api.create_repo(name, private=True, exist_ok=True)
+        api.upload_folder(repo_id=repo.repo_id, folder_path=folder, commit_message="Add the model")
+    except Exception as error:  # The Hub's client lets its transport's own errors through.
+        status = getattr(getattr(error, "response", None), "status_code", 500)
+        kind = ShardmillError if 400 <= status < 500 and status != 429 else TryLater
+        advice = "Check that your token may write there. " if status in (401, 403) else ""
+        reason = str(error).strip().partition("\n")[0]
+        raise kind(
+            f"Cannot push to {name}: {reason}\n{advice}The model is safe in {folder}, and the "
+            "same command tries the push again."
+        ) from error
+    return str(repo)

@@ -1,0 +1,96 @@
+"""What suits the device: precision, compilation and the size of a micro-batch."""
+
+import importlib.util
+import os
+import shutil
+
+import torch
+
+from prep.errors import UsageError
+from trainer.config import Options, Settings
+from trainer.learner import Machine
+from trainer.model import Model
+
+# Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
+_PEAKS = {
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A10G": 70,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+    "V100": 125,
+    "T4": 65,
+}
+
+
+def peak_flops(gpu_name: str) -> float | None:
+    words = f" {gpu_name.replace('-', ' ')} "
+    if " MIG " in words or " Laptop " in words:
+        return None
+    return next((peak * 1e12 for name, peak in _PEAKS.items() if f" {name} " in words), None)
+
+
+def flops_per_token(model: Model, seq_len: int) -> int:
+    """Forward and backward, counted as in the PaLM paper: lookups are free, attention is full."""
+    lookups = 0 if model.shape.tied else model.head.numel()
+    multiplied = count_parameters(model) - lookups
+    return 6 * multiplied + 12 * model.shape.layers * model.shape.width * seq_len
+
+
+def count_parameters(model: Model) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def gpu_memory(device: torch.device) -> int:
+    """In bytes; 0 for a CPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def choose_machine(
+    device: torch.device, model: Model, settings: Settings, options: Options, ranks: int
+) -> Machine:
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    best = "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+    compile = options.compile
+    if compile is None:
+        has_triton = importlib.util.find_spec("triton") is not None
+        compile = generation >= 8 and has_triton and _has_compiler() and bool(settings.shape)
+    if compile and not _has_compiler():
+        raise UsageError("--compile needs a C++ compiler. Install g++, or pass --no-compile.")
+    if compile:
+        # Dynamo would cut each graph at DDP's buckets, which recomputed blocks do not survive.
+        torch._dynamo.config.optimize_ddp = False
+    rows = -(-settings.global_batch // ranks)
+    recompute = options.gradient_checkpointing
+    most = options.micro_batch or rows_that_fit(
+        gpu_memory(device), model, settings.seq_len, rows, recompute
+    )
+    return Machine(device, options.precision or best, min(most, rows), compile, recompute)
+
+
+def rows_that_fit(memory: int, model: Model, seq_len: int, rows: int, recompute: bool) -> int:
+    """The largest divisor of `rows` that a cautious estimate of the activations allows."""
+    shape = model.shape
+    block = 40 * shape.width + 8 * shape.ffn
+    blocks = shape.layers * 4 * shape.width + block if recompute else shape.layers * block
+    per_token = blocks + 14 * model.vocab_size
+    # Each weight has a gradient, two moments and a 16-bit copy. On a CPU, small is also fast.
+    room = 0.8 * memory - 18 * count_parameters(model) if memory else 2**30
+    most = min(room / per_token, 2**16) // seq_len
+    return max(n for n in range(1, rows + 1) if rows % n == 0 and (n <= most or n == 1))
+
+
+def _has_compiler() -> bool:
+    return any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))

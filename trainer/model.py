@@ -1,0 +1,250 @@
+"""A Llama. Its weights have the names that transformers gives them, so export converts nothing."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from prep.dataset.manifest import TokenizerInfo
+
+IGNORE = -100  # A target with nothing to learn, as `F.cross_entropy` expects it.
+ROPE_THETA = 10_000.0
+NORM_EPS = 1e-5
+
+Cache = dict[nn.Module, tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    tied: bool
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layers} layers, width {self.width}, {self.heads}/{self.kv_heads} heads, "
+            f"ffn {self.ffn}, {'tied' if self.tied else 'untied'}"
+        )
+
+    def parameters(self, vocab_size: int) -> int:
+        attention = 2 * self.width * (self.heads + self.kv_heads) * self.head_size
+        block = attention + 3 * self.width * self.ffn + 2 * self.width
+        return self.layers * block + self.width + vocab_size * self.width * (2 - self.tied)
+
+
+class Model(nn.Module):
+    """What the trainer asks of a model, ours or a pretrained one.
+
+    `positions` restart at each document. When they are given, documents cannot see each other.
+    """
+
+    shape: Shape
+    vocab_size: int
+
+    @property
+    def head(self) -> Tensor:
+        """The output embeddings."""
+        raise NotImplementedError
+
+    def forward(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The loss, summed over the real targets."""
+        return summed_loss(self.logits(ids, positions), targets)
+
+    def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def predict(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The next token's logits. Pass a prompt and None, then one token and the last cache."""
+        raise NotImplementedError
+
+    def speed_up(self, *, compile: bool, recompute: bool) -> None:
+        raise NotImplementedError
+
+    def save(self, folder: Path, tokenizer: TokenizerInfo, seq_len: int) -> None:
+        """Write the weights and configuration as `AutoModelForCausalLM` reads them."""
+        raise NotImplementedError
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size = shape.head_size
+        self.group = shape.heads // shape.kv_heads
+        self.q_proj = nn.Linear(shape.width, shape.width, bias=False)
+        self.k_proj = nn.Linear(shape.width, shape.width // self.group, bias=False)
+        self.v_proj = nn.Linear(shape.width, shape.width // self.group, bias=False)
+        self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.head_size))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        causal = mask is None
+        if cache is not None:
+            if self in cache:
+                causal = False  # The one new token sees all the earlier ones.
+                k, v = torch.cat([cache[self][0], k], 2), torch.cat([cache[self][1], v], 2)
+            cache[self] = k, v
+        if self.group > 1:
+            # With `enable_gqa`, CUDA drops to its unfused kernel for masks, fp32 and older GPUs.
+            k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+        return cast(Tensor, self.o_proj(mixed.transpose(1, 2).flatten(2)))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(shape.width, shape.ffn, bias=False)
+        self.up_proj = nn.Linear(shape.width, shape.ffn, bias=False)
+        self.down_proj = nn.Linear(shape.ffn, shape.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.mlp = SwiGLU(shape)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask, cache)
+        return cast(Tensor, x + self.mlp(self.post_attention_layernorm(x)))
+
+
+class Llama(Model):
+    def __init__(self, shape: Shape, vocab_size: int) -> None:
+        super().__init__()
+        self.shape, self.vocab_size = shape, vocab_size
+        self.recompute = False
+        self.embed_tokens = nn.Embedding(vocab_size, shape.width)
+        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.lm_head = None if shape.tied else nn.Linear(shape.width, vocab_size, bias=False)
+        self._loss = self._head_loss
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2:
+                # Small init (Nguyen and Salazar, 2019), and GPT-2's scaling of residual branches.
+                branches = 2 * shape.layers if "o_proj" in name or "down_proj" in name else 1
+                nn.init.normal_(weight, std=(0.4 / shape.width / branches) ** 0.5)
+
+    @property
+    def head(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def forward(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self._loss(self._hidden(ids, positions), targets)
+
+    def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        return self._logits(self._hidden(ids, positions))
+
+    def predict(self, ids: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
+        cache = cache or {}
+        return self._logits(self._hidden(ids, None, cache)[:, -1]), cache
+
+    def speed_up(self, *, compile: bool, recompute: bool) -> None:
+        self.recompute = recompute
+        if compile:
+            # Block by block: one small graph serves them all, and DDP can overlap between them.
+            for block in self.layers:
+                block.compile(fullgraph=True, dynamic=False)
+            self._loss = torch.compile(self._head_loss, fullgraph=True, dynamic=False)
+
+    def _hidden(self, ids: Tensor, positions: Tensor | None, cache: Cache | None = None) -> Tensor:
+        start = next(iter(cache.values()))[0].shape[2] if cache else 0
+        # Rotary attention depends only on distance, so packed documents need no restart here.
+        cos, sin = _angles(start, start + ids.shape[1], self.shape.head_size, ids.device)
+        mask = None if positions is None else _within_documents(positions)
+        x: Tensor = self.embed_tokens(ids)
+        for block in self.layers:
+            if self.recompute and self.training:
+                x = checkpoint(block, x, cos, sin, mask, None, use_reentrant=False)
+            else:
+                x = block(x, cos, sin, mask, cache)
+        return x
+
+    def _logits(self, x: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type):
+            return F.linear(self.norm(x), self.head)
+        # Tensor cores are several times slower on a size such as 50,257. Padding here, where the
+        # weight is copied to 16 bits anyway, keeps the extra rows out of checkpoints and the loss.
+        padded = F.pad(self.head, (0, 0, 0, -self.vocab_size % 128))
+        return F.linear(self.norm(x), padded)[..., : self.vocab_size]
+
+    def _head_loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        return summed_loss(self._logits(x), targets)
+
+    def save(self, folder: Path, tokenizer: TokenizerInfo, seq_len: int) -> None:
+        weights = {
+            name if name.startswith("lm_head") else f"model.{name}": weight
+            for name, weight in self.state_dict().items()
+        }
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "dtype": "float32",
+            "vocab_size": self.vocab_size,
+            "num_hidden_layers": self.shape.layers,
+            "hidden_size": self.shape.width,
+            "num_attention_heads": self.shape.heads,
+            "num_key_value_heads": self.shape.kv_heads,
+            "intermediate_size": self.shape.ffn,
+            "tie_word_embeddings": self.shape.tied,
+            "hidden_act": "silu",
+            "max_position_embeddings": seq_len,
+            "rms_norm_eps": NORM_EPS,
+            "rope_theta": ROPE_THETA,
+            "bos_token_id": tokenizer.bos_id,
+            "eos_token_id": tokenizer.eos_id,
+            "pad_token_id": tokenizer.pad_id,
+        }
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def load(self, folder: Path) -> None:
+        weights = load_file(folder / "model.safetensors")
+        self.load_state_dict({name.removeprefix("model."): w for name, w in weights.items()})
+
+
+def _angles(start: int, stop: int, head_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    rates = ROPE_THETA ** -(torch.arange(0, head_size, 2, device=device) / head_size)
+    angles = torch.arange(start, stop, device=device)[:, None, None] * rates
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
+    return (x * cos + swapped * sin).type_as(x)
+
+
+def _within_documents(positions: Tensor) -> Tensor:
+    document = (positions == 0).cumsum(-1)
+    return (document[:, None, :, None] == document[:, None, None, :]).tril()

@@ -1,0 +1,132 @@
+"""Any causal model that transformers loads, behind the trainer's interface."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prep.dataset import Dataset
+from prep.dataset.manifest import TokenizerInfo
+from prep.errors import UsageError
+from trainer.model import Model, Shape
+
+
+class Pretrained(Model):
+    def __init__(self, name: str | Path) -> None:
+        super().__init__()
+        # Updates would vanish in the 16 bits that most models are published in.
+        self.inner = _load("AutoModelForCausalLM", name, dtype=torch.float32).train()
+        config = self.inner.config.get_text_config()
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.vocab_size, width = self.inner.get_input_embeddings().weight.shape
+        # Only the estimates of memory and FLOPs use this, so near enough will do.
+        heads = getattr(config, "num_attention_heads", 1)
+        layers = getattr(config, "num_hidden_layers", 1)
+        tied = self.head is self.inner.get_input_embeddings().weight
+        self.shape = Shape(layers, width, heads, heads, 4 * width, tied)
+
+    @property
+    def head(self) -> Tensor:
+        weight: Tensor = self.inner.get_output_embeddings().weight
+        return weight
+
+    def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        # Given positions and no cache, transformers masks attention between documents itself.
+        packed = {} if positions is None else {"position_ids": positions}
+        logits: Tensor = self.inner(input_ids=ids, use_cache=False, **packed).logits
+        return logits
+
+    def predict(self, ids: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor]:
+        # Architectures differ in what they cache, so keep the tokens and read them again.
+        ids = ids if cache is None else torch.cat([cache, ids], 1)
+        return self.logits(ids)[:, -1], ids
+
+    def speed_up(self, *, compile: bool, recompute: bool) -> None:
+        if recompute:
+            if not self.inner.supports_gradient_checkpointing:
+                raise UsageError(f"{self._kind} does not support --gradient-checkpointing.")
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        if compile:
+            self.compile(dynamic=False)
+
+    def save(self, folder: Path, tokenizer: TokenizerInfo, seq_len: int) -> None:
+        markers = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "pad": tokenizer.pad_id}
+        for config in (self.inner.config, self.inner.generation_config):
+            for marker, token in markers.items():
+                if token is not None:
+                    setattr(config, f"{marker}_token_id", token)
+        self.inner.save_pretrained(folder)
+
+    def fit_to(self, vocab_size: int, seq_len: int, document_mask: bool) -> None:
+        """Make room for added tokens, and refuse what this architecture cannot do."""
+        if self.context and 0 < self.context < seq_len:
+            raise UsageError(
+                f"Rows have {seq_len} tokens, and this model reads at most {self.context}. "
+                f"Pass --seq-len {self.context}."
+            )
+        if document_mask and not self._masks_documents():
+            raise UsageError(
+                f"{self._kind} cannot mask attention between documents. Leave out "
+                "--document-mask, or give each document its own row with --pack document."
+            )
+        if vocab_size > self.vocab_size:
+            self.inner.resize_token_embeddings(vocab_size)
+            self.vocab_size = vocab_size
+
+    @property
+    def _kind(self) -> str:
+        return type(self.inner).__name__
+
+    @torch.no_grad()
+    def _masks_documents(self) -> bool:
+        # A model that cannot do it ignores the positions without a word, so try it.
+        ids = torch.tensor([[1, 2, 5, 6], [3, 4, 5, 6]])
+        self.eval()
+        try:
+            first, second = self.logits(ids, torch.tensor([[0, 1, 0, 1]] * 2))[:, 2:]
+        except TypeError:
+            return False
+        finally:
+            self.train()
+        return torch.allclose(first, second, rtol=1e-5, atol=1e-5)
+
+
+def check_tokenizer(name: str, dataset: Dataset) -> None:
+    """Every id that both know must be the same token. The shards may have added more."""
+    theirs, ours = (
+        {id_: token for token, id_ in _load("AutoTokenizer", source).get_vocab().items()}
+        for source in (name, dataset.tokenizer_path)
+    )
+    shared = theirs.keys() & ours.keys()
+    differs = min((id_ for id_ in shared if theirs[id_] != ours[id_]), default=None)
+    # For a folder with no tokenizer files, transformers makes up a nearly empty one.
+    if differs is not None or 2 * len(shared) < len(ours):
+        reason = (
+            f"it has {len(theirs):,} tokens, and they have {len(ours):,}"
+            if differs is None
+            else f"id {differs} is {theirs[differs]!r} to it, and {ours[differs]!r} to them"
+        )
+        raise UsageError(
+            f"The tokenizer of {name} does not match the shards in {dataset.path}: {reason}. "
+            f"Build them with `--tokenizer {name}`."
+        )
+
+
+def _load(auto_class: str, name: str | Path, **options: Any) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UsageError(
+            f"{name} is not one of this trainer's own models, so it needs transformers. "
+            "Check the path, or install shardmill with its `hf` extra."
+        ) from None
+    transformers.logging.disable_progress_bar()
+    try:
+        loader = getattr(transformers, auto_class)
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load {name} as a run, or as a Hugging Face causal model with its tokenizer: "
+            f"{str(error).strip().splitlines()[0]}"
+        ) from error

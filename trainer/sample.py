@@ -1,0 +1,87 @@
+"""Print text from a run's model: `python -m trainer.sample RUN --prompt "Once upon"`."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from prep.errors import UsageError
+from trainer import checkpoint
+from trainer.command import run_command
+from trainer.config import AMOUNT, COUNT, WHOLE, Parser
+from trainer.model import Model
+from trainer.world import World
+
+
+@torch.no_grad()
+def generate(
+    model: Model, prompt: list[int], context: int, vocab_size: int, temperature: float, top_k: int
+) -> Iterator[int]:
+    """Tokens without end. A temperature of 0 always takes the likeliest."""
+    window, cache = prompt[-context:], None
+    while True:
+        unread = window if cache is None else window[-1:]
+        logits, cache = model.predict(torch.tensor([unread], device=model.head.device), cache)
+        # A pretrained model may have spare rows that no text spells.
+        best, tokens = logits[0, :vocab_size].topk(min(top_k, vocab_size))
+        pick = (best / temperature).softmax(-1).multinomial(1) if temperature else 0
+        window.append(int(tokens[pick]))
+        yield window[-1]
+        if len(window) > context:
+            window, cache = window[-max(1, context // 2) :], None
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _main(argv))
+
+
+def _main(argv: Sequence[str] | None) -> int:
+    parser = Parser(prog="python -m trainer.sample", description="Print text from a run's model.")
+    parser.add_argument("run", type=Path, help="a run's folder, or one of its checkpoints")
+    parser.add_argument("--prompt", default="", help="text to continue; by default a new document")
+    parser.add_argument("--tokens", type=COUNT, default=200, help="most tokens to add (200)")
+    parser.add_argument("--temperature", type=AMOUNT, default=0.8, help="0 is greedy (0.8)")
+    parser.add_argument("--top-k", type=COUNT, default=50, help="tokens to choose among (50)")
+    parser.add_argument("--seed", type=WHOLE, default=0)
+    args = parser.parse_args(argv)
+
+    found = checkpoint.find_weights(args.run)
+    if found is None:
+        raise UsageError(f"There is no run in {args.run}. Name the folder that was its --out.")
+    folder, run = found
+    try:
+        from prep.tokenization import load_codec
+
+        codec = load_codec(folder)
+    except ImportError as error:
+        raise UsageError(
+            f"Sampling needs the tokenizer's library. Install {error.name}."
+        ) from error
+    model = checkpoint.load_model(folder, run).to(World().device(None)).eval()
+
+    # In training, a document starts with BOS if there is one, else after the last one's EOS.
+    tokenizer = run.tokenizer
+    prompt = [int(token) for token in codec.encode(args.prompt)] if args.prompt else []
+    opening = tokenizer.eos_id if tokenizer.bos_id is None and not prompt else tokenizer.bos_id
+    ids = prompt if opening is None else [opening, *prompt]
+    if not ids:
+        raise UsageError("This run's tokenizer has no token to start from. Pass --prompt.")
+
+    torch.manual_seed(args.seed)
+    tokens = generate(
+        model, ids, run.settings.seq_len, tokenizer.vocab_size, args.temperature, args.top_k
+    )
+    text = list(prompt)
+    for token in itertools.islice(tokens, args.tokens):
+        if token != tokenizer.eos_id:
+            text.append(token)
+        elif text:
+            break
+    print(codec.decode(text))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

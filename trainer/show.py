@@ -1,0 +1,64 @@
+"""List the documents in one step's batch: `python -m trainer.show RUN --step N`."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from prep.errors import UsageError
+from trainer.command import run_command
+from trainer.config import COUNT, Parser
+from trainer.files import shown
+from trainer.run import RUN, Run, batches_of, read_run
+
+
+def documents_in(run: Run, step: int) -> Iterator[dict[str, Any]]:
+    sources = run.sources_at(step)
+    batches = batches_of(sources, run.settings)
+    for place, (number, row) in enumerate(zip(*batches.samples(step - 1), strict=True)):
+        source, rows = sources[number], batches.sources[number]
+        for document in rows.documents(row):
+            yield {
+                "row": place,
+                "dataset": f"{shown(source.path)}@{source.version}",
+                "document": document,
+                "tokens": len(rows.split[document]),
+                "origin": rows.split.origin(document),
+            }
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(lambda: _main(argv))
+
+
+def _main(argv: Sequence[str] | None) -> int:
+    parser = Parser(
+        prog="python -m trainer.show", description="List the documents in one step's batch."
+    )
+    parser.add_argument("run", type=Path, help="a run's folder")
+    parser.add_argument("--step", type=COUNT, required=True, help="as in metrics.jsonl")
+    parser.add_argument("--json", action="store_true", help="one JSON object for each document")
+    args = parser.parse_args(argv)
+
+    if not (args.run / RUN).is_file():
+        raise UsageError(f"There is no run in {args.run}. Name the folder that was its --out.")
+    run = read_run(args.run / RUN)
+    if args.step > run.settings.steps:
+        raise UsageError(f"The run in {args.run} has steps 1 to {run.settings.steps}.")
+
+    documents = list(documents_in(run, args.step))
+    if args.json:
+        print("\n".join(json.dumps(entry, default=vars) for entry in documents))
+        return 0
+    width = max(len(entry["dataset"]) for entry in documents)
+    columns = "{row:>5}  {dataset:<{width}}  {document:>10}  {tokens:>7}  {origin!s}"
+    for entry in ({key: key for key in documents[0]}, *documents):
+        line = columns.format(**entry, width=width)
+        # A file's name could hold escape codes.
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
