@@ -6,14 +6,18 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 from prep.errors import TryLater, UsageError
 
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 20.0
-DOWNLOAD_SECONDS = 600.0  # For the vocabulary, once the Hub has answered.
+SLOWEST_BYTES_PER_SECOND = 200_000
+
+T = TypeVar("T")
 
 
 def snapshot(
@@ -26,19 +30,17 @@ def snapshot(
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
         raise UsageError(f"Tokenizer {repo} is neither an existing path nor a Hub id.")
     revision = revision or "main"
-    folder = _cached(repo, revision)
-    if folder and _is_complete(folder, vocabularies, configs):
-        return folder
+    cached = _cached(repo, revision)
+    if cached and _is_complete(cached, vocabularies, configs):
+        return cached
     try:
         # Finish the commit that is partly here, rather than move to a newer one.
-        _download(repo, folder.name if folder else revision, vocabularies, configs)
-    except TryLater:
-        if not (folder and all((folder / names[0]).exists() for names in (vocabularies, configs))):
-            raise
-        log.info("The Hub cannot be reached, so tokenizer %s comes from the cache.", repo)
-    if folder := _cached(repo, revision):
-        return folder
-    raise UsageError(f"The Hub repository {repo} holds no tokenizer. Check tokenizer.name.")
+        return _download(repo, cached.name if cached else revision, vocabularies, configs)
+    except Exception as error:  # The HTTP client, and so its errors, change between releases.
+        if cached and (cached / vocabularies[0]).exists() and (cached / configs[0]).exists():
+            log.info("The Hub did not answer, so tokenizer %s comes from the cache.", repo)
+            return cached
+        raise _explained(error, repo, revision) from error
 
 
 def _cached(repo: str, revision: str) -> Path | None:
@@ -53,42 +55,54 @@ def _cached(repo: str, revision: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
+def _absence(folder: Path, name: str) -> Path:
+    """Where the cache notes that a commit has no such file."""
+    return folder.parents[1] / ".no_exist" / folder.name / name
+
+
 def _is_complete(folder: Path, vocabularies: Sequence[str], configs: Sequence[str]) -> bool:
-    absent = folder.parents[1] / ".no_exist" / folder.name
-    wanted = [name for name in vocabularies if not (absent / name).exists()][:1]
-    wanted += [name for name in configs if not (absent / name).exists()]
+    wanted = [name for name in vocabularies if not _absence(folder, name).exists()][:1]
+    wanted += [name for name in configs if not _absence(folder, name).exists()]
     return all((folder / name).exists() for name in wanted)
 
 
 def _download(
     repo: str, revision: str, vocabularies: Sequence[str], configs: Sequence[str]
-) -> None:
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+) -> Path:
+    found = {}
+    for name in [*configs, *vocabularies]:
+        found[name] = _fetch(repo, revision, name)
+        if found[name] and name in vocabularies:
+            break
+    folder = next((path.parent for path in found.values() if path), None)
+    if folder is None:
+        raise LookupError(repo)
+    # The library does not note a missing file when a mirror reports it.
+    for name in (name for name in found if not found[name]):
+        with suppress(OSError):
+            _absence(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            _absence(folder, name).touch()
+    return folder
 
-    def exists(request: Callable[[], object], seconds: float) -> bool:
-        try:
-            _within(seconds, request)
-        except errors.RemoteEntryNotFoundError:
-            return False
-        return True
 
-    def fetch(name: str, seconds: float) -> bool:
-        return exists(lambda: hf_hub_download(repo, name, revision=revision), seconds)
+def _fetch(repo: str, revision: str, name: str) -> Path | None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+    url = hf_hub_url(repo, name, revision=revision)
     try:
         # Unlike a download, this does not retry, so a dead network is reported at once.
-        url = hf_hub_url(repo, vocabularies[0], revision=revision)
-        exists(lambda: get_hf_file_metadata(url, timeout=ANSWER_SECONDS), ANSWER_SECONDS)
-        for name in configs:
-            fetch(name, ANSWER_SECONDS)
-        any(fetch(name, DOWNLOAD_SECONDS) for name in vocabularies)
-    except Exception as error:  # The HTTP client, and so its errors, change between releases.
-        raise _explained(error, repo, revision) from error
+        size = _within(ANSWER_SECONDS, lambda: get_hf_file_metadata(url)).size or 0
+    except Exception as error:
+        if _status(error) == HTTPStatus.NOT_FOUND:
+            return None
+        raise
+    seconds = ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+    return Path(_within(seconds, lambda: hf_hub_download(repo, name, revision=revision)))
 
 
-def _within(seconds: float, request: Callable[[], object]) -> None:
+def _within(seconds: float, request: Callable[[], T]) -> T:
     """The library lets HF_HUB_*_TIMEOUT override its arguments, so we keep our own deadline."""
-    outcome: Future[object] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -97,12 +111,17 @@ def _within(seconds: float, request: Callable[[], object]) -> None:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    outcome.result(seconds)
+    return outcome.result(seconds)
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _explained(error: Exception, repo: str, revision: str) -> Exception:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (400, 401, 403, 404) or type(error).__name__ == "HFValidationError":
+    from huggingface_hub.errors import HFValidationError
+
+    if _status(error) in (400, 401, 403) or isinstance(error, LookupError | HFValidationError):
         return UsageError(
             f"Tokenizer {repo} is not a local path, and the Hub does not offer it at revision "
             f"{revision}. Check the spelling; for a private or gated model, set HF_TOKEN."

@@ -54,6 +54,8 @@ class _Engine:
 
 
 class _Current(_Engine):
+    quick = True
+
     def encode(self, texts: list[bytes], threads: int) -> Encoded:
         import tokenizers
 
@@ -67,6 +69,8 @@ class _Current(_Engine):
 
 
 class _Legacy(_Engine):
+    quick = False
+
     def encode(self, texts: list[bytes], threads: int) -> Encoded:
         with _parallelism(threads > 1):
             encodings = self._tokenizer.encode_batch_fast(

@@ -20,6 +20,7 @@ class Engine(Protocol):
 
 class Reference(Engine, Protocol):
     local: bool  # Whether a word's ids depend only on the text near it.
+    quick: bool  # Whether it is within a small factor of the fast engine.
 
 
 def lengths_of(items: Sequence[Sized]) -> NDArray[np.int64]:

@@ -11,6 +11,7 @@ EOS = "<|endoftext|>"
 class Bytes:
     name = "bytes"
     local = True
+    quick = True
 
     def encode(self, texts: list[bytes], threads: int) -> Encoded:
         return np.frombuffer(b"".join(texts), np.uint8).astype(np.uint16), lengths_of(texts)

@@ -8,6 +8,8 @@ from prep.tokenization.engines.interface import Encoded, joined, lengths_of
 
 
 class SentencePiece:
+    quick = False
+
     def __init__(self, model: bytes) -> None:
         import sentencepiece
 
