@@ -1,28 +1,101 @@
-"""Encoding batches of documents."""
+"""Encoding batches of documents: with the fast engine where it is trusted, else the reference."""
+
+import logging
+import zlib
+from contextlib import suppress
+
+import numpy as np
 
 from prep.tokenization.engines import load_reference
-from prep.tokenization.engines.interface import Encoded
+from prep.tokenization.engines.giga import Refused
+from prep.tokenization.engines.interface import Encoded, Engine
+from prep.tokenization.fast import load_fast
+from prep.tokenization.parts import encode_in_parts, whole_characters
+from prep.tokenization.suspects import SuspectFinder
 from prep.tokenization.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_EXCERPTS = 3  # Cross-checked in every batch.
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._reference = load_reference(tokenizer.library, tokenizer.files)
+        self._finder = SuspectFinder(tokenizer.suspects or ())
+        self._fast: Engine | None = None
+        if tokenizer.suspects is not None:
+            with suppress(Refused):  # This machine may lack what the driver's has.
+                self._fast = load_fast(tokenizer)
 
     @property
     def engine(self) -> str:
-        return self._reference.name
+        return (self._fast or self._reference).name
 
     def encode(self, texts: list[bytes], threads: int = 1) -> Encoded:
-        return self._reference.encode(texts, threads)
+        """The ids of all `texts` in a row, without markers, and how many each text has."""
+        if self._fast and texts:
+            try:
+                return self._encode_fast(self._fast, texts, threads)
+            except Refused as reason:
+                log.warning(
+                    "%s is switched off: %s. %s redoes this batch and takes over. To rule it out "
+                    "for earlier batches too, build into a new folder with tokenizer.fast=false.",
+                    *(self._fast.name, reason, self._reference.name),
+                )
+                self._fast = None
+        return encode_in_parts(self._reference, texts, threads)
+
+    def _encode_fast(self, fast: Engine, texts: list[bytes], threads: int) -> Encoded:
+        suspects = self._finder.find(texts)
+        trusted = texts.copy()
+        for index in suspects:
+            trusted[index] = b""
+        # The sample rides at the end of the batch, so that it meets the engine in the same state.
+        sample = _sample(trusted, excerpt_bytes=1024 if self._reference.quick else 160)
+        ids, lengths = fast.encode(trusted + sample, threads)
+        end = len(ids) - lengths[len(texts) :].sum()
+        expected_ids, expected_lengths = self._reference.encode(sample, 1)
+        if not (
+            np.array_equal(ids[end:], expected_ids)
+            and np.array_equal(lengths[len(texts) :], expected_lengths)
+        ):
+            raise Refused("its ids for a sample differ from the reference's")
+        encoded = ids[:end], lengths[: len(texts)]
+        if not suspects:
+            return encoded
+        redone = encode_in_parts(self._reference, [texts[index] for index in suspects], threads)
+        return _filled_in(encoded, suspects, redone)
+
+
+def _sample(texts: list[bytes], excerpt_bytes: int) -> list[bytes]:
+    """Excerpts from across the batch, at places that depend only on the batch."""
+    seed = zlib.crc32(texts[0][:64] + texts[-1][-64:], len(texts))
+    sample = []
+    for turn in range(min(_EXCERPTS, len(texts))):
+        text = texts[(seed + turn * len(texts) // min(_EXCERPTS, len(texts))) % len(texts)]
+        start = seed % max(1, len(text) - excerpt_bytes)
+        sample.append(whole_characters(text[start : start + excerpt_bytes]))
+    return sample
+
+
+def _filled_in(encoded: Encoded, gaps: list[int], filling: Encoded) -> Encoded:
+    """`encoded`, whose texts at `gaps` were empty, with `filling` in their place."""
+    (ids, lengths), (new_ids, new_lengths) = encoded, filling
+    around = np.split(ids, np.cumsum(lengths)[gaps])
+    inside = np.split(new_ids.astype(ids.dtype), np.cumsum(new_lengths))  # The last is empty.
+    lengths[gaps] = new_lengths
+    runs = [run for pair in zip(around, inside, strict=True) for run in pair]
+    return np.concatenate(runs), lengths
 
 
 _encoders: dict[object, Encoder] = {}
 
 
 def encoder(tokenizer: Tokenizer) -> Encoder:
+    """The last one is kept, since engines take a while to load and tens of MB to warm up."""
     key = (tokenizer.fingerprint, tokenizer.suspects)
-    if key not in _encoders:
+    if (found := _encoders.get(key)) is None:
         _encoders.clear()
-        _encoders[key] = Encoder(tokenizer)
-    return _encoders[key]
+        found = _encoders[key] = Encoder(tokenizer)
+    return found

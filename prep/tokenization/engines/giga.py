@@ -1,0 +1,61 @@
+"""gigatoken: the fast engine. It is never a reference, and runs only once vetted."""
+
+import mmap
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prep.settings import MB
+from prep.tokenization.engines.interface import Encoded
+
+CACHE_BYTES = 256 * MB
+
+
+class Refused(Exception):
+    """The engine cannot load this tokenizer, or failed on a text."""
+
+
+class Gigatoken:
+    name = "gigatoken"
+
+    def __init__(self, definition: bytes) -> None:
+        self._definition = definition
+        self._limit = 0
+        self._load(allowance=CACHE_BYTES)
+
+    def encode(self, texts: list[bytes], threads: int) -> Encoded:
+        # Its cache of words grows without bound, and only a new engine starts an empty one.
+        if resident_bytes() > self._limit:
+            del self._backend
+            self._load(allowance=CACHE_BYTES // 4)
+        layout = _guarded(lambda: self._backend.encode_batch(texts, parallel=threads > 1)).layout
+        return layout.content.data, np.diff(layout.offsets.data)
+
+    def _load(self, allowance: int) -> None:
+        try:
+            from gigatoken import Tokenizer
+        except ImportError as error:
+            raise Refused(str(error)) from error
+        self._backend = _guarded(lambda: Tokenizer.from_json(self._definition)).backend
+        # The limit rises only if something else holds the memory, so that we do not thrash.
+        self._limit = max(self._limit, resident_bytes() + allowance)
+
+
+def _guarded(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except BaseException as error:
+        # A Rust panic is not an Exception, and its class cannot be imported.
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise Refused(str(error)) from error
+        raise
+
+
+def resident_bytes() -> int:
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # The peak; macOS counts bytes.

@@ -1,0 +1,150 @@
+"""Setting the fast engine up to stand in for a reference, for the kinds of tokenizer it suits.
+
+A kind is refused where a difference could hide from the checks in `vetting`.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from prep.tokenization import definition as definitions
+from prep.tokenization.definition import Definition, dump, ordinary_added_tokens, steps
+from prep.tokenization.engines.giga import Gigatoken, Refused
+from prep.tokenization.engines.interface import Encoded, Engine
+from prep.tokenization.engines.sentence_piece import SentencePiece
+from prep.tokenization.tokenizer import DEFINITION, MODEL, Tokenizer
+
+
+def load_fast(tokenizer: Tokenizer) -> Engine:
+    """Raises Refused."""
+    definition = definitions.outline(tokenizer.files[DEFINITION])
+    if tokenizer.library == "sentencepiece":
+        return _for_sentencepiece(definition, tokenizer.files[MODEL])
+    return Gigatoken(_for_text(definition))
+
+
+def check_kind(tokenizer: Tokenizer) -> None:
+    """Raises Refused."""
+    definition = definitions.outline(tokenizer.files[DEFINITION])
+    model = definition["model"]
+    _require(tokenizer.library != "bytes", "bytes need no engine")
+    _require(model["type"] == "BPE", "the model is not BPE")
+    if tokenizer.library == "sentencepiece":
+        _check_sentencepiece(tokenizer.files[MODEL])
+        return
+    _require(
+        not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")),
+        "the model marks the parts of words",
+    )
+    _require(all(map(_is_plain, steps(definition["normalizer"]))), "of its normalizer")
+    _check_added_tokens(definition)
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Refused(otherwise)
+
+
+def _is_plain(normalizer: dict[str, Any]) -> bool:
+    return normalizer["type"] in ("NFC", "Prepend") or normalizer.get("pattern") == {"String": " "}
+
+
+def _check_added_tokens(definition: Definition) -> None:
+    ordinary = ordinary_added_tokens(definition)
+    _require(
+        not any(token[flag] for token in ordinary for flag in ("lstrip", "rstrip", "single_word")),
+        "an added token depends on the text around it",
+    )
+    _require(
+        len({token["normalized"] for token in ordinary}) < 2,
+        "added tokens are matched in two passes",
+    )
+    # The reference finds a special token before it decides to leave it alone, and so misses an
+    # ordinary one that overlaps it. The fast engine is not told of special tokens at all.
+    special = [token["content"] for token in definition["added_tokens"] if token["special"]]
+    _require(
+        not any(_hides(first, token["content"]) for token in ordinary for first in special),
+        "an added token overlaps a special one",
+    )
+
+
+def _hides(first: str, second: str) -> bool:
+    return second in first or any(second.startswith(first[cut:]) for cut in range(1, len(first)))
+
+
+def _check_sentencepiece(data: bytes) -> None:
+    from prep.tokenization.conversion import Piece, parse
+
+    model = parse(data)
+    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == Piece.NORMAL}
+    _require(all(piece.type != Piece.UNUSED for piece in model.pieces), "some pieces are disabled")
+    _require(set("".join(scores)) <= scores.keys(), "a piece holds a character that has no id")
+    # SentencePiece breaks a tie by position and a list of merges by rank. The two agree only on
+    # runs of one character, which the vetting tries at every length.
+    merged = {piece: score for piece, score in scores.items() if len(piece) > 1}
+    counts = Counter(merged.values())
+    tied = [piece for piece, score in merged.items() if counts[score] > 1]
+    _require(all(len(set(piece)) == 1 for piece in tied), "pieces have equal scores")
+
+
+def _for_text(definition: Definition) -> bytes:
+    """gigatoken would match special tokens in text, so it is not told of them."""
+    added = ordinary_added_tokens(definition)
+    return dump(definition | {"added_tokens": added, "post_processor": None})
+
+
+def _for_sentencepiece(definition: Definition, data: bytes) -> Engine:
+    from prep.tokenization.conversion import Piece, parse
+
+    model = parse(data)
+    spec = model.normalizer_spec
+    symbols = [
+        definitions.added_token(piece.piece, index, special=False)
+        for index, piece in enumerate(model.pieces)
+        if piece.type == Piece.USER_DEFINED
+    ]
+    definition["added_tokens"] = symbols
+    # Only sentencepiece itself applies these rules exactly, and it finds symbols afterwards.
+    normalizes = spec.precompiled_charsmap or spec.remove_extra_whitespaces or symbols
+    if normalizes:
+        definition["normalizer"] = None
+    engine: Engine
+    if model.trainer_spec.byte_fallback:
+        engine = Gigatoken(_for_text(definition))
+    else:
+        engine = _WithoutByteFallback(definition)
+    return _Normalized(SentencePiece(data), engine) if normalizes else engine
+
+
+class _Normalized:
+    def __init__(self, normalizer: SentencePiece, engine: Engine) -> None:
+        self._normalizer = normalizer
+        self._engine = engine
+        self.name = engine.name
+
+    def encode(self, texts: list[bytes], threads: int) -> Encoded:
+        return self._engine.encode(self._normalizer.normalize(texts), threads)
+
+
+class _WithoutByteFallback:
+    """gigatoken insists on byte tokens: lend it some, and read each run of them as unknown."""
+
+    def __init__(self, definition: Definition) -> None:
+        definition = definitions.parse(dump(definition))
+        model = definition["model"]
+        self._unknown = definitions.unknown_id(definition)
+        self._first_byte = len(model["vocab"])
+        model["vocab"] |= {f"<0x{byte:02X}>": self._first_byte + byte for byte in range(256)}
+        model["byte_fallback"] = True
+        self._engine = Gigatoken(_for_text(definition))
+        self.name = self._engine.name
+
+    def encode(self, texts: list[bytes], threads: int) -> Encoded:
+        ids, lengths = self._engine.encode(texts, threads)
+        lent = np.flatnonzero(ids >= self._first_byte)
+        owners = np.searchsorted(np.cumsum(lengths), lent, side="right")
+        repeats = 1 + np.flatnonzero((np.diff(lent) == 1) & (np.diff(owners) == 0))
+        ids[lent] = self._unknown
+        dropped = np.bincount(owners[repeats], minlength=len(texts))
+        return np.delete(ids, lent[repeats]), lengths - dropped
