@@ -3,6 +3,8 @@
 The names in `__all__` are the public interface. Every module below this package is private.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from prep.dataset import (
     Batches,
     Dataset,
@@ -14,6 +16,9 @@ from prep.dataset import (
 )
 from prep.errors import DataError, ShardmillError, TryLater, UsageError
 
+if TYPE_CHECKING:
+    from prep.builder.api import build
+
 __all__ = [
     "Batches",
     "DataError",
@@ -24,6 +29,16 @@ __all__ = [
     "Split",
     "TryLater",
     "UsageError",
+    "build",
     "each_row_once",
     "open_dataset",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported late, so that a machine that only reads shards needs only NumPy.
+    if name == "build":
+        from prep.builder.api import build
+
+        return build
+    raise AttributeError(f"module 'prep' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
+from prep.dataset.index import DOCS, DTYPES, index_size
 from prep.errors import DataError
 
 FORMAT = 1
@@ -16,6 +17,10 @@ SPLITS = ("train", "val")
 _INSIDE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*")
 
 T = TypeVar("T")
+
+
+class NewerFormat(DataError):
+    """A later release wrote this, so we must neither read it nor write over it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +53,14 @@ class Shard:
 
     def paths(self) -> list[str]:
         return [self.bin, self.idx, self.docs, *([self.plan] if self.plan else [])]
+
+    def sizes(self, dtype: str, per_document: int) -> dict[str, int]:
+        """The bytes that its counts call for in each file."""
+        return {
+            self.bin: self.tokens * DTYPES[dtype].itemsize,
+            self.idx: index_size(self.documents, per_document),
+            self.docs: self.documents * DOCS.itemsize,
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +124,7 @@ class Manifest:
         try:
             table = json.loads(data)
             if table["format"] > FORMAT:
-                raise DataError(
+                raise NewerFormat(
                     f"{where} has format {table['format']}, and this shardmill reads up to format "
                     f"{FORMAT}. Upgrade shardmill."
                 )

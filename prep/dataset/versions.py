@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import json
 import os
+import platform
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,7 +54,9 @@ def pin(folder: Path, version: str, holder: Path) -> bool:
     path = _pin_path(folder, version, holder)
     try:
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps({"holder": str(holder.resolve())}) + "\n")
+        path.write_text(
+            json.dumps({"holder": str(holder.resolve()), "host": platform.node()}) + "\n"
+        )
     except OSError:
         return False
     return True

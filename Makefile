@@ -1,0 +1,75 @@
+# Each target sets up what it needs in $(VENV). `make` alone lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+INTEROP ?= .venv-interop
+BENCH ?= .venv-bench
+NPROC ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,1)
+
+BIN := $(VENV)/bin
+PINS := pyproject.toml constraints.txt
+
+# $(call install,FOLDER,PIP ARGUMENTS) makes the environment if need be, and stamps the target.
+define install
+	@test -x $(1)/bin/pip || { \
+	  $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "shardmill needs Python 3.11 or later. Try: make PYTHON=python3.11 ..." >&2; exit 2; }; \
+	  $(PYTHON) -m venv $(1); }
+	@echo "Setting up $(1); this happens once." >&2
+	@$(1)/bin/python -m pip install --quiet --disable-pip-version-check $(2) >&2
+	@touch $@
+endef
+
+.PHONY: help demo shards train test lint test-interop bench
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+demo: $(VENV)/.train ## shard a built-in corpus on Ray, train a tiny model, print a sample
+	$(BIN)/prep build demo --executor ray
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 trainer/train.py \
+	  --shards data/demo --out runs/demo --model tiny --steps 300
+	$(BIN)/python -m trainer.sample runs/demo --prompt "The return statement"
+
+shards: $(VENV)/.prep ## DATASET=name|recipe.toml|owner/name [SOURCE=local/copy] [ARGS=...]
+	@test -n "$$DATASET" || { echo "Name a dataset, as in: make shards DATASET=tinystories" >&2; \
+	  $(BIN)/prep recipes >&2; exit 2; }
+	@$(BIN)/prep build "$$DATASET" $(if $(SOURCE),--source "$$SOURCE") $(ARGS)
+
+train: $(VENV)/.train ## [DATASET=name|folder] [NPROC=n] [ARGS=...]; by default the newest shards
+	@shards="$$DATASET"; \
+	if test -n "$$shards" && ! test -f "$${shards%@*}/manifest.json"; then \
+	  shards="data/$$(basename "$$shards" .toml)"; fi; \
+	exec $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node $(NPROC) \
+	  trainer/train.py --shards $${shards:+"$$shards"} $(ARGS)
+
+test: lint ## lint, check types and imports, run the tests
+	$(BIN)/pytest -m "not interop" -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-interop: $(INTEROP)/.ready ## test with transformers, Megatron, datatrove and an S3 server
+	$(INTEROP)/bin/pytest tests/interop tests/tokenization -n 2 --dist worksteal $(ARGS)
+
+bench: $(VENV)/.dev $(BENCH)/.ready ## CORPUS=folder of JSONL [ARGS=...]; race the other tools
+	$(BIN)/python -m benchmarks.race "$$CORPUS" --peers $(BENCH)/bin/python $(ARGS)
+
+$(VENV)/.prep: $(PINS)
+	$(call install,$(VENV),-c constraints.txt -e .)
+
+$(VENV)/.train: $(VENV)/.prep
+	$(call install,$(VENV),-c constraints.txt -e '.[train]')
+
+$(VENV)/.dev: $(VENV)/.train
+	$(call install,$(VENV),-c constraints.txt -e '.[dev,s3]')
+
+# transformers holds tokenizers below 1.0, so it gets an environment of its own.
+$(INTEROP)/.ready: pyproject.toml tests/interop/requirements.txt
+	$(call install,$(INTEROP),-r tests/interop/requirements.txt -e '.[train,hf,s3,dev]')
+
+$(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
+	$(call install,$(BENCH),-r benchmarks/requirements.txt -e .)

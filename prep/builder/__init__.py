@@ -1,0 +1,1 @@
+"""Recipe -> units -> shards -> a published version. `run.py` tells the whole story."""

@@ -1,0 +1,168 @@
+"""What earlier runs have already worked out. Losing it costs time, never correctness.
+
+The cache is the union of the files in `cache/`. Each finished task adds a small one, so a killed
+run loses nothing, and the end of a run folds them into one.
+"""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+from functools import cached_property
+
+import msgspec
+import xxhash
+
+from prep.builder.shard_writer import ShardFormat
+from prep.dataset.manifest import Shard
+from prep.readers import Survey
+from prep.storage import Storage
+
+FOLDER = "cache"
+_DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
+
+# Raise this when a release gives other documents or ids for the same input and settings.
+_REVISION = 1
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([_REVISION, parts], order="deterministic"))
+
+
+class Product(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
+
+    shards: dict[str, list[Shard]]
+    shape: str | None = None  # A unit's key, leaving out the content.
+    lines: tuple[int, ...] = ()  # In each of a unit's pieces.
+    read: int = 0
+    dropped: dict[str, int] = {}
+    repaired: int = 0
+    rejects: str | None = None
+
+    def paths(self) -> Iterator[str]:
+        for shards in self.shards.values():
+            for shard in shards:
+                yield from shard.paths()
+        if self.rejects:
+            yield self.rejects
+
+    def sizes(self, form: ShardFormat) -> dict[str, int | None]:
+        sizes: dict[str, int | None] = dict.fromkeys(self.paths())
+        for shards in self.shards.values():
+            for shard in shards:
+                sizes |= shard.sizes(form.dtype, form.per_document)
+        return sizes
+
+
+class Duplicates(msgspec.Struct, frozen=True):
+    """The outcome of the search for duplicates among the shards that `key` stands for."""
+
+    key: str
+    dropped: dict[str, int]
+    copies: dict[int, str]  # A shard's position -> the key of its filtered copy.
+
+
+class Entries(msgspec.Struct, omit_defaults=True):
+    # These three are keyed by a file's stamp: its path and signature, and the reading settings.
+    surveys: dict[str, Survey] = {}
+    digests: dict[str, str] = {}
+    damaged_sources: dict[str, str] = {}
+    products: dict[str, Product] = {}
+    duplicates: Duplicates | None = None
+    # The last attempt: the products it used, and enough to say why a unit is built again.
+    used: set[str] = set()
+    paths: set[str] = set()
+    settings: dict[str, str] = {}
+
+    def update(self, other: "Entries") -> None:
+        for name in self.__struct_fields__:
+            if name == "duplicates":
+                self.duplicates = other.duplicates or self.duplicates
+            else:
+                getattr(self, name).update(getattr(other, name))
+
+
+class Cache:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.known = Entries()
+        self.touched = Entries()  # The part of `known` that this run has a use for.
+        self._made: set[str] = set()
+        self._segments = sorted(name for name in storage.sizes(FOLDER) if name.endswith(".cache"))
+        for name in self._segments:
+            with contextlib.suppress(msgspec.MsgspecError):
+                self.known.update(msgspec.json.decode(storage.read(name) or b"", type=Entries))
+
+    def find(self, key: str, form: ShardFormat) -> Product | None:
+        """The product with this key, if all its files are still whole."""
+        product = self.known.products.get(key)
+        if product is None or not all(
+            self.is_whole(name, size) for name, size in product.sizes(form).items()
+        ):
+            return None
+        self.touched.used.add(key)
+        return product
+
+    def is_whole(self, name: str, size: int | None) -> bool:
+        if name in self._made:
+            return True
+        if name in self._damaged or name not in self._sizes:
+            return False
+        return size in (None, self._sizes[name])
+
+    def ensure(self, name: str, data: bytes) -> str:
+        """Write a file whose name stands for its content, unless it is there already."""
+        if not self.is_whole(name, len(data)):
+            self.storage.put(name, data)
+            self._made.add(name)
+        return name
+
+    def note(self, entries: Entries) -> None:
+        self.known.update(entries)
+        self.touched.update(entries)
+
+    def commit(self, key: str, product: Product, digests: dict[str, str] | None = None) -> None:
+        """Record a finished task. Only the driver does this, so orphaned tasks change nothing."""
+        entries = Entries(products={key: product}, used={key}, digests=digests or {})
+        self._add_segment(entries)
+        self.note(entries)
+        self._made.update(product.paths())
+
+    def close(self) -> None:
+        """End an attempt. Tokens stay until gc; whatever else the attempt did not use goes."""
+        used = self.touched.used
+        products = {k: p for k, p in self.known.products.items() if p.shape or k in used}
+        self.rewrite(msgspec.structs.replace(self.touched, products=products))
+        if self._damaged & self._made:
+            report_damage(self.storage, self._damaged - self._made)
+
+    def rewrite(self, entries: Entries) -> None:
+        old, self._segments = self._segments, []
+        self._add_segment(entries)
+        self.storage.delete(old)
+
+    def _add_segment(self, entries: Entries) -> None:
+        name = f"{FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.cache"
+        self.storage.put(name, msgspec.json.encode(entries))
+        self._segments.append(name)
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return self.storage.sizes()
+
+    @cached_property
+    def _damaged(self) -> set[str]:
+        return reported_damage(self.storage)
+
+
+def reported_damage(storage: Storage) -> set[str]:
+    """The files that `prep verify` has faulted and no build has written since."""
+    return set((storage.read(_DAMAGE_REPORT) or b"").decode(errors="replace").split())
+
+
+def report_damage(storage: Storage, names: set[str]) -> None:
+    if names:
+        storage.put(_DAMAGE_REPORT, "\n".join(sorted(names)).encode())
+    else:
+        storage.delete([_DAMAGE_REPORT])

@@ -1,0 +1,99 @@
+"""A Ray of our own, which listens only on loopback, calls nobody and leaves nothing behind.
+
+A default `ray.init()` listens on the machine's outside address and asks the cloud metadata
+addresses where it is. Ray has no public switch for the latter, so this module replaces private
+parts of it. That is why pyproject.toml bounds Ray's version, and why a test watches the sockets.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+_PREFIX = "shardmill-ray-"
+_LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
+
+
+@contextlib.contextmanager
+def private_ray(cpus: int) -> Iterator[None]:
+    with _temp_folder() as folder, loopback_only(folder):
+        import ray
+
+        try:
+            with own_signal_handlers():
+                ray.init(
+                    address="local",  # Otherwise it joins any cluster that it finds.
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
+                    include_dashboard=False,
+                    object_store_memory=100 << 20,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+@contextlib.contextmanager
+def loopback_only(folder: str) -> Iterator[None]:
+    """Within this, any Ray that starts stays on loopback and keeps its files in `folder`."""
+    environment = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Forces loopback on Linux too.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_TMPDIR": folder,
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+    }
+    with mock.patch.dict(os.environ, environment):
+        from ray._private import ray_constants
+        from ray._private.node import Node
+
+        def skip(*_: object, **__: object) -> None:
+            pass
+
+        with (
+            # The caller may have imported Ray before the environment was set.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # The first makes the metadata calls; the others only cost time.
+            mock.patch.multiple(
+                Node, start_api_server=skip, start_monitor=skip, start_log_monitor=skip
+            ),
+        ):
+            yield
+
+
+def own_signal_handlers() -> contextlib.AbstractContextManager[object]:
+    """Keep `ray.init` from taking SIGTERM for itself."""
+    return mock.patch("ray._private.utils.set_sigterm_handler", lambda handler: None)
+
+
+@contextlib.contextmanager
+def _temp_folder() -> Iterator[str]:
+    parent = tempfile.gettempdir()
+    if len(os.fsencode(f"{parent}/{_PREFIX}12345678")) > _LONGEST_FOLDER:
+        parent = "/tmp"
+    _remove_abandoned(Path(parent))
+    folder = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+    try:
+        with open(f"{folder}/locking", "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.rename(f"{folder}/locking", f"{folder}/lock")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A killed build cannot remove its folder, so the next one does."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), open(folder / "lock", "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)

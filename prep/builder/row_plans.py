@@ -1,0 +1,43 @@
+"""Writes each shard's row plan, for the layouts that have one."""
+
+from dataclasses import replace
+
+from prep import packing
+from prep.builder.cache import Cache, Product, key_of
+from prep.builder.executor import Executor
+from prep.builder.shard_writer import ShardFormat
+from prep.dataset.index import decode_index
+from prep.dataset.manifest import Shard
+from prep.packing.settings import PackSettings
+from prep.storage import Storage, put_by_content
+
+
+def add_row_plans(
+    splits: dict[str, list[Shard]],
+    pack: PackSettings,
+    form: ShardFormat,
+    cache: Cache,
+    executor: Executor,
+) -> dict[str, list[Shard]]:
+    if not packing.needs_plan(pack):
+        return splits
+    keyed = {key_of(shard.idx, pack): shard for shards in splits.values() for shard in shards}
+    missing = [key for key in keyed if not cache.find(key, form)]
+    jobs = [keyed[key] for key in missing]
+    executor.expect([100 * shard.documents for shard in jobs], cache.storage)
+    for job, product in executor.map(_plan, (cache.storage, pack, form), jobs):
+        cache.commit(missing[job], product)
+
+    def with_plan(shard: Shard) -> Shard:
+        (planned,) = cache.known.products[key_of(shard.idx, pack)].shards["planned"]
+        return replace(shard, plan=planned.plan, rows=planned.rows)
+
+    return {name: list(map(with_plan, shards)) for name, shards in splits.items()}
+
+
+def _plan(context: tuple[Storage, PackSettings, ShardFormat], shard: Shard) -> Product:
+    storage, pack, form = context
+    lengths, _ = decode_index(storage.read(shard.idx) or b"", shard.idx)
+    plan, rows = packing.plan_shard(lengths, pack, form.per_document)
+    name = put_by_content(storage, "plans", ".plan", plan)
+    return Product({"planned": [replace(shard, plan=name, rows=rows)]})

@@ -1,0 +1,109 @@
+"""Writes documents into shards that are named for their content."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.dataset.index import encode_index
+from prep.dataset.manifest import Shard
+from prep.storage import Storage, content_name, put_by_content
+
+# Syncing as we go leaves little to wait for when the shard ends.
+_SYNC_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    dtype: str
+    per_document: int
+    unk_id: int | None
+
+
+def shard_stem(bin_sha256: str, index: bytes) -> str:
+    """Megatron wants one name for the `.bin` and the `.idx`, so that name covers both."""
+    return content_name("shards", hashlib.sha256(bin_sha256.encode() + index).hexdigest(), "")
+
+
+class ShardWriter:
+    """Starts a new shard after each document that brings the current one to `text_bytes`."""
+
+    def __init__(self, storage: Storage, form: ShardFormat, text_bytes: int | None = None) -> None:
+        self._storage, self._form = storage, form
+        self._limit = text_bytes or np.iinfo(np.int64).max
+        self._shards: list[Shard] = []
+        self._open: _OpenShard | None = None
+
+    def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
+        """`ids` is flat and in the shard's dtype; `lengths` has one entry a sequence."""
+        while len(docs):
+            shard = self._open = self._open or _OpenShard(self._storage, self._form)
+            sizes = np.cumsum(docs["text_bytes"], dtype=np.int64)
+            count = int(sizes.searchsorted(self._limit - shard.text_bytes)) + 1
+            sequences = count * self._form.per_document
+            tokens = int(lengths[:sequences].sum())
+            shard.add(ids[:tokens], lengths[:sequences], docs[:count])
+            ids, lengths, docs = ids[tokens:], lengths[sequences:], docs[count:]
+            if shard.text_bytes >= self._limit:
+                self.finish()
+
+    def finish(self) -> list[Shard]:
+        if self._open:
+            self._shards.append(self._open.finish())
+            self._open = None
+        return self._shards
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open:
+            self._open.discard()
+
+
+class _OpenShard:
+    def __init__(self, storage: Storage, form: ShardFormat) -> None:
+        self._storage, self._form = storage, form
+        self._scratch = storage.scratch()
+        self._file = self._scratch.open("wb")
+        self._sha256 = hashlib.sha256()
+        self._lengths: list[NDArray[Any]] = []
+        self._docs: list[bytes] = []
+        self._unknown = self._synced = self.text_bytes = 0
+
+    def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
+        self._sha256.update(ids.data)
+        self._file.write(ids.data)
+        self._lengths.append(lengths.astype(np.int32))
+        self._docs.append(docs.tobytes())
+        self.text_bytes += int(docs["text_bytes"].sum(dtype=np.int64))
+        if self._form.unk_id is not None:
+            self._unknown += int(np.count_nonzero(ids == self._form.unk_id))
+        if self._file.tell() - self._synced >= _SYNC_BYTES:
+            os.fsync(self._file.fileno())
+            self._synced = self._file.tell()
+
+    def finish(self) -> Shard:
+        self._file.close()
+        lengths = np.concatenate(self._lengths)
+        index = encode_index(lengths, self._form.dtype, self._form.per_document)
+        stem = shard_stem(self._sha256.hexdigest(), index)
+        self._storage.put_file(f"{stem}.bin", self._scratch)
+        self._storage.put(f"{stem}.idx", index)
+        return Shard(
+            bin=f"{stem}.bin",
+            idx=f"{stem}.idx",
+            docs=put_by_content(self._storage, "shards", ".docs", b"".join(self._docs)),
+            documents=len(lengths) // self._form.per_document,
+            tokens=int(lengths.sum(dtype=np.int64)),
+            sha256=self._sha256.hexdigest(),
+            text_bytes=self.text_bytes,
+            unknown_tokens=self._unknown,
+        )
+
+    def discard(self) -> None:
+        self._scratch.unlink(missing_ok=True)
+        self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.

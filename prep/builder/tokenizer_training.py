@@ -1,0 +1,90 @@
+"""Trains a tokenizer on a bounded, seeded sample of a source."""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from prep import readers, tokenization
+from prep.builder.units import Piece
+from prep.clean import Cleaner
+from prep.errors import DamagedFile, DataError
+from prep.recipe import Recipe
+from prep.settings import MB, TokenizerSettings, TrainTokenizerSettings
+from prep.sources import Listing, SourceFile
+from prep.storage import explained, write_atomically
+
+log = logging.getLogger(__name__)
+
+_PLACES = 256  # The sample is drawn from about this many places in the corpus, or more.
+
+
+def model_path(recipe: Recipe) -> Path | None:
+    """Where the recipe's trained tokenizer is kept, if it asks for one."""
+    train = recipe.tokenizer.train
+    return Path(train.save or f"{recipe.out}/tokenizer.model") if train else None
+
+
+def saved_tokenizer(recipe: Recipe) -> TokenizerSettings:
+    """The recipe's tokenizer, with a trained one standing as an input like any other."""
+    path = model_path(recipe)
+    return replace(recipe.tokenizer, name=str(path), train=None) if path else recipe.tokenizer
+
+
+def train_tokenizer(recipe: Recipe, listing: Listing, path: Path) -> None:
+    settings = recipe.tokenizer.train
+    assert settings
+    log.info("Training a tokenizer of %s ids, to keep at %s", f"{settings.vocab_size:,}", path)
+    texts = list(_sample(recipe, settings, listing.splits["train"]))
+    if not texts:
+        raise DataError("The source gave no documents to train a tokenizer on.")
+    model = tokenization.train_sentencepiece(texts, settings)
+    with explained(str(path)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, model)
+
+
+def _sample(
+    recipe: Recipe, settings: TrainTokenizerSettings, files: list[SourceFile]
+) -> Iterator[bytes]:
+    draw = random.Random(settings.seed)
+    budget = settings.sample_mb * MB
+    chosen: list[SourceFile] = []
+    size = 0
+    for file in draw.sample(files, len(files)):
+        if size >= budget and len(chosen) >= _PLACES:
+            break
+        chosen.append(file)
+        size += file.size
+    cleaner, piece_bytes = Cleaner.of(recipe.clean), max(MB, size // _PLACES)
+    for file in chosen:
+        try:
+            survey = readers.survey(file, recipe.source, piece_bytes)
+            for start, end in pairwise(survey.borders):
+                # What one piece leaves of its share passes to those after it.
+                share = budget * (end - start) / max(size, 1)
+                size -= end - start
+                texts = _start_of(Piece(file, "", survey.layout, start, end), cleaner, share)
+                for text in draw.sample(texts, len(texts)):
+                    if share > 0:
+                        part = text[: int(budget)].decode(errors="ignore").encode()
+                        share, budget = share - len(part), budget - len(part)
+                        yield part
+        except DamagedFile:
+            if not recipe.source.skip_damaged:
+                raise
+
+
+def _start_of(piece: Piece, cleaner: Cleaner, size: float) -> list[bytes]:
+    texts: list[bytes] = []
+    for records in piece.read(cleaner.needs_fields) if size > 0 else ():
+        documents = cleaner.apply(records, Counter(), piece.place)
+        batch = documents.texts + (documents.targets or [])
+        texts += batch
+        size -= sum(map(len, batch))
+        if size <= 0:
+            break
+    return texts

@@ -1,0 +1,152 @@
+"""The task for one unit: read -> clean -> split -> tokenize -> write.
+
+Reading runs a batch ahead of the tokenizer, and writing a batch behind it, each in a thread.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep import tokenization
+from prep.builder.cache import Product
+from prep.builder.executor.inline import Progress
+from prep.builder.shard_writer import ShardFormat, ShardWriter
+from prep.builder.unit_reader import Batch, UnitReader
+from prep.builder.units import Unit
+from prep.clean import Cleaner
+from prep.dataset.index import DTYPES
+from prep.errors import DataError
+from prep.recipe import Recipe
+from prep.storage import Storage
+
+
+@dataclass(frozen=True)
+class UnitContext:
+    storage: Storage
+    tokenizer: tokenization.Tokenizer
+    cleaner: Cleaner
+    form: ShardFormat
+    shard_bytes: int
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, storage: Storage, tokenizer: tokenization.Tokenizer, cleaner: Cleaner
+    ) -> "UnitContext":
+        per_document = 1 if recipe.source.target_field is None else 2
+        form = ShardFormat(tokenizer.dtype, per_document, tokenizer.info.unk_id)
+        return cls(storage, tokenizer, cleaner, form, recipe.shard.unit_bytes)
+
+
+@dataclass(frozen=True)
+class Built:
+    product: Product
+    digests: list[str]  # Of each piece, taken after it was read.
+    engine: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A piece could not be read. Only the driver can tell whether that ends the build."""
+
+    piece: int
+    error: DataError | OSError
+
+
+def build_unit(
+    context: UnitContext, job: tuple[Unit, int]
+) -> Generator[Progress, None, Built | Failed]:
+    unit, threads = job
+    encoder = tokenization.encoder(context.tokenizer)
+    per_document = context.form.per_document
+    with (
+        UnitReader(unit, context.cleaner, context.storage) as reader,
+        ShardWriter(context.storage, context.form, context.shard_bytes) as train,
+        ShardWriter(context.storage, context.form, context.shard_bytes) as val,
+        ThreadPoolExecutor(2) as pool,
+    ):
+
+        def write(
+            docs: NDArray[Any], in_train: int, ids: NDArray[Any], lengths: NDArray[Any]
+        ) -> int:
+            border = in_train * per_document
+            tokens = int(lengths[:border].sum())
+            lost = _store(train, context, docs[:in_train], ids[:tokens], lengths[:border])
+            return lost + _store(val, context, docs[in_train:], ids[tokens:], lengths[border:])
+
+        tokens = no_tokens = 0
+        writing = pool.submit(int)
+        try:
+            for batch in _ahead(reader.batches(), pool):
+                batch, in_train = _train_first(batch, unit.val_fraction, per_document)
+                ids, lengths = encoder.encode(batch.sequences, threads)
+                no_tokens += writing.result()
+                writing = pool.submit(write, batch.docs, in_train, ids, lengths)
+                tokens += len(ids)
+                yield Progress(reader.bytes_read, tokens)
+            digests = unit.digests()
+        except (DataError, FileNotFoundError) as error:
+            return Failed(reader.piece, error)
+        no_tokens += writing.result()
+        product = Product(
+            shards={"train": train.finish(), "val": val.finish()},
+            lines=tuple(reader.lines),
+            read=reader.read,
+            dropped=dict(reader.dropped + Counter(no_tokens=no_tokens)),
+            repaired=reader.repaired,
+            rejects=reader.save_rejects(),
+        )
+        return Built(product, digests, encoder.engine)
+
+
+def _ahead(batches: Iterator[Batch], pool: ThreadPoolExecutor) -> Iterator[Batch]:
+    coming = pool.submit(next, batches, None)
+    while batch := coming.result():
+        coming = pool.submit(next, batches, None)
+        yield batch
+
+
+def _train_first(batch: Batch, val_fraction: float, per_document: int) -> tuple[Batch, int]:
+    """The batch with its training documents in front, and how many those are."""
+    in_val = (batch.docs["hash"][:, 0] >> 11) < val_fraction * 2**53
+    in_train = len(in_val) - int(in_val.sum())
+    if in_train in (0, len(in_val)):
+        return batch, in_train
+    flags = np.repeat(in_val, per_document)
+    sequences = list(compress(batch.sequences, (~flags).tolist()))
+    sequences += compress(batch.sequences, flags.tolist())
+    return Batch(sequences, batch.docs[np.argsort(in_val, kind="stable")]), in_train
+
+
+def _store(
+    writer: ShardWriter,
+    context: UnitContext,
+    docs: NDArray[Any],
+    ids: NDArray[Any],
+    lengths: NDArray[Any],
+) -> int:
+    """Add the markers and write. Returns how many documents gave no tokens and were left out."""
+    if not len(docs):
+        return 0
+    lengths = lengths.astype(np.int64)
+    keep = lengths.reshape(len(docs), -1).min(axis=1) > 0
+    if not keep.all():
+        sequences = np.repeat(keep, context.form.per_document)
+        ids, lengths, docs = ids[np.repeat(sequences, lengths)], lengths[sequences], docs[keep]
+    prefix, suffix = context.tokenizer.prefix, context.tokenizer.suffix
+    lengths = lengths + len(prefix) + len(suffix)
+    ends = np.cumsum(lengths)
+    marked = np.empty(int(lengths.sum()), DTYPES[context.form.dtype])
+    is_text = np.ones(len(marked), bool)
+    markers = [(ends - lengths + n, marker) for n, marker in enumerate(prefix)]
+    markers += [(ends - len(suffix) + n, marker) for n, marker in enumerate(suffix)]
+    for positions, marker in markers:
+        marked[positions], is_text[positions] = marker, False
+    marked[is_text] = ids.astype(marked.dtype, copy=False)
+    writer.add(marked, lengths, docs)
+    return len(keep) - len(docs)

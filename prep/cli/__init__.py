@@ -1,0 +1,60 @@
+"""The `prep` command. These modules parse and print; the work is done elsewhere."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from prep.cli.common import printable
+from prep.errors import ShardmillError
+from prep.interrupts import Interrupted, interruptible
+
+_COMMANDS = (
+    "build",
+    "recipes",
+    "tokenizer",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="prep", description="Turn raw text into memory-mapped token shards."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        importlib.import_module(f"prep.cli.{name}").add_parser(commands)
+    args = parser.parse_args(argv)
+    try:
+        with _logging_to_stderr(quiet=getattr(args, "quiet", False)), interruptible():
+            code: int = args.run(args)
+            sys.stdout.flush()
+            return code
+    except (ShardmillError, Interrupted) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:  # As in `prep show ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        clear = "\r\x1b[K" if sys.stderr.isatty() else ""  # A progress bar may hold the line.
+        print(clear + label + printable(self.format(record)), file=sys.stderr)
+
+
+@contextmanager
+def _logging_to_stderr(quiet: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("prep"), _Stderr()
+    level = logger.level
+    logger.setLevel(logging.ERROR if quiet else logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

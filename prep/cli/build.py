@@ -1,0 +1,105 @@
+"""prep build"""
+
+import argparse
+import dataclasses
+import json
+import logging
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prep.cli.common import Commands, positive
+from prep.cli.source_flags import add_source_flags, overrides
+from prep.errors import ShardmillError, TryLater, UsageError
+
+if TYPE_CHECKING:
+    from prep.builder.result import BuildResult
+    from prep.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "build",
+        help="build or update a dataset",
+        description="Build a dataset, or bring it up to date. Only what changed is tokenized.",
+    )
+    add = parser.add_argument
+    add("targets", nargs="+", metavar="RECIPE|PATH", help="recipes, a Hub id, or paths and URLs")
+    add("--out", metavar="DIR", help="a folder or s3://... (data/NAME)")
+
+    add = add_source_flags(parser).add_argument
+    add("--val", dest="source.val", metavar="PATH", action="append", help="validation input")
+    add("--tokenizer", dest="tokenizer.name", metavar="T", help="a Hub id, a path, or bytes")
+    add("--max-bad", dest="source.max_bad", metavar="N|P%", help="bad records to allow (0)")
+    add("--limit", dest="source.limit", metavar="N", type=positive, help="only the first N")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--workers", metavar="N", type=positive, help="tasks at once (the usable CPUs)")
+    add("--executor", choices=("auto", "ray", "inline"), default="auto")
+    add("--address", metavar="RAY", help="join this Ray cluster (RAY_ADDRESS)")
+    add("--dry-run", action="store_true", help="say what would be built, and why")
+    add("--keep", metavar="N", type=positive, help="then remove all but the newest N versions")
+    add("--allow-shrink", action="store_true", help="publish even if most records are gone")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print one JSON object for each dataset")
+    add("--quiet", action="store_true", help="print nothing on success")
+    add("--metrics", metavar="FILE", type=Path, help="keep a Prometheus textfile up to date")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from prep.recipe import is_recipe
+
+    several = len(args.targets) > 1 and all(map(is_recipe, args.targets))
+    if not several:
+        _build(args, _load(args, args.targets, args.out))
+        return 0
+    codes, outs = set(), set()
+    for target in args.targets:
+        try:
+            recipe = _load(args, [target], args.out and f"{args.out}/{Path(target).stem}")
+            if recipe.out in outs:
+                raise UsageError(f"An earlier recipe also builds {recipe.out}. Give one an `out`.")
+            outs.add(recipe.out)
+            _build(args, recipe)
+        except ShardmillError as error:
+            log.error("%s: %s", target, error)
+            codes.add(error.exit_code)
+        except Exception:
+            log.exception("%s: an unexpected failure", target)
+            codes.add(1)
+    # "Try later" is the verdict only if nothing worse happened.
+    return min(codes, key=lambda code: (code == TryLater.exit_code, code), default=0)
+
+
+def _load(args: argparse.Namespace, targets: list[str], out: str | None) -> "Recipe":
+    from prep.recipe import load_recipe
+
+    settings: dict[str, Any] = overrides(args) | ({"out": out} if out else {})
+    return load_recipe(targets, settings)
+
+
+def _build(args: argparse.Namespace, recipe: "Recipe") -> None:
+    from prep.builder.run import Options, run_build
+    from prep.builder.unit_builder import no_meter
+    from prep.cli.progress import show_progress
+    from prep.cli.summary import print_summary
+    from prep.metrics import update_metrics
+
+    options = Options(
+        args.executor, args.workers, args.address, args.dry_run, args.keep, args.allow_shrink
+    )
+    started = time.monotonic()
+    result: BuildResult | None = None
+    try:
+        result = run_build(recipe, options, no_meter if args.quiet else show_progress)
+    finally:
+        if args.metrics and not args.dry_run:
+            update_metrics(args.metrics, recipe.out, result, time.monotonic() - started)
+    if args.json:
+        print(json.dumps(dataclasses.asdict(result)), flush=True)
+    elif not args.quiet:
+        print_summary(result, recipe)

@@ -1,0 +1,44 @@
+"""Flags that stand for recipe keys."""
+
+import argparse
+from typing import Any
+
+# Flag -> the key it sets, the name of its value, and its help.
+_FLAGS = {
+    "--source": ("source.copy", "PATH", "read this local file or clone in place of the recipe's"),
+    "--val-fraction": ("source.val_fraction", "F", "share held out for validation (0.01)"),
+    "--text-field": ("source.text_field", "NAME", "the field that holds the text; may be dotted"),
+    "--target-field": ("source.target_field", "NAME", "a second field, to make pairs"),
+    "--format": ("source.format", "F", "jsonl, json, parquet, arrow, csv or text (detected)"),
+    "--text-mode": ("source.text_mode", "MODE", "cut text files by line, paragraph or file"),
+    "--separator": ("source.separator", "S", "cut text files at lines that hold only this"),
+    "--delimiter": ("source.delimiter", "C", "between the cells of a CSV file (detected)"),
+    "--encoding": ("source.encoding", "E", "of text that is not UTF-8 and has no BOM"),
+    "--max-record-mb": ("source.max_record_mb", "MB", "the largest record (64)"),
+}
+
+
+def add_source_flags(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("settings, which override the recipe")
+    for flag, (key, value, description) in _FLAGS.items():
+        kind = float if value == "MB" or key.endswith("fraction") else str
+        group.add_argument(flag, dest=key, metavar=value, type=kind, help=description)
+    group.add_argument(
+        "--skip-damaged",
+        dest="source.skip_damaged",
+        action="store_const",
+        const=True,
+        help="leave out truncated or corrupt files",
+    )
+    group.add_argument(
+        "--set", metavar="KEY=VALUE", action="append", default=[], help="any key; may be repeated"
+    )
+    return group
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    """Every flag whose `dest` is a dotted key, and every --set."""
+    from prep.recipe import parse_setting
+
+    flags = {key: value for key, value in vars(args).items() if "." in key and value is not None}
+    return dict(map(parse_setting, args.set)) | flags

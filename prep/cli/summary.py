@@ -1,0 +1,95 @@
+"""The lines that end a build."""
+
+import os
+import shlex
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import prep
+from prep.builder.result import BuildResult
+from prep.cli.common import printable
+from prep.recipe import Recipe
+
+
+def print_summary(result: BuildResult, recipe: Recipe) -> None:
+    lines = _dry_run(result) if result.status == "dry_run" else _built(result, recipe)
+    print(printable("\n".join(lines)), flush=True)
+
+
+def _dry_run(result: BuildResult) -> list[str]:
+    path, size = _short(result.path), sum(unit["bytes"] for unit in result.pending) / 1e6
+    built, reused = result.units["built"], result.units["reused"]
+    return [
+        *(f"  {unit['unit']}: {unit['reason']}" for unit in result.pending),
+        f"{path}: would build {built:,} of {built + reused:,} units ({size:,.1f} MB).",
+    ]
+
+
+def _built(result: BuildResult, recipe: Recipe) -> list[str]:
+    path, records, units = _short(result.path), result.records, result.units
+    headline = {
+        "built": f"Built {path}, version {result.version}",
+        "unchanged": f"{path} is up to date at version {result.version}",
+        "held": f"Built version {result.version}, but a rollback holds {path} where it is",
+    }[result.status]
+    reasons = ", ".join(f"{n:,} {reason}" for reason, n in records["dropped"].items() if n)
+    rows = {
+        name: f"{split['documents']:,} documents, {split['tokens']:,} tokens"
+        for name, split in result.splits.items()
+    }
+    rows["records"] = (
+        f"{records['read']:,} read = {records['kept']:,} kept + "
+        f"{records['read'] - records['kept']:,} dropped"
+        + (f" ({reasons})" if reasons else "")
+        + (f"; {records['repaired']:,} repaired" if records["repaired"] else "")
+    )
+    if result.skipped_files:
+        rows["files"] = f"{len(result.skipped_files):,} skipped as damaged"
+    if packing := result.packing:
+        padding = packing["padding"] / max(1, packing["padding"] + packing["tokens"])
+        rows["rows"] = (
+            f"{packing['rows']:,} ({packing['mode']}), {padding:.1%} padding, "
+            f"{packing['lost_tokens']:,} tokens lost"
+        )
+    rows["units"] = (
+        f"{units['built']:,} built, {units['reused']:,} reused, in {result.seconds:.1f} s"
+    )
+    if units["built"]:
+        rows["units"] += " on Ray" if result.executor == "ray" else " in this process"
+    lines = [headline, *(f"  {label:8}{text}" for label, text in rows.items())]
+    if result.status == "held":
+        return [
+            *lines,
+            f"Release it with: {_command('prep')} rollback {shlex.quote(path)} --release",
+        ]
+    if recipe.pack.mode == "pairs" and not recipe.pack.causal:
+        return [*lines, f'Load it with: prep.open_dataset("{path}")["train"].rows()']
+    return [*lines, f"Train with: {_train_command(path)}"]
+
+
+def _train_command(path: str) -> str:
+    """A command that works as printed, whether or not torch is installed or on the PATH."""
+    if "://" in path:
+        local = f"data/{path.rstrip('/').rpartition('/')[2]}"
+        return f"{_command('prep')} sync {shlex.join([path, local])} && {_train_command(local)}"
+    checkout = Path(prep.__file__).parents[1]
+    if (checkout / "Makefile").exists() and (checkout / "trainer").is_dir():
+        elsewhere = [] if checkout == Path.cwd() else ["-C", str(checkout)]
+        shards = os.path.abspath(path) if elsewhere else path
+        return shlex.join(["make", *elsewhere, "train", f"DATASET={shards}"])
+    train = f"{_command('torchrun')} -m trainer.train --shards {shlex.quote(path)}"
+    missing = [name for name in ("torch", "safetensors") if not find_spec(name)]
+    install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
+    return f"{install} && {train}" if missing else train
+
+
+def _command(name: str) -> str:
+    beside = Path(sys.executable).with_name(name)
+    return name if shutil.which(name) == str(beside) else shlex.quote(str(beside))
+
+
+def _short(path: str) -> str:
+    inside = Path(path).is_relative_to(Path.cwd())
+    return os.path.relpath(path) if inside else path

@@ -1,0 +1,54 @@
+"""Ctrl-C and SIGTERM, as one exception raised at a safe point."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. Finished work is kept.")
+        self.exit_code = 128 + number
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Raise `Interrupted` as soon as a signal comes."""
+
+    def stop(number: int) -> None:
+        raise Interrupted(number)
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[Callable[[], None]]:
+    """Hold signals until the yielded function is called, or until the end.
+
+    Ray turns an exception raised inside its calls into something else.
+    """
+    received: list[int] = []
+
+    def check() -> None:
+        if received:
+            raise Interrupted(received[0])
+
+    try:
+        with _handling(received.append):
+            yield check
+    finally:
+        check()  # Also outranks the errors of workers that got the same signal.
+
+
+@contextmanager
+def _handling(handler: Callable[[int], None]) -> Iterator[None]:
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    before = {n: signal.signal(n, lambda number, _: handler(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous or signal.SIG_DFL)

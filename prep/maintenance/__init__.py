@@ -1,0 +1,1 @@
+"""Looking after a built dataset: versions, garbage, checksums and copies."""

@@ -1,0 +1,97 @@
+"""Removes what no kept version needs."""
+
+import contextlib
+import fcntl
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from prep import runlog
+from prep.builder.cache import Cache
+from prep.dataset.manifest import MANIFEST, Manifest, version_path
+from prep.dataset.versions import PINS
+from prep.publishing import current_manifest, load_version
+from prep.storage import Disk, Storage
+
+# Only a file named like this can be ours to remove.
+_OURS = re.compile(
+    r"shards/{0}\.(bin|idx|docs)|plans/{0}\.plan|origins/{0}\.json|rejects/{0}\.jsonl|tmp/{0}\.part"
+    r"|tokenizers/{0}/(tokenizer\.json|tokenizer_config\.json|tokenizer\.model)".format(
+        "[0-9a-f]{32}"
+    )
+)
+
+
+@dataclass(frozen=True)
+class Collected:
+    kept: dict[str, str]  # Version -> why.
+    removed: list[str]
+    files: int
+    freed_bytes: int
+
+
+def collect(storage: Storage, keep: int) -> Collected:
+    """Keep the newest `keep` versions and those in use. The caller holds the lock."""
+    versions = runlog.history(storage)
+    kept = dict.fromkeys(versions[-keep:], "recent") | _pinned(storage)
+    needed: set[str] = set()
+    if storage.read(MANIFEST) is not None:
+        current, _ = load_version(storage, None)
+        kept[current.version] = "current"
+        needed.update(current.paths())
+    removed = []
+    for version in versions:
+        if version not in kept and _remove_unless_open(storage, version):
+            removed.append(version)
+            continue
+        kept.setdefault(version, "open in a reader")
+        manifest: Manifest | None = current_manifest(storage.read(version_path(version)), storage)
+        needed.update(manifest.paths() if manifest else ())
+    storage.flush()  # No version may come back after a power cut without its files.
+
+    cache = Cache(storage)
+    known = cache.known
+    for key in known.used & known.products.keys():
+        needed.update(known.products[key].paths())
+    products = {k: p for k, p in known.products.items() if needed.issuperset(p.paths())}
+    cache.rewrite(msgspec.structs.replace(known, products=products))
+    garbage = {n: size for n, size in storage.sizes().items() if _OURS.fullmatch(n)}
+    garbage = {name: size for name, size in garbage.items() if name not in needed}
+    storage.delete(garbage)
+    in_order = {version: kept[version] for version in versions if version in kept}
+    return Collected(in_order, removed, len(garbage), sum(garbage.values()))
+
+
+def _pinned(storage: Storage) -> dict[str, str]:
+    return {version: f"pinned by {holder}" for version, holder in _pins(storage)}
+
+
+def _pins(storage: Storage) -> Iterator[tuple[str, str]]:
+    for name in storage.sizes(PINS):
+        holder = "an unfinished run"  # A pin that is being written counts too.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            pin = json.loads(storage.read(name) or b"")
+            holder = pin["holder"]
+            # Only the machine that made a pin can tell that its run has been deleted.
+            if pin["host"] == platform.node() and not os.path.exists(holder):
+                continue
+        yield name.removeprefix(f"{PINS}/").partition(".")[0], holder
+
+
+def _remove_unless_open(storage: Storage, version: str) -> bool:
+    name = version_path(version)
+    with contextlib.ExitStack() as stack:
+        if isinstance(storage, Disk):
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            file = stack.enter_context((storage.root / name).open("r+b"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        storage.delete([name])
+    return True

@@ -1,0 +1,84 @@
+"""Who may write to a dataset's folder, and how a version becomes the current one."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal
+
+from prep.dataset.manifest import MANIFEST, Manifest, NewerFormat, version_path
+from prep.dataset.versions import match_version
+from prep.errors import DataError, UsageError
+from prep.runlog import history
+from prep.storage import MARKER, Storage, explained
+
+HOLD = "hold"  # While it exists, builds leave the current version alone.
+
+
+def is_dataset(storage: Storage) -> bool:
+    """Whether the folder is ours. A copy that lost the hidden marker is known by its manifest."""
+    if storage.read(MARKER) is not None:
+        return True
+    return current_manifest(storage.read(MANIFEST), storage) is not None
+
+
+def check_writable(storage: Storage) -> None:
+    """Refuse a folder that holds something other than a dataset."""
+    with explained(storage.url):
+        others = [n for n in storage.top_level() if not n.startswith(".") and n != "lost+found"]
+        if others and not is_dataset(storage):
+            raise UsageError(
+                f"{storage.url} holds {min(others)} and is not a shardmill dataset. "
+                "Choose an empty or new folder."
+            )
+
+
+@contextlib.contextmanager
+def claimed(storage: Storage, *, existing: bool = False) -> Iterator[None]:
+    """Be the only writer of a dataset."""
+    if existing:
+        require_dataset(storage)
+    check_writable(storage)
+    with explained(storage.url), storage.lock():
+        yield
+
+
+def require_dataset(storage: Storage) -> None:
+    with explained(storage.url):
+        if not is_dataset(storage):
+            raise DataError(f"No dataset in {storage.url}. Build one with `prep build`.")
+
+
+def current_manifest(data: bytes | None, storage: Storage) -> Manifest | None:
+    """None if there is no manifest or it is damaged, since a build mends both."""
+    try:
+        return Manifest.parse(data, f"{storage.url}/{MANIFEST}") if data else None
+    except NewerFormat:
+        raise
+    except DataError:
+        return None
+
+
+def load_version(storage: Storage, prefix: str | None) -> tuple[Manifest, bytes]:
+    """A kept version, or the current one."""
+    name = MANIFEST
+    if prefix is not None:
+        name = version_path(match_version(prefix, history(storage), storage.url))
+    data = storage.read(name)
+    if data is None:
+        raise DataError(f"No dataset in {storage.url}: it has no {name}. Run `prep build`.")
+    return Manifest.parse(data, f"{storage.url}/{name}"), data
+
+
+def publish(
+    storage: Storage, version: str, data: bytes, replacing: bytes | None
+) -> Literal["built", "unchanged", "held"]:
+    """Keep a version whose files are all in place, and make it current unless a rollback holds."""
+    # Readers lock this file, so it is left alone when it is right.
+    if storage.read(version_path(version)) != data:
+        storage.flush()
+        storage.put(version_path(version), data)
+    if data == replacing:
+        return "unchanged"
+    if storage.read(HOLD) is not None and current_manifest(replacing, storage):
+        return "held"
+    storage.swap(MANIFEST, data, replacing)
+    return "built"

@@ -1,0 +1,224 @@
+"""A recipe's name or file, a Hub id or plain paths, plus overrides -> one frozen `Recipe`."""
+
+import dataclasses
+import difflib
+import glob
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from prep.errors import UsageError
+from prep.packing.settings import PackSettings
+from prep.settings import CleanSettings, ShardSettings, SourceSettings, TokenizerSettings
+
+_PACKAGE = Path(__file__).parent
+_PIPELINES = _PACKAGE / "pipelines"  # Where a wheel has them; a checkout has them one level up.
+if not _PIPELINES.is_dir():
+    _PIPELINES = _PACKAGE.parent / "pipelines"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_DATA_SUFFIX = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz|zst|bz2|xz))+$")
+
+# Overriding one of a pair drops the recipe's value for the other.
+_RIVALS = [
+    ("source.val", "source.val_fraction"),
+    ("source.text_mode", "source.separator"),
+    ("tokenizer.name", "tokenizer.train"),
+]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    out: str
+    source: SourceSettings = field(default_factory=SourceSettings)
+    clean: CleanSettings = field(default_factory=CleanSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    pack: PackSettings = field(default_factory=PackSettings)
+    shard: ShardSettings = field(default_factory=ShardSettings)
+
+    def __post_init__(self) -> None:
+        if not (self.source.hub or self.source.train or self.source.builtin):
+            raise UsageError("There is nothing to read. Set source.train to paths, or source.hub.")
+        if self.pack.mode == "pairs" and not self.source.target_field:
+            raise UsageError('pack.mode = "pairs" needs source.target_field.')
+
+
+def shipped_recipes() -> dict[str, Path]:
+    files = sorted(_PIPELINES.rglob("*.toml"), key=lambda file: (len(file.parts), file))
+    return {file.relative_to(_PIPELINES).with_suffix("").as_posix(): file for file in files}
+
+
+def is_recipe(target: str) -> bool:
+    return target.lower().endswith(".toml") or target in shipped_recipes()
+
+
+def load_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Recipe:
+    """`overrides` has dotted keys. Its paths start at the current folder; None unsets a key."""
+    name, file, values = _starting_point(targets)
+    _check_keys(values, f"{file}: ")
+    _check_keys(overrides, "")
+    folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
+    for pair in _RIVALS:
+        for winner, loser in (pair, pair[::-1]):
+            if any(_within(key, winner) and overrides[key] is not None for key in overrides):
+                values = {key: value for key, value in values.items() if not _within(key, loser)}
+    values = {key: value for key, value in (values | dict(overrides)).items() if value is not None}
+    values = {key: _convert(key, value) for key, value in values.items()}
+    if "source.copy" in values and "source.hub" not in values:
+        values.pop("source.builtin", None)
+        values["source.train"] = (values.pop("source.copy"),)
+        folders["source.train"] = folders["source.copy"]
+    on_hub = "source.hub" in values
+    values = {key: _anchor(key, value, folders[key], on_hub) for key, value in values.items()}
+    if "out" not in overrides:
+        values["out"] = _default_out(name, values)
+    try:
+        return msgspec.convert(_nest(values), Recipe)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{file or 'The settings'}: {error}".replace("$.", "")) from None
+
+
+def parse_setting(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE` from the command line. VALUE is TOML or bare text; an empty one unsets KEY."""
+    key, found, raw = text.partition("=")
+    if not found:
+        raise UsageError(f"--set takes KEY=VALUE, such as pack.seq_len=2048, not {text!r}.")
+    _check_keys({key: raw}, "")
+    try:
+        return key, _convert(key, tomllib.loads(f"value = {raw}")["value"])
+    except (tomllib.TOMLDecodeError, UsageError):
+        return key, raw or None
+
+
+def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, Any]]:
+    """The dataset's name, the recipe file if there is one, and the keys that it sets."""
+    if not targets:
+        raise UsageError("Name a recipe, a Hub dataset or some paths.")
+    first = targets[0]
+    if any(map(is_recipe, targets)):
+        if len(targets) > 1:
+            raise UsageError("Give a recipe or paths, not both. --source gives a recipe its input.")
+        file = str(shipped_recipes().get(first, first))
+        return Path(file).stem, file, dict(_flatten(_read_toml(file)))
+    if len(targets) == 1 and _is_hub_id(first):
+        return first.split("/")[1], None, {"source.hub": first}
+    if re.fullmatch(r"[\w-]+", first) and not os.path.exists(first):
+        raise UsageError(
+            f"There is no recipe, file or folder named {first}.{_nearest(first, shipped_recipes())}"
+            " `prep recipes` lists the recipes."
+        )
+    path = first.partition("?")[0] if "://" in first else os.path.abspath(first)
+    parts = [part.rpartition("@")[2] for part in path.split("/") if part]  # No credentials.
+    plain = [part for part in parts if os.path.exists(first) or not glob.has_magic(part)]
+    name = _DATA_SUFFIX.sub("", plain[-1]) if plain else ""
+    return name or "corpus", None, {"source.train": list(targets)}
+
+
+def _is_hub_id(target: str) -> bool:
+    # A missing `corpus/news` beside an existing `corpus` is a mistake, not a Hub dataset.
+    local = os.path.exists(target.split("/")[0]) or _DATA_SUFFIX.search(target)
+    return bool(_HUB_ID.fullmatch(target)) and not local
+
+
+def _read_toml(file: str) -> dict[str, Any]:
+    try:
+        data = Path(file).read_bytes()
+        utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the recipe {file}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid TOML in UTF-8: {error}.") from None
+
+
+def _default_out(name: str, values: dict[str, Any]) -> str:
+    out: str = values.get("out", os.path.abspath(f"data/{name}"))
+    if "source.limit" in values:
+        return f"{out}-first-{values['source.limit']}"
+    return f"{out}-shards" if out in values.get("source.train", ()) else out
+
+
+def _key_types(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key in dataclasses.fields(kind):
+        tables = list(filter(dataclasses.is_dataclass, (key.type, *get_args(key.type))))
+        if tables:
+            yield from _key_types(tables[0], f"{prefix}{key.name}.")
+        else:
+            yield prefix + key.name, key.type
+
+
+_TYPES = dict(_key_types(Recipe))
+
+
+def _check_keys(values: Mapping[str, Any], where: str) -> None:
+    for key in values:
+        if key not in _TYPES:
+            misplaced = [k for k in _TYPES if k.split(".")[-1] == key.split(".")[-1]]
+            hint = f" Did you mean {misplaced[0]}?" if misplaced else _nearest(key, _TYPES)
+            raise UsageError(f"{where}unknown key {key}.{hint or ' See docs/recipes.md.'}")
+
+
+def _convert(key: str, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        value = [value] if _TYPES[key] == tuple[str, ...] else os.fspath(value)
+    if isinstance(value, list | tuple):
+        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    try:
+        return msgspec.convert(value, _TYPES[key])
+    except msgspec.ValidationError as error:
+        kinds = (_TYPES[key], *get_args(_TYPES[key]))
+        choices = [choice for kind in kinds for choice in get_args(kind) if isinstance(choice, str)]
+        problem = f"Choose from {', '.join(choices)}" if choices else error
+        raise UsageError(f"{key} cannot be {value!r}. {problem}.") from None
+
+
+def _anchor(key: str, value: Any, folder: str, on_hub: bool) -> Any:
+    """Make the keys that hold local paths absolute."""
+
+    def absolute(path: str) -> str:
+        if "://" in path:
+            return path
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    if key in ("source.train", "source.val") and not on_hub:
+        return tuple(map(absolute, value))
+    if key == "tokenizer.name":
+        pathlike = value.startswith((".", "/", "~")) or value.endswith((".json", ".model"))
+        local = value != "bytes" and (pathlike or os.path.exists(absolute(value)))
+        return absolute(value) if local else value
+    paths = ("out", "source.copy", "clean.function", "tokenizer.train.save")
+    return absolute(value) if key in paths else value
+
+
+def _nearest(word: str, known: Mapping[str, Any]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _within(key: str, table: str) -> bool:
+    return key == table or key.startswith(f"{table}.")
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        *tables, leaf = key.split(".")
+        table = root
+        for name in tables:
+            table = table.setdefault(name, {})
+        table[leaf] = value
+    return root

@@ -1,0 +1,106 @@
+"""What a dataset needs from the place that holds it."""
+
+import errno
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from prep.errors import ShardmillError
+
+MARKER = ".shardmill"  # Says that a folder is ours. On a disk, it is also the lock.
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space (`prep gc` may help) and run again; finished work is kept.",
+    errno.EDQUOT: "Free some of your quota and run again; finished work is kept.",
+    errno.EROFS: "Choose a folder that you can write to.",
+    errno.EACCES: "Check the permissions, or choose another folder.",
+}
+
+
+class Storage(ABC):
+    """Files by relative name. A file appears whole or not at all."""
+
+    url: str
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """Raises FileNotFoundError."""
+
+    @abstractmethod
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """The name and size of every file under `folder`."""
+
+    @abstractmethod
+    def top_level(self) -> list[str]:
+        """The names of the files and folders at the root."""
+
+    @abstractmethod
+    def scratch(self) -> Path:
+        """A fresh local path, to write to and then hand to `put_file`."""
+
+    @abstractmethod
+    def put_file(self, name: str, scratch: Path) -> None:
+        """Move a scratch file into place."""
+
+    @abstractmethod
+    def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
+        """Durably replace a file that still holds `expected`, after all earlier puts."""
+
+    @abstractmethod
+    def add_line(self, name: str, line: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, names: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Make every put so far, by any process, survive a power cut."""
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """Be the only writer, or raise TryLater."""
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.open(name) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def put(self, name: str, data: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(data)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        scratch = self.scratch()
+        try:
+            with scratch.open("wb") as file:
+                yield file
+            self.put_file(name, scratch)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def content_name(folder: str, sha256: str, suffix: str) -> str:
+    return f"{folder}/{sha256[:32]}{suffix}"
+
+
+def put_by_content(storage: Storage, folder: str, suffix: str, data: bytes) -> str:
+    name = content_name(folder, hashlib.sha256(data).hexdigest(), suffix)
+    storage.put(name, data)
+    return name
+
+
+@contextmanager
+def explained(location: str) -> Iterator[None]:
+    """Turn a full disk, a refused write and the like into an expected failure."""
+    try:
+        yield
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "Mend that and run again; finished work is kept.")
+        where = error.filename or location
+        raise ShardmillError(f"{where}: {error.strerror or error}. {advice}") from error

@@ -1,0 +1,123 @@
+"""A dataset in a folder, local or shared."""
+
+import contextlib
+import fcntl
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from prep.errors import TryLater, UsageError
+from prep.storage.base import MARKER, Storage
+
+_SCRATCH = "tmp"
+_SCRATCH_NAME = re.compile(r"[0-9a-f]{32}\.part")
+
+
+class Disk(Storage):
+    def __init__(self, location: str) -> None:
+        self.url = os.path.abspath(os.path.expanduser(location))
+        self.root = Path(self.url)
+
+    def open(self, name: str) -> BinaryIO:
+        return (self.root / name).open("rb")
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for entry in self._entries(folder):
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                # A top-level folder may be a link to a larger disk.
+                if entry.is_dir(follow_symlinks=not folder):
+                    sizes |= self.sizes(name)
+                else:
+                    sizes[name] = entry.stat().st_size
+        return sizes
+
+    def top_level(self) -> list[str]:
+        if self.root.is_file():
+            raise UsageError(f"{self.url} is a file, and a dataset needs a folder.")
+        return [entry.name for entry in self._entries("")]
+
+    def scratch(self) -> Path:
+        (self.root / _SCRATCH).mkdir(exist_ok=True)
+        # Tasks outlive a killed driver, so two attempts at one unit must not share a name.
+        return self.root / _SCRATCH / f"{uuid.uuid4().hex}.part"
+
+    def put_file(self, name: str, scratch: Path) -> None:
+        _fsync(scratch)
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(scratch, self.root / name)
+
+    def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
+        if self.read(name) != expected:  # Only where the file system ignores locks.
+            raise TryLater(f"Another command changed {self.url} meanwhile. Run this one again.")
+        self.flush()
+        self.put(name, data)
+        _fsync(self.root)
+
+    def add_line(self, name: str, line: str) -> None:
+        with (self.root / name).open("a+b") as file:
+            torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * torn + line.encode() + b"\n")
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.root / name).unlink(missing_ok=True)
+            if name.count("/") > 1:
+                with contextlib.suppress(OSError):
+                    (self.root / name).parent.rmdir()
+
+    def flush(self) -> None:
+        folders = [*self._entries(""), *self._entries("tokenizers")]
+        for folder in [entry.path for entry in folders if entry.is_dir()] + [self.url]:
+            with contextlib.suppress(PermissionError):  # lost+found
+                _fsync(folder)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / MARKER).open("ab") as marker:
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TryLater(
+                    f"Another prep command holds the lock on {self.url}. Try again when it is done."
+                ) from None
+            self._sweep()
+            try:
+                yield
+            finally:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        for entry in self._entries(_SCRATCH):
+            if _SCRATCH_NAME.fullmatch(entry.name):
+                self.delete([f"{_SCRATCH}/{entry.name}"])
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(self.root / folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """For a lone file outside any dataset."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    try:
+        scratch.write_bytes(data)
+        _fsync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _fsync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
