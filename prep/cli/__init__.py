@@ -14,6 +14,9 @@ from prep.interrupts import Interrupted, interruptible
 
 _COMMANDS = (
     "build",
+    "inspect",
+    "show",
+    "export",
     "recipes",
     "tokenizer",
 )

@@ -1,0 +1,1 @@
+"""What a dataset holds, for people and for scripts. See docs/inspecting.md."""

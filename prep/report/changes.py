@@ -1,0 +1,109 @@
+"""What changed since the version before."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from prep import runlog
+from prep.dataset import Dataset
+from prep.dataset.manifest import Manifest, SplitInfo, version_path
+from prep.errors import DataError
+from prep.packing import PackSettings
+from prep.storage import open_storage
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SplitChange:
+    documents: int
+    tokens: int
+    shards_added: int
+    shards_removed: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Counts are differences: this version's less the previous one's."""
+
+    previous: str
+    splits: dict[str, SplitChange]
+    dropped: dict[str, int]
+    files_added: list[str]
+    files_removed: list[str]
+    settings: dict[str, tuple[Any, Any]]  # Key -> its value before and now.
+
+
+def find_changes(dataset: Dataset) -> Changes | None:
+    try:
+        previous = _previous_version(dataset)
+        if previous is None:
+            return None
+        path = dataset.path / version_path(previous)
+        return _compare(Manifest.parse(path.read_bytes(), path), dataset.manifest, dataset.path)
+    except (OSError, ValueError, DataError) as error:
+        # gc may be removing it just now, and the rest of the report holds without it.
+        log.warning(f"Cannot compare with the previous version: {error}")
+        return None
+
+
+def _previous_version(dataset: Dataset) -> str | None:
+    storage = open_storage(str(dataset.path))
+    kept = runlog.history(storage)
+    earlier = kept[: kept.index(dataset.version)] if dataset.version in kept else []
+    # Without the run log, as in a bare copy, the versions have no known order.
+    logged = {run.get("version") for run in runlog.runs(storage)}
+    return next((version for version in reversed(earlier) if version in logged), None)
+
+
+def _compare(old: Manifest, new: Manifest, folder: Path) -> Changes:
+    dropped_before, dropped = old.records.dropped, new.records.dropped
+    files_before, files = _source_files(old, folder), _source_files(new, folder)
+    settings_before, settings = _settings(old), _settings(new)
+    return Changes(
+        previous=old.version,
+        splits={name: _compare_split(old.splits[name], new.splits[name]) for name in new.splits},
+        dropped={
+            reason: difference
+            for reason in sorted({*dropped_before, *dropped})
+            if (difference := dropped.get(reason, 0) - dropped_before.get(reason, 0))
+        },
+        files_added=sorted(files - files_before),
+        files_removed=sorted(files_before - files),
+        settings={
+            key: (settings_before[key], value)
+            for key, value in settings.items()
+            if settings_before[key] != value
+        },
+    )
+
+
+def _compare_split(old: SplitInfo, new: SplitInfo) -> SplitChange:
+    before, now = ({shard.bin for shard in split.shards} for split in (old, new))
+    return SplitChange(
+        documents=new.documents - old.documents,
+        tokens=new.tokens - old.tokens,
+        shards_added=len(now - before),
+        shards_removed=len(before - now),
+    )
+
+
+def _source_files(manifest: Manifest, folder: Path) -> set[str]:
+    units = json.loads((folder / manifest.origins).read_bytes())
+    return {path for unit in units for path, _, _ in unit}
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    """The settings that a manifest records."""
+    tables = {
+        "tokenizer": asdict(manifest.tokenizer),
+        "pack": asdict(PackSettings.recorded(manifest.pack)),
+    }
+    return {"dtype": manifest.dtype, "pairs": manifest.pairs} | {
+        f"{name}.{key}": value
+        for name, table in tables.items()
+        for key, value in table.items()
+        if key not in ("path", "files")
+    }

@@ -1,0 +1,112 @@
+"""What each row layout would cost in padding and lost tokens."""
+
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+
+from prep.dataset import Split
+from prep.packing import PackingStats, PackSettings, concat, measure, needs_plan
+from prep.packing.layout import Array
+from prep.report.sampling import sample_lengths
+
+# Planning costs a little for each piece of a document, and more for each distinct length in each
+# shard. Past either limit, we plan a sample.
+MOST_PIECES = 2_000_000
+MOST_STEPS = 100_000
+_STEPS_TO_OPEN_A_SHARD = 100
+
+
+@dataclass(frozen=True)
+class LayoutCost:
+    name: str
+    recipe: bool  # Whether it is the layout that the recipe asks for.
+    rows: int
+    batches_per_epoch: int | None
+    tokens: int  # Where rows overlap, a token counts each time.
+    padding: int
+    padding_rate: float  # Of all positions.
+    lost_tokens: int
+    lost_rate: float  # Of the split's tokens.
+    estimated: bool
+
+
+def compare_layouts(split: Split, seq_len: int, global_batch: int | None) -> list[LayoutCost]:
+    if not len(split):
+        return []
+    recipe = PackSettings.recorded(split.dataset.manifest.pack)
+    layouts = _layouts(recipe.changed(seq_len=seq_len), split.per_document)
+    shards = _shards_to_plan(split, seq_len, min(pack.step for pack in layouts))
+    costs = []
+    for pack in layouts:
+        exact = _from_manifest(split, pack, recipe)
+        stats = exact or _measured(split, pack, shards)
+        costs.append(
+            LayoutCost(
+                name=layout_name(pack),
+                recipe=layout_name(pack) == layout_name(recipe),
+                rows=stats.rows,
+                batches_per_epoch=stats.rows // global_batch if global_batch else None,
+                tokens=stats.tokens,
+                padding=stats.padding,
+                padding_rate=stats.padding / max(1, stats.tokens + stats.padding),
+                lost_tokens=stats.lost_tokens,
+                lost_rate=stats.lost_tokens / max(1, split.tokens),
+                estimated=not exact and _documents(split, shards) < len(split),
+            )
+        )
+    return costs
+
+
+def layout_name(pack: PackSettings) -> str:
+    if pack.mode == "document":
+        return f"document/{pack.overflow or 'truncate'}"
+    return "pairs/causal" if pack.causal else pack.mode
+
+
+def _layouts(own: PackSettings, per_document: int) -> list[PackSettings]:
+    layouts = [own.changed(mode="concat"), own.changed(mode="best_fit")]
+    layouts += [own.changed(mode="document", overflow=o) for o in ("truncate", "split", "window")]
+    if per_document == 2:
+        layouts.append(own.changed(mode="pairs", causal=False))
+    if per_document == 2 and own.seq_len > 1:
+        layouts.append(own.changed(mode="pairs", causal=True))
+    return [own if layout_name(pack) == layout_name(own) else pack for pack in layouts]
+
+
+def _from_manifest(split: Split, pack: PackSettings, recipe: PackSettings) -> PackingStats | None:
+    """The exact figures, where they follow from the manifest's counts."""
+    if pack.mode == "concat":
+        return concat.measure(split.tokens, pack)
+    counts = [shard.rows for shard in split.shards if shard.rows is not None]
+    stored = pack == recipe and needs_plan(pack) and len(counts) == len(split.shards)
+    if stored and pack.step == pack.seq_len:
+        return PackingStats(sum(counts), split.tokens, sum(counts) * pack.seq_len - split.tokens)
+    return None
+
+
+def _shards_to_plan(split: Split, seq_len: int, step: int) -> list[Array]:
+    """Every shard's lengths, or a sample regrouped into shards of the usual size."""
+    pieces = len(split) + split.tokens // step
+    steps = sum(_STEPS_TO_OPEN_A_SHARD + min(shard.documents, seq_len) for shard in split.shards)
+    share = min(MOST_PIECES / pieces, MOST_STEPS / steps)
+    if share >= 1:
+        return sample_lengths(split, len(split))
+    sample = np.concatenate(sample_lengths(split, max(1, int(len(split) * share))))
+    documents = sample.reshape(-1, split.per_document)
+    count = max(1, round(len(split.shards) * share))
+    return [shard.ravel() for shard in np.array_split(documents, min(count, len(documents)))]
+
+
+def _measured(split: Split, pack: PackSettings, shards: list[Array]) -> PackingStats:
+    stats = measure(shards, pack, split.per_document)
+    # Rows follow the tokens where documents share them, and otherwise the documents.
+    if pack.mode == "best_fit":
+        scale = split.tokens / max(1, stats.tokens)
+    else:
+        scale = len(split) / _documents(split, shards)
+    scaled = PackingStats(*(round(figure * scale) for figure in astuple(stats)))
+    return replace(scaled, lost_tokens=min(scaled.lost_tokens, split.tokens))
+
+
+def _documents(split: Split, shards: list[Array]) -> int:
+    return sum(map(len, shards)) // split.per_document

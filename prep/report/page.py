@@ -1,0 +1,69 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import os
+import re
+from pathlib import Path
+
+import jinja2
+
+from prep.dataset import Dataset
+from prep.errors import ShardmillError
+from prep.report import tables
+from prep.report.histogram import histogram
+from prep.report.lengths import sorted_lengths
+from prep.report.sources import shares_by_source
+from prep.report.summary import Summary
+from prep.report.tokens import count_tokens, sample_documents
+from prep.storage import write_atomically
+from prep.tokenization import load_codec
+
+# Controls other than newline and tab, direction overrides, and lone surrogates.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def write_page(dataset: Dataset, summary: Summary, path: Path) -> None:
+    page = render(dataset, summary).encode()
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+            path.write_bytes(page)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(Path(os.path.realpath(path)), page)
+    except OSError as error:
+        raise ShardmillError(
+            f"Cannot write {path}: {error.strerror}. Give --html another file."
+        ) from error
+
+
+def render(dataset: Dataset, summary: Summary) -> str:
+    train = dataset["train"]
+    charts: dict[str, object] = {}
+    if train.tokens:
+        codec = load_codec(dataset.tokenizer_path)
+        charts = {
+            "histogram": histogram(sorted_lengths(train), summary.seq_len),
+            "shares": shares_by_source(train),
+            "frequencies": count_tokens(train, codec),
+            "samples": sample_documents(train, codec),
+        }
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("prep.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "count": tables.count,
+        "percent": tables.percent,
+        "size": tables.size,
+        "css": "{:.3%}".format,
+        "spelled": _spelled,
+    }
+    page = environment.get_template("page.html").render(charts, summary=summary, tables=tables)
+    return _INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), page)
+
+
+def _spelled(text: str) -> str:
+    """A lone token, with its white space made visible."""
+    return text.replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")

@@ -1,0 +1,81 @@
+"""Documents and rows, decoded and traced to their source."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.dataset import Origin, Split
+from prep.dataset.manifest import TokenizerInfo
+from prep.dataset.rows import Rows
+from prep.errors import UsageError
+from prep.packing.layout import Array
+from prep.report.layouts import layout_name
+from prep.tokenization import load_codec
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or as much of it as one row holds."""
+
+    document: int
+    origin: Origin
+    ids: list[int]
+    text: str
+    target: str | None = None  # For a pair, whose input is `text`.
+
+
+@dataclass(frozen=True)
+class Row:
+    row: int
+    layout: str
+    padding: int
+    documents: list[Passage]
+
+
+def read_document(split: Split, number: int) -> Passage:
+    """The text leaves out the markers that the build added, so that it reads as its source does."""
+    number = _checked(number, len(split), "document", split)
+    codec, tokenizer = load_codec(split.dataset.tokenizer_path), split.dataset.tokenizer
+    texts = [codec.decode(_unmarked(ids, tokenizer)) for ids in sequences(split, number)]
+    return Passage(number, split.origin(number), split[number].tolist(), *texts)
+
+
+def read_row(rows: Rows, number: int) -> Row:
+    """The text is what a model sees, markers and all."""
+    split = rows.split
+    number = _checked(number, len(rows), "row", split)
+    row, documents = rows[number], rows.documents(number)
+    if rows.causal:
+        masks = [row["attention_mask"].astype(bool)]
+        starts = np.flatnonzero(row["position_ids"][masks[0]] == 0)
+        parts = [[ids] for ids in np.split(row["input_ids"][masks[0]], starts[1:])]
+        documents = [document for document in documents if len(split[document])] or documents
+    else:
+        masks = [row["inputs_mask"].astype(bool), row["targets_mask"].astype(bool)]
+        parts = [[row["inputs"][masks[0]], row["targets"][masks[1]]]]
+    codec = load_codec(split.dataset.tokenizer_path)
+    passages = [
+        Passage(n, split.origin(n), np.concatenate(part).tolist(), *map(codec.decode, part))
+        for n, part in zip(documents, parts, strict=True)
+    ]
+    padding = sum(int(np.count_nonzero(~mask)) for mask in masks)
+    return Row(number, layout_name(rows.pack), padding, passages)
+
+
+def sequences(split: Split, document: int) -> list[Array]:
+    """A document's ids as one sequence, or as an input and a target."""
+    if split.per_document == 1:
+        return [split[document]]
+    shard, local = split.locate(document)
+    return np.split(split[document], [split.shard_index(shard)[0][2 * local]])
+
+
+def _unmarked(ids: Array, tokenizer: TokenizerInfo) -> Array:
+    return ids[int(tokenizer.bos_id is not None) : len(ids) - tokenizer.appends_eos]
+
+
+def _checked(number: int, count: int, what: str, split: Split) -> int:
+    if not -count <= number < count:
+        choice = f"Choose from 0 to {count - 1}." if count else f"It has no {what}s at all."
+        raise UsageError(f"The {split.name} split has no {what} {number}. {choice}")
+    return number % count

@@ -1,0 +1,131 @@
+"""A summary as tables of words and figures, which the terminal and the page both show."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from prep.report.changes import Changes
+from prep.report.summary import Summary
+
+ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else is exact."
+
+_MOST_NAMES = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    head: list[str]
+    rows: list[list[str]]
+
+
+def splits_table(summary: Summary) -> Table:
+    rows = [
+        [
+            name,
+            count(split.documents),
+            count(split.tokens),
+            count(split.shards),
+            size(split.text_bytes),
+            "-" if split.bytes_per_token is None else f"{split.bytes_per_token:.2f}",
+            "-" if split.unknown_rate is None else percent(split.unknown_rate),
+        ]
+        for name, split in summary.splits.items()
+    ]
+    return Table(["Split", "documents", "tokens", "shards", "text", "bytes/token", "unknown"], rows)
+
+
+def lengths_table(summary: Summary) -> Table:
+    columns = ["min", "p10", "p25", "p50", "p75", "p90", "p99", "max"]
+    rows = [
+        [name, f"{lengths.mean:,.1f}"]
+        + [count(asdict(lengths)[column], lengths.estimated) for column in columns]
+        for name, split in summary.splits.items()
+        if (lengths := split.lengths)
+    ]
+    return Table(["Length", "mean", *columns], rows)
+
+
+def records_table(summary: Summary) -> Table:
+    records = summary.records
+    dropped = sorted(records.dropped.items(), key=lambda item: -item[1])
+    counts = [("read", records.read), ("kept", records.kept)]
+    counts += [("kept after repair", records.repaired)] if records.repaired else []
+    counts += [(f"dropped: {reason}", number) for reason, number in dropped if number]
+    rows = [[label, count(n), percent(n / max(1, records.read))] for label, n in counts]
+    return Table(["Records", "count", "share"], rows)
+
+
+def layouts_table(summary: Summary) -> Table:
+    head = [f"Train in rows of {summary.seq_len:,}", "rows", "padding", "lost tokens", "lost"]
+    head += [f"batches of {summary.global_batch:,}"] if summary.global_batch else []
+    rows = [
+        [
+            cost.name + " (recipe)" * cost.recipe,
+            count(cost.rows, cost.estimated),
+            percent(cost.padding_rate, cost.estimated),
+            count(cost.lost_tokens, cost.estimated),
+            percent(cost.lost_rate, cost.estimated),
+            count(cost.batches_per_epoch or 0, cost.estimated),
+        ][: len(head)]
+        for cost in summary.splits["train"].layouts
+    ]
+    return Table(head, rows)
+
+
+def change_lines(changes: Changes) -> list[tuple[str, str]]:
+    """What changed, and how."""
+    lines = [
+        (
+            name,
+            f"{split.documents:+,} documents, {split.tokens:+,} tokens; "
+            f"shards: {split.shards_added:,} added, {split.shards_removed:,} removed"
+            if any(asdict(split).values())
+            else "the same tokens",
+        )
+        for name, split in changes.splits.items()
+    ]
+    lines += [(f"dropped: {reason}", f"{number:+,}") for reason, number in changes.dropped.items()]
+    files = {"files added": changes.files_added, "files removed": changes.files_removed}
+    lines += [(label, some_of(names)) for label, names in files.items() if names]
+    return lines + [
+        (key, f"{json.dumps(before)} -> {json.dumps(now)}")
+        for key, (before, now) in changes.settings.items()
+    ]
+
+
+def has_estimates(summary: Summary) -> bool:
+    lengths = (split.lengths for split in summary.splits.values())
+    return any(item and item.estimated for item in (*lengths, *summary.splits["train"].layouts))
+
+
+def markers(summary: Summary) -> str:
+    tokenizer = summary.tokenizer
+    parts = [f"BOS {tokenizer.bos_id} before"] if tokenizer.bos_id is not None else []
+    parts += [f"EOS {tokenizer.eos_id} after"] if tokenizer.appends_eos else []
+    each = "each input and target" if summary.pairs else "each document"
+    return f"{' and '.join(parts) or 'no marker around'} {each}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def count(number: int, estimated: bool = False) -> str:
+    return f"{'~' * estimated}{number:,}"
+
+
+def percent(share: float, estimated: bool = False) -> str:
+    """Never rounds some to none, or nearly all to all."""
+    if 0 < share < 0.0001:
+        figure = "<0.01%"
+    elif 0.999 < share < 1:
+        figure = ">99.9%"
+    else:
+        figure = f"{share:.{0 if share in (0, 1) else 2 if share < 0.01 else 1}%}"
+    return "~" * estimated + figure
+
+
+def size(number: int) -> str:
+    power = min(4, (len(str(number)) - 1) // 3)
+    return f"{number / 1000**power:,.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,0 +1,52 @@
+"""Summaries, documents and rows as plain text. The caller makes it safe to print."""
+
+from prep.report import tables
+from prep.report.passages import Passage, Row
+from prep.report.summary import Summary
+
+
+def describe_summary(summary: Summary) -> str:
+    tokenizer = summary.tokenizer
+    parts = [
+        f"{summary.name}, version {summary.version}\n"
+        f"{tokenizer.name}: {tokenizer.vocab_size:,} ids in {summary.dtype}, "
+        f"{tables.markers(summary)}",
+        _aligned(tables.splits_table(summary)),
+        _aligned(tables.lengths_table(summary)),
+        _aligned(tables.records_table(summary)),
+    ]
+    if summary.skipped_files:
+        parts.append(f"Skipped as damaged: {tables.some_of(summary.skipped_files)}")
+    parts.append(_aligned(tables.layouts_table(summary)))
+    if summary.changes:
+        lines = tables.change_lines(summary.changes)
+        width = max(len(what) for what, _ in lines)
+        parts.append(
+            f"Since version {summary.changes.previous}\n"
+            + "\n".join(f"{what:{width}}  {how}" for what, how in lines)
+        )
+    if tables.has_estimates(summary):
+        parts.append(tables.ESTIMATE_NOTE)
+    return "\n\n".join(filter(None, parts))
+
+
+def describe_passage(passage: Passage, split: str) -> str:
+    title = f"{split} document {passage.document}: {passage.origin} ({len(passage.ids):,} tokens)"
+    target = "" if passage.target is None else f"\n--- target\n{passage.target}"
+    return f"--- {title}\n{passage.text}{target}"
+
+
+def describe_row(row: Row, split: str) -> str:
+    tokens = sum(len(passage.ids) for passage in row.documents)
+    title = f"{split} row {row.row} ({row.layout}): {tokens:,} tokens, {row.padding:,} of padding"
+    return "\n\n".join([title, *(describe_passage(passage, split) for passage in row.documents)])
+
+
+def _aligned(table: tables.Table) -> str:
+    if not table.rows:
+        return ""
+    lines = [table.head, *table.rows]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in lines
+    )
