@@ -53,7 +53,7 @@ def decompress(
             data = (data + more).lstrip(b"\0")
 
 
-def _codec(compression: Compression) -> tuple[Callable[[], Any], type[Exception]]:
+def _codec(compression: Compression) -> tuple[Callable[[], Any], Any]:
     """A maker of decompressors, and the error that they raise."""
     match compression:
         case "gzip":
@@ -66,7 +66,7 @@ def _codec(compression: Compression) -> tuple[Callable[[], Any], type[Exception]
             else:
                 from backports import zstd
 
-            long_windows = {zstd.DecompressionParameter.window_log_max: 31}
+            long_windows: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
             return lambda: zstd.ZstdDecompressor(options=long_windows), zstd.ZstdError
         case "bz2":
             import bz2

@@ -58,8 +58,8 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
 def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]:
     lines = _Lines(piece, layout)
     deque(islice(lines, layout.header_line + 1), maxlen=0)
-    quoting = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=layout.delimiter, quoting=quoting, strict=True)
+    quote = '"' if layout.quoted else None
+    reader = csv.reader(lines, delimiter=layout.delimiter, quotechar=quote, strict=True)
     header, width = list(layout.header), len(layout.header)
     numbers: list[int] = []
     rows: list[list[str]] = []
@@ -105,6 +105,7 @@ class _Lines:
         self._limit, self._shown = layout.max_record_bytes, piece.file.shown
         self._given_back: deque[bytes] = deque()
         self._record = bytearray()
+        self._first: int | None = None
         self.count = 0
         self.exhausted = False
 
@@ -125,8 +126,6 @@ class _Lines:
         self._record += line
         self.count += 1
         return line.decode(errors="surrogateescape")
-
-    _first: int | None = None
 
     @property
     def record_bytes(self) -> int:

@@ -57,7 +57,7 @@ def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]
         if layout.refuse_marker and _has_line(joined, MARKER):
             raise DataError(
                 f"{piece.file.shown} has {MARKER} lines, but none near its start. To cut it there, "
-                f"give --separator '{MARKER}'; to keep them as text, --text-mode {layout.text_mode}."
+                f"give --separator '{MARKER}'; to keep them, --text-mode {layout.text_mode}."
             )
         if is_utf8(joined):
             batch.columns.append(texts)

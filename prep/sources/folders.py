@@ -22,6 +22,7 @@ _NEVER_DATA = re.compile(
     r"|_success|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini"
     r"|.*(~|\.(bak|tmp|part|partial|incomplete|crdownload|lock|swp))|~\$.*"
 )
+_TOOL_FOLDERS = ("__pycache__", "__MACOSX")
 _RECORDS_START = re.compile(rb'PAR1|ARROW1|(\xef\xbb\xbf)?\s*\[?\s*\{\s*"')
 
 
@@ -45,6 +46,10 @@ def choose(files: Sequence[SourceFile], settings: SourceSettings) -> list[Source
         wanted.add("about")
     report([file.shown for file, kind in zip(files, kinds, strict=True) if kind not in wanted])
     return [file for file, kind in zip(files, kinds, strict=True) if kind in wanted]
+
+
+def is_hidden(path: str) -> bool:
+    return any(name.startswith(".") or name in _TOOL_FOLDERS for name in path.split("/"))
 
 
 def report(passed_over: Sequence[str]) -> None:

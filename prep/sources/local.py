@@ -68,7 +68,7 @@ def walk(folder: str, exclude: str) -> Iterator[SourceFile]:
             continue
         saved = _saved_by_datasets(folder) if "state.json" in entries else None
         for name, entry in sorted(entries.items(), reverse=True):
-            if name.startswith(".") or name in ("__pycache__", "__MACOSX"):
+            if folders.is_hidden(name):
                 continue
             if entry.is_dir():
                 pending.append(entry.path)

@@ -22,7 +22,8 @@ def is_url(entry: str) -> bool:
 
 def list_split(entries: Sequence[str], settings: SourceSettings, exclude: str) -> list[SourceFile]:
     """Each file once, with its path relative to the folder that holds all of the entries."""
-    roots, files = [], {}
+    roots = []
+    files: dict[str, SourceFile] = {}
     for entry in entries:
         entry = entry.removeprefix("file://")
         if is_url(entry):

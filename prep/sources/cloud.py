@@ -1,0 +1,134 @@
+"""Object stores, and whatever else fsspec has a driver for."""
+
+import glob
+import posixpath
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+
+from prep.errors import DataError, UsageError
+from prep.settings import SourceSettings
+from prep.sources import folders
+from prep.sources.file import SourceFile
+from prep.sources.retry import FIRST_CONTACT, Transient, retried
+from prep.sources.stream import CHUNK_BYTES, Chunks
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_CONTENT_KEYS = ("ETag", "md5Hash", "etag")
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
+_REQUEST_BYTES = 8 * CHUNK_BYTES
+
+
+def find(url: str, settings: SourceSettings) -> tuple[str, list[SourceFile]]:
+    scheme, _, rest = url.partition("://")
+    if "@" in rest.partition("/")[0] or re.match(r"[^/]*:.*@", rest):
+        raise UsageError(f"A {scheme}:// URL cannot hold credentials. Set them in the environment.")
+    store, path = _open(url)
+
+    def look() -> tuple[str, dict[str, Any], bool]:
+        with _explained(url):
+            store.invalidate_cache()
+            if store.exists(path):  # So a name may hold brackets.
+                info = store.info(path)
+                if info["type"] == "file":
+                    return posixpath.dirname(path), {path: info}, False
+                return path, store.find(path, detail=True), True
+            if not glob.has_magic(path):
+                store.info(path)  # Raises the reason: it is absent, or we may not look.
+            root = posixpath.dirname(re.split(r"[*?\[]", path)[0])
+            found = store.glob(path, detail=True)
+            for folder in [name for name, info in found.items() if info["type"] == "directory"]:
+                found |= {} if path.endswith("**") else store.find(folder, detail=True)
+            return root, found, path.endswith("*")
+
+    root, found, swept = retried(look, url, FIRST_CONTACT)
+    files = [
+        _describe(scheme, name, info)
+        for name, info in sorted(found.items())
+        if info["type"] == "file"
+        and not name.endswith("/")
+        and (name == path or not folders.is_hidden(name.removeprefix(root)))
+    ]
+    if not files:
+        raise UsageError(f"{url} matches no file.")
+    return f"{scheme}://{root.lstrip('/')}", folders.choose(files, settings) if swept else files
+
+
+def fetch(file: SourceFile, start: int, end: int) -> Chunks:
+    store, path = _open(file.url)
+    for offset in range(start, end, _REQUEST_BYTES):
+        stop = min(end, offset + _REQUEST_BYTES)
+        with _explained(file.shown):
+            data = store.cat_file(path, start=offset, end=stop)
+        if len(data) != stop - offset:
+            raise Transient("the store sent less than was asked for")
+        for place in range(0, len(data), 2 * CHUNK_BYTES):
+            yield data[place : place + 2 * CHUNK_BYTES]
+
+
+def is_unchanged(file: SourceFile) -> bool:
+    store, path = _open(file.url)
+
+    def look() -> bool:
+        with _explained(file.shown):
+            store.invalidate_cache()
+            try:
+                info = store.info(path)
+            except FileNotFoundError:
+                return False
+        return bool(info["size"] == file.size and _signature(path, info) in (None, file.signature))
+
+    return retried(look, file.shown)
+
+
+def _open(url: str) -> tuple[Any, str]:
+    scheme = url.partition("://")[0]
+    try:
+        store, path = fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        how = f"Run: pip install 'shardmill[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+        raise UsageError(f"The driver for {scheme}:// is not installed. {how}") from None
+    except ValueError:
+        raise UsageError(f"Cannot read {scheme}:// URLs. Try https, s3, gs or hf.") from None
+    return store, path
+
+
+@contextmanager
+def _explained(shown: str) -> Iterator[None]:
+    """Drivers raise their own kinds of error, whose text may quote a signed request."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UsageError(f"{shown} does not exist.") from None
+    except Exception as error:
+        name = type(error).__name__
+        if isinstance(error, PermissionError) or "Credential" in name:
+            raise DataError(
+                f"{shown}: access is denied ({name}). Check the credentials in the environment; "
+                "for a public S3 bucket, set FSSPEC_S3_ANON=true."
+            ) from None
+        raise Transient(name) from None
+
+
+def _describe(scheme: str, name: str, info: dict[str, Any]) -> SourceFile:
+    path = name.lstrip("/")
+    return SourceFile(
+        url=f"{scheme}://{path}",
+        path=path,
+        shown=f"{scheme}://{path}",
+        size=info["size"],
+        signature=_signature(name, info) or secrets.token_hex(16),
+        remote=True,
+        settled=True,
+    )
+
+
+def _signature(name: str, info: dict[str, Any]) -> str | None:
+    for key in (*_CONTENT_KEYS, *_TIME_KEYS):
+        if info.get(key):
+            return f"{name if key in _TIME_KEYS else ''}:{info[key]}:{info['size']}"
+    return None

@@ -1,0 +1,151 @@
+"""The few calls made to the Hub. They are our own, so that each has a deadline and is retried."""
+
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from prep.errors import DataError, TryLater, UsageError
+from prep.sources import web
+from prep.sources.file import SourceFile
+from prep.sources.retry import FIRST_CONTACT, UNDER_WAY, retried
+
+DEADLINE_S = 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    size: int
+    content_id: str
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A dataset at one commit."""
+
+    name: str
+    commit: str
+    endpoint: str = field(repr=False)
+    token: str | None = field(repr=False)
+
+    def entries(self, folder: str = "") -> list[Entry]:
+        """Every file under a folder."""
+        url = f"{self.endpoint}/api/datasets/{self.name}/tree/{self.commit}"
+        url += f"/{quote(folder, safe='')}" if folder else ""
+        entries: list[Entry] = []
+        query = "recursive=true&expand=false"
+        while query:
+            try:
+                page, following = _get_json(f"{url}?{query}", self.name, self.token, UNDER_WAY)
+            except web.Refused as refusal:
+                if refusal.status == 404 and not entries:
+                    return []
+                raise _explain(refusal, self.name, self.commit) from None
+            entries += [
+                Entry(item["path"], item["size"], (item.get("lfs") or item)["oid"])
+                for item in page
+                if item["type"] == "file"
+            ]
+            # Only the cursor is taken: behind a mirror the link names another host.
+            query = urlsplit(following).query
+        return entries
+
+    def text(self, path: str) -> str | None:
+        def download() -> str:
+            with web.get(self._url(path), self.name, self.token) as response:
+                return response.content.decode(errors="replace")
+
+        try:
+            return retried(download, self.name)
+        except web.Refused as refusal:
+            if refusal.status == 404:
+                return None
+            raise _explain(refusal, self.name, self.commit) from None
+
+    def require_access(self, path: str) -> None:
+        """A gated dataset shows its listing and its card to anyone."""
+
+        def touch() -> None:
+            with web.get(self._url(path), self.name, self.token, {"Range": "bytes=0-0"}):
+                pass
+
+        try:
+            retried(touch, self.name)
+        except web.Refused as refusal:
+            raise _explain(refusal, self.name, self.commit) from None
+
+    def file(self, entry: Entry) -> SourceFile:
+        return SourceFile(
+            url=self._url(entry.path),
+            path=entry.path,
+            shown=f"{self.name}/{entry.path}",
+            size=entry.size,
+            signature=f"hub:{entry.content_id}:{entry.size}",
+            remote=True,
+            settled=True,
+            pinned=True,
+            token=self.token,
+        )
+
+    def _url(self, path: str) -> str:
+        return f"{self.endpoint}/datasets/{self.name}/resolve/{self.commit}/{quote(path)}"
+
+
+def pin(name: str, revision: str | None) -> Repository:
+    from huggingface_hub import get_token
+
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        raise TryLater(f"Cannot reach {name}: HF_HUB_OFFLINE is set.")
+    endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    revision, token = revision or "main", get_token()
+    url = f"{endpoint}/api/datasets/{quote(name)}/revision/{quote(revision, safe='')}"
+    shown = f"{name} at {web.public(endpoint)}"
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(_get_json(f"{url}?expand=sha", shown, token, FIRST_CONTACT)[0])
+        except Exception as error:
+            answer.set_exception(error)
+
+    # In a thread, since no timeout covers a name lookup that hangs.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        info = answer.result(DEADLINE_S)
+    except TimeoutError:
+        raise TryLater(f"Cannot reach {shown}: no answer in {DEADLINE_S} s.") from None
+    except web.Refused as refusal:
+        if refusal.code or refusal.status == 401:
+            raise _explain(refusal, name, revision) from None
+        # Without an error code the answer is not the Hub's, but a proxy's or a mirror's.
+        raise TryLater(f"Cannot reach {shown}: HTTP {refusal.status}.") from None
+    if not (isinstance(info, dict) and str(info.get("sha")).isalnum() and info.get("sha")):
+        raise TryLater(f"Cannot reach {shown}: the answer is not the Hub's.")
+    return Repository(name, info["sha"], endpoint, token)
+
+
+def _get_json(url: str, shown: str, token: str | None, attempts: int) -> tuple[Any, str]:
+    """The answer, and the URL of its next page."""
+
+    def ask() -> tuple[Any, str]:
+        with web.get(url, shown, token) as response:
+            return response.json(), response.links.get("next", {}).get("url", "")
+
+    return retried(ask, shown, attempts)
+
+
+def _explain(refusal: web.Refused, name: str, revision: str) -> Exception:
+    log_in = "set HF_TOKEN or run `hf auth login`"
+    if refusal.code == "RevisionNotFound":
+        return UsageError(f'{name} has no revision "{revision}". Check source.revision.')
+    if refusal.code == "GatedRepo":
+        return DataError(f"{name} is gated. Accept its terms on its Hub page, then {log_in}.")
+    if refusal.code == "RepoNotFound" or refusal.status == 401:
+        return UsageError(
+            f"The Hub shows no dataset {name}. Check the id; if it is private, {log_in}. "
+            "SOURCE= (--source) reads a local copy, and `make demo` needs no dataset."
+        )
+    return DataError(str(refusal))

@@ -1,0 +1,106 @@
+"""Which files of a dataset repository belong to which split.
+
+`datasets` decides, as it does for `load_dataset`. It is shown a folder of empty files with the
+repository's names, so that it needs no network, and a clone resolves exactly as the Hub does.
+"""
+
+import json
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prep.errors import DataError, UsageError
+
+_FRONT_MATTER = re.compile(r"\A\ufeff?\s*---\s*?\n(.*?)^---", re.S | re.M)
+
+
+@dataclass(frozen=True)
+class Config:
+    """An entry under `configs` in the dataset's card. Without one, file names decide."""
+
+    data_dir: str | None = None
+    data_files: Any = None
+
+    @property
+    def folder(self) -> str:
+        """The deepest folder that holds all of its files."""
+        literal = [re.split(r"[*?\[]", pattern)[0] for pattern in _patterns(self.data_files)]
+        folders = [
+            posixpath.normpath(posixpath.join("/", self.data_dir or "", posixpath.dirname(start)))
+            for start in literal or [""]
+        ]
+        return posixpath.commonpath(folders).strip("/")
+
+
+def choose_config(name: str, wanted: str | None, text_of: Callable[[str], str | None]) -> Config:
+    import yaml
+
+    card = _FRONT_MATTER.match(text_of("README.md") or "")
+    try:
+        metadata = (yaml.safe_load(card[1]) or {}) if card else {}
+        metadata |= yaml.safe_load(text_of(".huggingface.yaml") or "") or {}
+        configs = {str(one["config_name"]): one for one in metadata.get("configs") or ()}
+    except (yaml.YAMLError, TypeError, KeyError):
+        raise DataError(f"{name}: the list of configs in its README.md cannot be read.") from None
+    configs = configs or {"default": {}}
+    defaults = (key for key, one in configs.items() if key == "default" or one.get("default"))
+    chosen = wanted or next(iter(configs) if len(configs) == 1 else defaults, None)
+    if chosen not in configs:
+        problem = f'has no config "{wanted}"' if wanted else "has no default config"
+        raise UsageError(
+            f"{name} {problem}. Its configs are: {', '.join(configs)}. "
+            "Choose one with --set source.config=NAME."
+        )
+    config = Config(configs[chosen].get("data_dir"), configs[chosen].get("data_files"))
+    for pattern in (config.data_dir or "", *_patterns(config.data_files)):
+        if _leaves_repository(pattern):
+            raise DataError(f"{name}: its card names files outside the dataset. List them by URL.")
+    return config
+
+
+def resolve(name: str, config: Config, paths: Iterable[str]) -> dict[str, list[str]]:
+    import datasets
+
+    paths = [path for path in paths if not _leaves_repository(path)]
+    advice = f"Name its files instead, as in hf://datasets/{name}/FOLDER/*.jsonl."
+    if config == Config() and f"{posixpath.basename(name)}.py" in paths:
+        raise DataError(f"{name} is defined by a loading script, which is not run. {advice}")
+    with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+        root = Path(scratch).resolve() / "repository"
+        root.mkdir()
+        for path in paths:
+            if path not in (".huggingface.yaml", "dataset_infos.json", "repository.py"):
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
+                (root / path).touch()
+        entry = {key: value for key, value in vars(config).items() if value is not None}
+        card = json.dumps({"configs": [{"config_name": "default", **entry}]} if entry else {})
+        (root / "README.md").write_text(f"---\n{card}\n---\n")
+        try:
+            builder = datasets.load_dataset_builder(str(root), cache_dir=f"{scratch}/cache")
+        except Exception as error:  # It raises many kinds, down to those of `zipfile`.
+            detail = str(error).replace(str(root), name).partition("\n")[0][:300].rstrip(".")
+            raise DataError(f"Cannot find the splits of {name} ({detail}). {advice}") from None
+        return {
+            str(split): sorted({os.path.relpath(file, root) for file in files})
+            for split, files in builder.config.data_files.items()
+        }
+
+
+def _patterns(data_files: Any) -> Iterator[str]:
+    if isinstance(data_files, str):
+        yield data_files
+    elif isinstance(data_files, dict):
+        for key, value in data_files.items():
+            yield from _patterns(value if key != "split" else None)
+    elif isinstance(data_files, list):
+        for item in data_files:
+            yield from _patterns(item)
+
+
+def _leaves_repository(path: str) -> bool:
+    return path.startswith("/") or "://" in path or ".." in path.split("/")

@@ -1,0 +1,48 @@
+"""Backing off from failures that may pass."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from prep.errors import TryLater
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FIRST_WAIT_S = 0.5
+_LONGEST_WAIT_S = 300  # The Hub's rate limits last five minutes.
+# A server that never answered is given up on in seconds; one that was working gets a minute.
+FIRST_CONTACT, UNDER_WAY = 5, 8
+
+
+class Transient(Exception):
+    """Its text is safe to show: it holds no URL."""
+
+    def __init__(self, reason: str, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+def retried(action: Callable[[], T], shown: str, attempts: int = UNDER_WAY) -> T:
+    def wait(state: tenacity.RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, Transient)
+        backoff: float = FIRST_WAIT_S * 2 ** (state.attempt_number - 1)
+        seconds = min(max(backoff, error.retry_after), _LONGEST_WAIT_S)
+        if seconds > 2 and state.attempt_number < attempts:
+            log.info("%s: %s; trying again in %.0f s.", shown, error, seconds)
+        return seconds
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Transient),
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=wait,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except Transient as error:
+        raise TryLater(f"Cannot reach {shown}: {error}.") from None

@@ -1,0 +1,145 @@
+"""A remote file as a seekable stream that resumes after failures and reads ahead."""
+
+import io
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+
+from prep.sources.file import SourceFile
+from prep.sources.retry import Transient, retried
+
+Chunks = Generator[bytes, None, None]
+Fetch = Callable[[SourceFile, int, int], Chunks]  # A byte range, as it arrives.
+
+CHUNK_BYTES = 1 << 20
+_FIRST_REQUEST_BYTES = 256 << 10
+_AHEAD_CHUNKS = 8
+_SKIP_BYTES = 4 << 20  # Reading through a gap this small beats a new request.
+
+
+class RemoteStream(io.RawIOBase):
+    """Requests start small and grow while reading goes on in order.
+
+    So a look at a header costs little, and a whole file takes a handful of requests.
+    """
+
+    def __init__(self, file: SourceFile, fetch: Fetch, end: int) -> None:
+        self._file, self._fetch, self._end = file, fetch, end
+        self._position = 0
+        self._chunks: Chunks | None = None
+        self._chunk, self._chunk_start = b"", 0
+        self._until = 0  # Where `_chunks` will stop.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop = self._file.size
+        if size is not None and size >= 0:
+            stop = min(stop, self._position + size)
+        parts = []
+        while self._position < stop:
+            offset = self._position - self._chunk_start
+            if 0 <= offset < len(self._chunk):
+                parts.append(self._chunk[offset : stop - self._chunk_start])
+                self._position += len(parts[-1])
+            else:
+                self._advance(stop)
+        return b"".join(parts)
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def close(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+        super().close()
+
+    def _advance(self, stop: int) -> None:
+        reached = self._chunk_start + len(self._chunk)
+        near = self._position - reached <= _SKIP_BYTES or not self._file.seekable
+        if self._chunks is None or not (reached <= self._position < self._until and near):
+            if self._chunks is not None:
+                self._chunks.close()
+            reached = self._position
+            self._until = self._end if stop <= self._end else self._file.size
+            self._chunks = self._download(reached, stop, self._until)
+        self._chunk, self._chunk_start = next(self._chunks), reached
+
+    def _download(self, start: int, wanted: int, end: int) -> Chunks:
+        if not self._file.seekable:
+            yield from _resumed(self._file, self._fetch, start, end)
+            return
+        middle = min(end, max(wanted, start + _FIRST_REQUEST_BYTES))
+        yield from _resumed(self._file, self._fetch, start, middle)
+        yield from _ahead(_growing(self._file, self._fetch, middle, end))
+
+
+def _growing(file: SourceFile, fetch: Fetch, start: int, end: int) -> Chunks:
+    size = 2 * CHUNK_BYTES
+    while start < end:
+        yield from _resumed(file, fetch, start, min(end, start + size))
+        start, size = start + size, size * 8
+
+
+def _resumed(file: SourceFile, fetch: Fetch, start: int, end: int) -> Chunks:
+    """Each chunk that arrives renews the allowance of attempts."""
+    response: Chunks | None = None
+
+    def next_chunk() -> bytes:
+        nonlocal response
+        response = response or fetch(file, start, end)
+        try:
+            if chunk := next(response, b""):
+                return chunk
+            raise Transient("the connection was dropped")
+        except Transient:
+            response = None
+            raise
+
+    try:
+        while start < end:
+            chunk = retried(next_chunk, file.shown)[: end - start]
+            start += len(chunk)
+            yield chunk
+    finally:
+        if response is not None:
+            response.close()
+
+
+def _ahead(chunks: Chunks) -> Iterator[bytes]:
+    arrived: queue.Queue[bytes | Exception | None] = queue.Queue(_AHEAD_CHUNKS)
+    abandoned = threading.Event()
+
+    def download() -> None:
+        try:
+            with closing(chunks):
+                for chunk in chunks:
+                    arrived.put(chunk)
+                    if abandoned.is_set():
+                        return
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=download, name="download", daemon=True).start()
+    try:
+        while (item := arrived.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        abandoned.set()
+        while not arrived.empty():  # Frees the thread if it is waiting for room.
+            arrived.get_nowait()

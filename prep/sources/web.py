@@ -1,0 +1,175 @@
+"""Files behind http(s) URLs, the Hub's among them.
+
+The libraries' messages quote URLs, which may hold credentials, so none of them is passed on.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+import requests
+import urllib3
+
+from prep.errors import DataError, TryLater, UsageError
+from prep.sources.file import SourceFile
+from prep.sources.retry import FIRST_CONTACT, Transient, retried
+from prep.sources.stream import CHUNK_BYTES, Chunks
+
+_TIMEOUTS_S = (5, 30)  # To connect, and between two bytes.
+_NO_VALIDATOR = "unvalidated:"
+
+
+class Refused(DataError):
+    """The server said no, and will say so again."""
+
+    def __init__(self, message: str, status: int = 0, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def public(url: str) -> str:
+    """A URL without its user, password and query."""
+    scheme, _, rest = url.partition("://")
+    host, slash, path = re.split(r"[?#]", rest)[0].partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
+@contextmanager
+def get(
+    url: str, shown: str, token: str | None = None, headers: Mapping[str, str] | None = None
+) -> Iterator[requests.Response]:
+    def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {token}"  # Not sent on to another host.
+        return request
+
+    try:
+        with _session(os.getpid()).get(
+            url,
+            headers=headers,
+            auth=authorize if token else None,
+            stream=True,
+            timeout=_TIMEOUTS_S,
+        ) as response:
+            _check(response, shown)
+            yield response
+    except requests.exceptions.SSLError as error:
+        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            raise Transient("the secure connection failed") from None
+        raise DataError(
+            f"{shown}: the server's certificate is not trusted. See REQUESTS_CA_BUNDLE."
+        ) from None
+    except (requests.Timeout, urllib3.exceptions.TimeoutError):
+        raise Transient("no answer in time") from None
+    except requests.TooManyRedirects:
+        raise DataError(f"{shown} redirects without end.") from None
+    except requests.JSONDecodeError:
+        raise Transient("the answer was not the JSON expected") from None
+    except ValueError:
+        raise UsageError("A source URL, or the token for it, is malformed.") from None
+    except (requests.RequestException, urllib3.exceptions.HTTPError):
+        raise Transient("the connection failed or was dropped") from None
+
+
+def describe(url: str) -> SourceFile:
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018 (it raises for a password with an unescaped slash)
+    except ValueError:
+        raise UsageError("A source URL is malformed. Percent-encode any password in it.") from None
+    shown = public(url)
+    if "*" in parts.path:
+        raise UsageError(f"{shown}: a web server cannot match patterns. List each file.")
+
+    def look() -> SourceFile:
+        # Not HEAD, which a presigned URL does not allow.
+        with get(url, shown, headers=_range(0, 1)) as response:
+            size = _size(response)
+            if size is None:
+                size = sum(map(len, response.raw.stream(CHUNK_BYTES, decode_content=False)))
+            return SourceFile(
+                url=url,
+                path=unquote(shown.partition("://")[2]).rstrip("/"),
+                shown=shown,
+                size=size,
+                signature=_signature(url, response, size) or _NO_VALIDATOR + secrets.token_hex(16),
+                remote=True,
+                settled=True,
+                seekable=response.status_code == 206,
+            )
+
+    return retried(look, shown, FIRST_CONTACT)
+
+
+def fetch(file: SourceFile, start: int, end: int) -> Chunks:
+    with get(file.url, file.shown, file.token, _range(start, end)) as response:
+        validated = not (file.pinned or file.signature.startswith(_NO_VALIDATOR))
+        if _size(response) not in (None, file.size) or (
+            validated and _signature(file.url, response, file.size) not in (None, file.signature)
+        ):
+            raise TryLater(f"{file.shown} changed while it was being read. Build again.")
+        sent_from = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+        skip = start - (int(sent_from[1]) if sent_from else 0)
+        if skip < 0:
+            raise Transient("the server sent another part of the file")
+        for chunk in response.raw.stream(CHUNK_BYTES, decode_content=False):
+            if skip < len(chunk):
+                yield chunk[skip:]
+            skip = max(0, skip - len(chunk))
+
+
+def is_unchanged(file: SourceFile) -> bool:
+    try:
+        now = describe(file.url)
+    except Refused:
+        return False
+    if file.signature.startswith(_NO_VALIDATOR):
+        return now.size == file.size
+    return now.signature == file.signature
+
+
+@cache
+def _session(process: int) -> requests.Session:
+    """Connections are kept, but a forked child must not share its parent's."""
+    session = requests.Session()
+    session.headers["User-Agent"] = "shardmill"
+    for scheme in "http://", "https://":
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=32))
+    return session
+
+
+def _range(start: int, end: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+
+
+def _check(response: requests.Response, shown: str) -> None:
+    status = response.status_code
+    if status in (408, 425, 429) or status >= 500:
+        asked = response.headers.get("Retry-After", "")
+        if status == 429 and (
+            reset := re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+        ):
+            asked = reset[1]
+        raise Transient(f"HTTP {status}", int(asked) if asked.isdecimal() else 0)
+    if status >= 300 and status != 416:  # That is how some servers give an empty file.
+        hint = "Check the credentials." if status in (401, 403) else "Check the address."
+        code = response.headers.get("X-Error-Code", "")
+        raise Refused(f"{shown}: the server answers HTTP {status}. {hint}", status, code)
+
+
+def _size(response: requests.Response) -> int | None:
+    if response.status_code in (206, 416):
+        size = response.headers.get("Content-Range", "/0").rpartition("/")[2]
+        if not size.isdecimal():
+            raise Transient("the server does not give the file's size")
+    else:
+        size = response.headers.get("Content-Length", "")
+    return int(size) if size.isdecimal() else None
+
+
+def _signature(url: str, response: requests.Response, size: int) -> str | None:
+    validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
+    return validator and f"{public(url)}:{validator}:{size}"
