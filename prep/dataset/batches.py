@@ -33,10 +33,11 @@ class Batches:
         weights: Sequence[float] | None = None,
         seed: int = 0,
         shuffle: bool = True,
+        positions: bool = True,
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self.sources = (rows,) if isinstance(rows, Rows) else tuple(rows)
+        self.sources = tuple(rows) if isinstance(rows, Sequence) else (rows,)
         _check_rank(rank, world_size)
         if global_batch < world_size:
             raise UsageError(
@@ -53,6 +54,7 @@ class Batches:
         self._mix = Mix([len(source) for source in self.sources] if weights is None else weights)
         self._seed = operator.index(seed)
         self._shuffle = shuffle
+        self._positions = positions
         self._share = slice(*(global_batch * r // world_size for r in (rank, rank + 1)))
         self._origin = 0
         self._block = (0, np.empty((2, 0), np.int64))
@@ -60,9 +62,10 @@ class Batches:
     def __getitem__(self, batch: int) -> Batch:
         sources, rows = (numbers[self._share] for numbers in self.samples(batch))
         if len(self.sources) == 1:
-            return self.sources[0].batch(rows)
+            return self.sources[0].batch(rows, positions=self._positions)
         parts = [
-            self.sources[source].batch(rows[sources == source]) for source in np.unique(sources)
+            self.sources[source].batch(rows[sources == source], positions=self._positions)
+            for source in np.unique(sources)
         ]
         places = np.argsort(np.argsort(sources, kind="stable"))
         return {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
@@ -139,8 +142,8 @@ def _check_rank(rank: int, world_size: int) -> None:
 
 
 def _check_alike(sources: Sequence[Rows]) -> None:
-    if not sources:
-        raise UsageError("There are no datasets to draw batches from.")
+    if not sources or not all(isinstance(rows, Rows) for rows in sources):
+        raise UsageError('Batches are made from `dataset["train"].rows()`, or a list of those.')
     first = sources[0]
     for other in sources[1:]:
         one, two = first.split.dataset, other.split.dataset

@@ -7,6 +7,7 @@ Checkpoints depend on this rule, so it is part of the format.
 
 import heapq
 import math
+from array import array
 from collections.abc import Sequence
 from fractions import Fraction
 from numbers import Real
@@ -47,13 +48,13 @@ class Mix:
             (self._allowed(source, count), source) for source, count in enumerate(counts)
         )
         ready: list[tuple[int, int]] = []
-        given = []
+        given = array("q")
         for sample in range(first, stop):
             while early and early[0][0] <= sample:
                 _, source = heapq.heappop(early)
                 heapq.heappush(ready, (self._due(source, counts[source]), source))
             _, source = heapq.heappop(ready)
-            given += [source, counts[source]]
+            given.extend((source, counts[source]))
             counts[source] += 1
             heapq.heappush(early, (self._allowed(source, counts[source]), source))
         sources, draws = np.array(given[2 * (start - first) :], np.int64).reshape(-1, 2).T

@@ -37,7 +37,8 @@ def _feistel(numbers: Array, keys: Array, bits: int) -> Array:
         noise = _scramble(low + keys + (turn * _GOLDEN) % 2**64)
         high, low = low, high ^ (noise >> (64 - high_bits))
         high_bits, low_bits = low_bits, high_bits
-    return (high << low_bits) | low
+    permuted: Array = (high << low_bits) | low
+    return permuted
 
 
 def _scramble(numbers: Array) -> Array:

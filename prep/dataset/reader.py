@@ -5,7 +5,7 @@ import json
 import operator
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.dataset.index import DOCS, DTYPES, decode_index, index_size
+from prep.dataset.files import (
+    forget_maps,
+    map_array,
+    map_bytes,
+    map_index,
+    map_plan,
+    map_views,
+    unreadable,
+)
+from prep.dataset.index import DOCS, DTYPES, index_size
 from prep.dataset.manifest import Manifest, TokenizerInfo
-from prep.dataset.mapping import map_file
 from prep.dataset.rows import Rows, open_rows
 from prep.dataset.versions import hold_version, split_version
-from prep.errors import DataError, UsageError
+from prep.errors import UsageError
 from prep.packing import PackSettings
 from prep.packing.plan import Plan
-
-# Linux allows a process 65,530 maps by default.
-_MOST_MAPS = 24_000
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,10 @@ class Dataset:
         self.path = folder.absolute()
         self.manifest: Manifest = manifest
         self._locked = lock is not None
-        self._map = functools.lru_cache(_MOST_MAPS)(functools.partial(_map, self.path))
         self._check_files()
+        # A mended shard has the name of the damaged one, and a map keeps a deleted file's space.
+        forget_maps()
+        weakref.finalize(self, forget_maps)
 
     @property
     def version(self) -> str:
@@ -91,7 +98,7 @@ class Dataset:
     @functools.cached_property
     def _origins(self) -> list[list[tuple[str, int, str]]]:
         units: list[list[tuple[str, int, str]]] = json.loads(
-            _map(self.path, self.manifest.origins).tobytes()
+            map_bytes(str(self.path), self.manifest.origins).tobytes()
         )
         return units
 
@@ -105,9 +112,9 @@ class Dataset:
                 try:
                     size = os.stat(f"{self.path}/{name}").st_size
                 except OSError as error:
-                    raise _unreadable(self.path / name, error.strerror) from error
+                    raise unreadable(self.path, name, error.strerror) from error
                 if size != expected:
-                    raise _unreadable(self.path / name, f"it has {size} bytes, not {expected}")
+                    raise unreadable(self.path, name, f"it has {size} bytes, not {expected}")
 
 
 class Split:
@@ -121,6 +128,7 @@ class Split:
         info = manifest.splits[name]
         self.dataset = dataset
         self.name = name
+        self._folder = str(dataset.path)
         self.tokens = info.tokens
         self.text_bytes = info.text_bytes
         self.shards = info.shards
@@ -174,20 +182,22 @@ class Split:
         return shard, number - int(self.first_documents[shard])
 
     def shard_tokens(self, shard: int) -> NDArray[Any]:
-        return self.dataset._map(self.shards[shard].bin).view(self.dtype)
+        return map_array(self._folder, self.shards[shard].bin, self.dtype)
+
+    def shard_bytes(self, shard: int) -> memoryview:
+        return map_bytes(self._folder, self.shards[shard].bin)
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Each sequence's length in tokens and offset in bytes."""
-        name = self.shards[shard].idx
-        return decode_index(self.dataset._map(name), f"{self.dataset.path}/{name}")
+        return map_index(self._folder, self.shards[shard].idx)
 
-    def shard_starts(self, shard: int) -> Sequence[int]:
-        """Each document's offset in bytes, for `bisect`."""
-        # The table is unaligned in the file, so NumPy's own search would copy all of it first.
-        return self.shard_index(shard)[1].view(np.uint8).data.cast("q")[:: self.per_document]
+    def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
+        """The shard's bytes, and each document's offset in them."""
+        entry = self.shards[shard]
+        return map_views(self._folder, entry.bin, entry.idx, self.per_document)
 
     def shard_docs(self, shard: int) -> NDArray[Any]:
-        return self.dataset._map(self.shards[shard].docs).view(DOCS)
+        return map_array(self._folder, self.shards[shard].docs, DOCS)
 
     def shard_sources(self, shard: int) -> list[tuple[str, int, str]]:
         """For each `file` in the shard's `.docs`: its path, first line and kind of line."""
@@ -196,21 +206,9 @@ class Split:
     def shard_plan(self, shard: int, pack: Mapping[str, Any]) -> NDArray[np.uint8] | None:
         """The stored row plan, if the build wrote one for exactly these settings."""
         name = self.shards[shard].plan
-        return self.dataset._map(name) if name and pack == self.dataset.manifest.pack else None
+        stored = pack == self.dataset.manifest.pack
+        return map_array(self._folder, name, np.dtype(np.uint8)) if name and stored else None
 
     def stored_plan(self, shard: int) -> Plan:
         entry = self.shards[shard]
-        assert entry.plan and entry.rows is not None
-        data = self.dataset._map(entry.plan)
-        return Plan.parse(data, entry.rows, f"{self.dataset.path}/{entry.plan}")
-
-
-def _map(folder: Path, name: str) -> NDArray[np.uint8]:
-    try:
-        return map_file(folder / name)
-    except OSError as error:
-        raise _unreadable(folder / name, error.strerror) from error
-
-
-def _unreadable(path: Path, reason: str | None) -> DataError:
-    return DataError(f"Cannot read {path}: {reason}. Run the build again to mend it.")
+        return map_plan(self._folder, entry.plan, entry.rows)

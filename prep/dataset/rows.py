@@ -54,9 +54,9 @@ class Rows:
         dataset = self.split.dataset
         return f"<{len(self):,} rows of {self.split.name}@{dataset.version}: {self.pack}>"
 
-    def batch(self, indices: Sequence[int] | Array) -> Batch:
-        """These rows, stacked. The arrays are the caller's own."""
-        return self._layout.batch(self._checked(indices))
+    def batch(self, indices: Sequence[int] | Array, *, positions: bool = True) -> Batch:
+        """These rows, stacked in new arrays. Leaving out the position ids is quicker."""
+        return self._layout.batch(self._checked(indices), positions)
 
     def documents(self, row: int) -> list[int]:
         """The numbers, in the split, of the documents that this row holds."""

@@ -1,11 +1,11 @@
 """`concat`: windows over the whole split, across the borders of documents and shards."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 
-from prep.packing.gather import gather
+from prep.packing.gather import blank_rows
 from prep.packing.layout import Array, Batch, Corpus, PackingStats, count_within, locate
 from prep.packing.settings import PackSettings
 
@@ -31,16 +31,16 @@ class Concat:
     def __len__(self) -> int:
         return _count_rows(int(self.corpus.first_tokens[-1]), self.pack)
 
-    def batch(self, rows: Array) -> Batch:
+    def batch(self, rows: Array, positions: bool) -> Batch:
         width = self.pack.seq_len
-        shards, starts, lengths = self._runs(rows * self.pack.step, width + 1)
-        windows = gather(self.corpus, shards, starts, lengths).reshape(-1, width + 1)
-        return {
-            "input_ids": windows[:, :-1].astype(np.int64),
-            "targets": windows[:, 1:].astype(np.int64),
-            "attention_mask": np.ones((len(rows), width), np.bool_),
-            "position_ids": self._positions(rows),
-        }
+        windows, sizes = self._read(rows * self.pack.step, width + 1, cut=positions)
+        batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
+        batch["input_ids"][:] = windows[:, :-1]
+        batch["targets"][:] = windows[:, 1:]
+        if positions:
+            counts = count_within(sizes, np.min_scalar_type(width))
+            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
+        return batch
 
     def documents(self, row: int) -> list[int]:
         first = row * self.pack.step
@@ -49,37 +49,29 @@ class Concat:
     def _document(self, token: int) -> int:
         corpus = self.corpus
         shard, start = map(int, locate(corpus.first_tokens, np.array(token)))
-        local = bisect_right(corpus.shard_starts(shard), start * corpus.dtype.itemsize) - 1
+        _, offsets = corpus.shard_views(shard)
+        local = bisect_right(offsets, start * corpus.dtype.itemsize) - 1
         return int(corpus.first_documents[shard]) + local
 
-    def _runs(self, firsts: Array, width: int) -> tuple[Array, Array, Array]:
-        """Windows of the split, cut where they cross shards: each run's shard, start and length."""
-        borders = self.corpus.first_tokens
-        shards, starts = locate(borders, firsts)
-        counts = borders.searchsorted(firsts + width) - shards
-        if counts.max() == 1:
-            return shards, starts, np.full(len(firsts), width)
-        shards, firsts = np.repeat(shards, counts) + count_within(counts), np.repeat(firsts, counts)
-        starts = np.maximum(firsts, borders[shards])
-        stops = np.minimum(firsts + width, borders[shards + 1])
-        return shards, starts - borders[shards], stops - starts
-
-    def _positions(self, rows: Array) -> Array:
-        """Counts that restart at each row and each document."""
-        corpus, width = self.corpus, self.pack.seq_len
-        shards, starts, lengths = self._runs(rows * self.pack.step, width)
-        size = corpus.dtype.itemsize
-        restarts = []
-        place = 0
-        runs = zip(
-            shards.tolist(), (starts * size).tolist(), (lengths * size).tolist(), strict=True
-        )
-        for shard, start, length in runs:
-            offsets = corpus.shard_starts(shard)
-            restarts.append(place)
-            first = bisect_right(offsets, start)
-            for offset in offsets[first : bisect_left(offsets, start + length, first)]:
-                restarts.append(place + offset - start)
-            place += length
-        restarts.append(place)
-        return count_within(np.diff(restarts) // size).reshape(-1, width)
+    def _read(self, firsts: Array, width: int, cut: bool) -> tuple[Array, Array]:
+        """The windows, and the sizes of the pieces that documents cut them into, if `cut`."""
+        corpus, size = self.corpus, self.corpus.dtype.itemsize
+        shards, starts = locate(corpus.first_tokens, firsts)
+        views = []
+        borders = [0]
+        for shard, start in zip(shards.tolist(), (starts * size).tolist(), strict=True):
+            missing = width * size
+            while missing:
+                data, offsets = corpus.shard_views(shard)
+                views.append(view := data[start : start + missing])
+                if cut:
+                    shift, stop = borders[-1] - start, start + len(view)
+                    for offset in offsets[bisect_right(offsets, start) :]:
+                        if offset >= stop:
+                            break
+                        borders.append(offset + shift)
+                    borders.append(stop + shift)
+                shard, start, missing = shard + 1, 0, missing - len(view)
+        places = np.array(borders, np.int64) // size
+        windows = np.frombuffer(b"".join(views), corpus.dtype).reshape(-1, width)
+        return windows, places[1:] - places[:-1]

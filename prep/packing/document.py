@@ -30,14 +30,14 @@ class Truncated:
     def __len__(self) -> int:
         return int(self.corpus.first_documents[-1])
 
-    def batch(self, rows: Array) -> Batch:
+    def batch(self, rows: Array, positions: bool) -> Batch:
         corpus, pack = self.corpus, self.pack
         shards, starts, sequences = find_sequences(corpus, rows)
         lengths = sequences.sum(axis=1)
         kept = np.minimum(lengths, pack.seq_len)
         ids = gather_truncated(corpus, shards, starts, lengths, kept)
         mask = filled(kept, pack.seq_len)
-        return causal_rows(ids, kept, pack.ignore, mask, corpus.pad_id, pack.ignore)
+        return causal_rows(ids, kept, pack.ignore, mask, corpus.pad_id, pack.ignore, positions)
 
     def documents(self, row: int) -> list[int]:
         return [row]

@@ -7,9 +7,10 @@ from prep.packing.layout import Array, Batch, Corpus, count_within, locate
 
 def gather(corpus: Corpus, shards: Array, starts: Array, lengths: Array) -> Array:
     """The runs end to end, made in one copy however many shards they lie in."""
-    tokens = corpus.shard_tokens
-    runs = zip(shards.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
-    return np.concatenate([tokens(shard)[start:stop] for shard, start, stop in runs])
+    firsts, ends = starts * corpus.dtype.itemsize, (starts + lengths) * corpus.dtype.itemsize
+    spans = zip(shards.tolist(), firsts.tolist(), ends.tolist(), strict=True)
+    views = [corpus.shard_bytes(shard)[first:end] for shard, first, end in spans]
+    return np.frombuffer(bytearray().join(views), corpus.dtype)
 
 
 def gather_truncated(
@@ -40,23 +41,34 @@ def filled(row_lengths: Array, width: int) -> Array:
     return mask
 
 
-def padded(values: Array, mask: Array, padding: int, dtype: type = np.int64) -> Array:
-    rows: Array = np.full(mask.shape, padding, dtype)
-    rows[mask] = values
-    return rows
+def blank_rows(mask: Array, positions: bool) -> Batch:
+    """A causal batch with this attention mask, and the rest still to be written."""
+    names = ["input_ids", "targets", "position_ids"] if positions else ["input_ids", "targets"]
+    # Allocated apart, these make glibc shrink and regrow its heap for every batch, and the page
+    # faults cost twice as much as all the real work.
+    block = np.empty((len(names), *mask.shape), np.int64)
+    return dict(zip(names, block, strict=True), attention_mask=mask)
 
 
 def causal_rows(
-    ids: Array, lengths: Array, following: Array | int, mask: Array, pad_id: int, ignore: int
+    ids: Array,
+    lengths: Array,
+    last_targets: Array | int,
+    mask: Array,
+    pad_id: int,
+    ignore: int,
+    positions: bool,
 ) -> Batch:
-    """Lay pieces of these lengths where the mask is set. `following` is each one's last target."""
-    ids = ids.astype(np.int64)
-    targets = np.roll(ids, -1)
+    """Lay pieces of these lengths, end to end in `ids`, where the mask is set."""
+    targets = np.empty(len(ids), np.int32)
+    targets[:-1] = ids[1:]
     real = lengths > 0
-    targets[np.cumsum(lengths)[real] - 1] = np.broadcast_to(following, lengths.shape)[real]
-    return {
-        "input_ids": padded(ids, mask, pad_id),
-        "targets": padded(targets, mask, ignore),
-        "attention_mask": mask,
-        "position_ids": padded(count_within(lengths), mask, 0),
-    }
+    targets[np.cumsum(lengths)[real] - 1] = np.broadcast_to(last_targets, lengths.shape)[real]
+    fields = {"input_ids": (ids, pad_id), "targets": (targets, ignore)}
+    if positions:
+        fields["position_ids"] = count_within(lengths, np.min_scalar_type(mask.shape[1])), 0
+    batch = blank_rows(mask, positions)
+    for name, (values, padding) in fields.items():
+        batch[name].fill(padding)
+        batch[name][mask] = values
+    return batch

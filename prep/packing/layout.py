@@ -1,11 +1,11 @@
 """What every layout reads, and what it offers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Batch = dict[str, Array]
@@ -21,17 +21,17 @@ class Corpus(Protocol):
     pad_id: int
     end_id: int | None  # The marker that ends every sequence, if there is one.
 
-    def shard_tokens(self, shard: int) -> Array: ...
+    def shard_bytes(self, shard: int) -> memoryview: ...
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
 
-    def shard_starts(self, shard: int) -> Sequence[int]: ...
+    def shard_views(self, shard: int) -> tuple[memoryview, memoryview]: ...
 
 
 class Layout(Protocol):
     def __len__(self) -> int: ...
 
-    def batch(self, rows: Array) -> Batch: ...
+    def batch(self, rows: Array, positions: bool) -> Batch: ...
 
     def documents(self, row: int) -> list[int]: ...
 
@@ -54,10 +54,13 @@ def locate(firsts: Array, numbers: Array) -> tuple[Array, Array]:
     return shards, numbers - firsts[shards]
 
 
-def count_within(sizes: Array) -> Array:
-    """0, 1, ... up to each size in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
-    firsts = np.repeat(np.cumsum(sizes) - sizes, sizes)
-    counts: Array = np.subtract(np.arange(len(firsts)), firsts, out=firsts)
+def count_within(sizes: Array, dtype: DTypeLike = np.int64) -> Array:
+    """0, 1, ... up to each size in turn: [2, 3] gives [0, 1, 0, 1, 2].
+
+    `dtype` need only hold the largest size: where the running totals wrap, they wrap alike.
+    """
+    firsts: Array = np.repeat((np.cumsum(sizes) - sizes).astype(dtype), sizes)
+    counts: Array = np.subtract(np.arange(len(firsts), dtype=dtype), firsts, out=firsts)
     return counts
 
 

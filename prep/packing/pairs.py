@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prep.packing.gather import causal_rows, filled, find_sequences, gather_truncated, padded
+from prep.packing.gather import causal_rows, filled, find_sequences, gather_truncated
 from prep.packing.layout import Array, Batch, Corpus, PackingStats
 from prep.packing.settings import PackSettings
 
@@ -28,32 +28,37 @@ class Pairs:
     def __len__(self) -> int:
         return int(self.corpus.first_documents[-1])
 
-    def batch(self, rows: Array) -> Batch:
+    def batch(self, rows: Array, positions: bool) -> Batch:
         shards, starts, lengths = find_sequences(self.corpus, rows)
         starts = np.stack([starts, starts + lengths[:, 0]], axis=1)
         kept = _kept(lengths, self.pack)
         ids = gather_truncated(
             self.corpus, np.repeat(shards, 2), starts.ravel(), lengths.ravel(), kept.ravel()
         )
-        return self._causal(ids, kept) if self.pack.causal else self._encoder_decoder(ids, kept)
+        if self.pack.causal:
+            return self._causal(ids, kept, positions)
+        return self._encoder_decoder(ids, kept)
 
     def documents(self, row: int) -> list[int]:
         return [row]
 
-    def _causal(self, ids: Array, kept: Array) -> Batch:
+    def _causal(self, ids: Array, kept: Array, positions: bool) -> Batch:
         pack, lengths = self.pack, kept.sum(axis=1)
         mask = filled(lengths, pack.seq_len)
-        batch = causal_rows(ids, lengths, pack.ignore, mask, self.corpus.pad_id, pack.ignore)
+        batch = causal_rows(
+            ids, lengths, pack.ignore, mask, self.corpus.pad_id, pack.ignore, positions
+        )
         # The input's last position predicts the target's first token.
         batch["targets"][filled(kept[:, 0] - 1, pack.seq_len)] = pack.ignore
         return batch
 
     def _encoder_decoder(self, ids: Array, kept: Array) -> Batch:
         sides = np.repeat(np.arange(kept.size) % 2, kept.ravel())
-        batch = {}
+        batch: Batch = {}
         for side, name in enumerate(("inputs", "targets")):
             mask = filled(kept[:, side], limits(self.pack)[side])
-            batch[name] = padded(ids[sides == side], mask, self.corpus.pad_id, np.int32)
+            batch[name] = np.full(mask.shape, self.corpus.pad_id, np.int32)
+            batch[name][mask] = ids[sides == side]
             batch[f"{name}_mask"] = mask
         return batch
 

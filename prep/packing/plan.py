@@ -70,7 +70,7 @@ class Planned:
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
-    def batch(self, rows: Array) -> Batch:
+    def batch(self, rows: Array, positions: bool) -> Batch:
         corpus, pack = self._corpus, self._pack
         shards, numbers = locate(self._first_rows, rows)
         places = zip(shards.tolist(), numbers.tolist(), strict=True)
@@ -88,7 +88,7 @@ class Planned:
 
         ids = gather(corpus, shards, starts, lengths)
         mask = filled(np.add.reduceat(lengths, np.cumsum(counts) - counts), pack.seq_len)
-        return causal_rows(ids, lengths, following, mask, corpus.pad_id, pack.ignore)
+        return causal_rows(ids, lengths, following, mask, corpus.pad_id, pack.ignore, positions)
 
     def documents(self, row: int) -> list[int]:
         shard, number = map(int, locate(self._first_rows, np.array(row)))

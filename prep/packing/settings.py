@@ -51,7 +51,11 @@ class PackSettings:
         ):
             if getattr(self, key) is not None:
                 _check_range(key, getattr(self, key), 1, most)
-        _check_range("ignore", self.ignore, -_LONGEST, -1)
+        if not (isinstance(self.ignore, Integral) and -_LONGEST <= self.ignore < 0):
+            raise UsageError(
+                f"pack.ignore is {self.ignore!r}; it must be a negative whole number, such as -1 "
+                "or -100, so that it is no token's id."
+            )
 
     @classmethod
     def recorded(cls, table: Mapping[str, Any]) -> "PackSettings":
@@ -68,7 +72,8 @@ class PackSettings:
         stale = _foreign_keys(new["mode"], new["overflow"])
         if (new["mode"], new["seq_len"]) != (self.mode, self.seq_len):
             stale.append("stride")
-        return PackSettings(**table | dict.fromkeys(stale) | keys)
+        table.update(dict.fromkeys(stale), **keys)
+        return PackSettings(**table)
 
     @property
     def step(self) -> int:
