@@ -22,8 +22,7 @@ def run_command(work: Callable[[], int], world: World | None = None) -> int:
             failure = error if isinstance(error, ShardmillError) else _explain(error)
             if failure is None:
                 raise
-            world.say_once(lambda: print(f"{_wipe()}error: {failure}", file=sys.stderr, flush=True))
-            return failure.exit_code
+            return world.fail(f"{_wipe()}error: {failure}", failure.exit_code)
 
 
 def _explain(error: Exception) -> ShardmillError | None:

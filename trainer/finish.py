@@ -16,7 +16,9 @@ def finish(out: Path, run: Run, push_to: str | None) -> str:
     steps, lines = run.settings.steps, read_metrics(out)
     summary = [f"Finished {steps:,} steps."]
     if (out / MODEL).is_dir():
-        summary = [f"The run in {out} has already finished its {steps:,} steps."]
+        summary = [
+            f"{out} has already finished its {steps:,} steps. A new run needs another --out."
+        ]
     else:
         draw_losses(lines, out / "loss.png")
         with new_folder(out / MODEL) as folder:

@@ -71,7 +71,7 @@ class Learner:
         model.speed_up(compile=machine.compile, recompute=machine.recompute)
 
     def step(self, step: int, batch: Batch) -> Outcome:
-        """Nothing here waits for the GPU until the figures are read, after the update."""
+        """Nothing here waits for the GPU until the last backward pass has been queued."""
         settings, machine, world = self.settings, self.machine, self.world
         self._seed(step)
         targets = world.sum((batch["targets"] != IGNORE).sum())
@@ -104,10 +104,12 @@ class Learner:
         )
         if self.settings.clip:
             nn.utils.clip_grads_with_norm_(self.weights.values(), self.settings.clip, norm)
-        for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
+        # The scaler judges each optimizer apart, but clipping spreads an overflow to them all.
+        if not self.scaler.is_enabled() or norm.isfinite():
+            for optimizer in self.optimizers:
+                self.scaler.step(optimizer)
         self.scaler.update()
+        self.model.zero_grad()
         return norm
 
     def _seed(self, step: int) -> None:
@@ -121,12 +123,16 @@ class Learner:
         return self.replica.no_sync() if self.replica and not reduce else contextlib.nullcontext()
 
     def _replicate(self) -> DistributedDataParallel:
+        ids = torch.zeros((1, 2), dtype=torch.long, device=self.machine.device)
+        self.model(ids, ids).backward()
+        # Some pretrained models have parts that a text never reaches, such as a vision tower.
+        idle = self.world.most(any(weight.grad is None for weight in self.weights.values()))
+        self.model.zero_grad()
         replica = DistributedDataParallel(
-            self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+            self.model, find_unused_parameters=bool(idle), gradient_as_bucket_view=True
         )
         # DDP regroups the gradients after its first backward pass, which changes the order of
         # their sums. Spend that pass now, so that a resumed step rounds as it would have.
-        ids = torch.zeros((1, 2), dtype=torch.long, device=self.machine.device)
         replica(ids, ids).backward()
         replica.zero_grad()
         return replica

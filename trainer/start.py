@@ -142,6 +142,7 @@ def _holds(path: str, version: str) -> bool:
 
 def _same_data(out: Path, run: Run, asked: Sequence[Source], step: int) -> Run:
     """The run on the versions that it saved, wherever those datasets lie now."""
+    finished = step == run.settings.steps
     pairs = list(zip(asked, run.sources, strict=False))
     if len(asked) != len(run.sources) or not all(
         new.weight == old.weight
@@ -150,8 +151,8 @@ def _same_data(out: Path, run: Run, asked: Sequence[Source], step: int) -> Run:
         for new, old in pairs
     ):
         reads = " ".join(map(str, run.sources))
-        raise _different(out, f"it reads {reads}", ", or move it to this data with --switch-data")
-    finished = step == run.settings.steps
+        switch = "" if finished else " To carry this run on with other data, add --switch-data."
+        raise _different(out, f"it reads {reads}", switch)
     for new, old in pairs:
         if not finished and not _holds(new.path, old.version):
             raise DataError(
@@ -195,6 +196,6 @@ def _switched(run: Run, asked: Sequence[Source], step: int) -> Run:
 
 def _different(out: Path, reason: str, or_else: str = "") -> UsageError:
     return UsageError(
-        f"{out} holds a different run: {reason}. Choose another --out (with --init-from {out} "
-        f"to build on its weights){or_else}."
+        f"{out} holds a different run: {reason}. Choose another --out or delete this one; "
+        f"--init-from starts a new run from an old one's weights.{or_else}"
     )

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -59,7 +58,8 @@ def _main(argv: Sequence[str], world: World) -> int:
         if not world.leads:
             return 0
         if step < steps:
-            print(f"Stopped after step {step:,} of {steps:,}. Its checkpoint is in {start.out}.")
+            how = "The same command" if caught else "Without --stop-at, the same command"
+            print(f"Stopped and saved after step {step:,} of {steps:,}. {how} resumes the run.")
             return 128 + caught if caught else 0
         print(finish(start.out, start.run, options.push_to_hub))
         return 0
@@ -123,7 +123,6 @@ def train(
                 # Until the checkpoint is safe, no rank may leave and have torchrun end the rest.
                 world.most(0)
             if caught:
-                log.info(f"Caught {signal.Signals(caught).name}. The same command resumes the run.")
                 break
     return step, caught
 

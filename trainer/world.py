@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class World:
 
     def most(self, value: int) -> int:
         """The largest of the ranks' values. It travels between CPUs, so no GPU waits."""
-        values = torch.tensor(value)
+        values = torch.tensor(int(value))
         if self.size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return int(values)
@@ -72,18 +73,22 @@ class World:
             raise result
         return result
 
-    def say_once(self, say: Callable[[], None]) -> None:
+    def fail(self, message: str, code: int) -> int:
         """Of the ranks on this machine that fail, only the first says why."""
-        node = os.environ.get("GROUP_RANK", "0")
+        node, first = os.environ.get("GROUP_RANK", "0"), True
         with contextlib.suppress(dist.DistError):
-            if self.store is not None and self.store.add(f"failing/{node}", 1) > 1:
-                # torchrun ends every rank when one exits, so let the first finish its sentence.
-                self.store.wait([f"said/{node}"], timedelta(seconds=10))
-                return
-        say()
+            first = self.store is None or self.store.add(f"failing/{node}", 1) == 1
+        if first:
+            print(message, file=sys.stderr, flush=True)
         if self.store is not None:
             with contextlib.suppress(dist.DistError):
-                self.store.set(f"said/{node}", "")
+                # torchrun ends every rank when one exits, so none leaves until it has been said.
+                if first:
+                    self.store.set(f"said/{node}", "")
+                self.store.wait([f"said/{node}"], timedelta(seconds=10))
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                os._exit(code)  # An orderly exit would wait on collectives that will never end.
+        return code
 
 
 @contextlib.contextmanager
@@ -94,12 +99,12 @@ def join() -> Iterator[World]:
         return
     shared, rank, size = next(rendezvous("env://", timeout=_PATIENCE))
     store = PrefixStore(f"attempt-{_attempt(shared, rank, size)}", shared)
+    if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # One machine needs no outside address.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    try:
-        yield World(rank, size, store)
-    finally:
-        dist.destroy_process_group()
+    yield World(rank, size, store)
+    dist.destroy_process_group()
 
 
 def _attempt(store: Store, rank: int, size: int) -> int:

@@ -1,0 +1,127 @@
+import json
+import os
+
+import pytest
+from torch.distributed.run import get_args_parser
+
+from tests.support.by_hand import write_dataset
+from tests.support.training import SMALL, attempt, counting, metrics, train, write_counting
+from trainer.choose import choose_settings, preset_for
+from trainer.config import make_parser, parse
+from trainer.run import Source
+
+
+def saved(out):
+    return json.loads((out / "run.json").read_text())
+
+
+def test_torchrun_passes_every_flag_through():
+    for flag in make_parser()._option_string_actions:
+        assert get_args_parser().parse_args(["train.py", flag]).training_script_args == [flag]
+
+
+def test_a_file_means_what_its_flags_do_and_flags_win(tmp_path):
+    file = tmp_path / "run.toml"
+    file.write_text(
+        'shards = ["a=1", "b=3"]\nlr = 3e-4\nglobal_batch = 8\nbetas = [0.8, 0.9]\n'
+        "tied = false\ndocument-mask = true\nepochs = 2\n"
+    )
+    flags = "--shards a=1 b=3 --global-batch 8 --betas 0.8 0.9 --no-tied --document-mask"
+    override = ["--lr", "0.1", "--tokens", "2e9"]
+    assert parse(["--config", str(file), *override]) == parse([*flags.split(), *override])
+    assert parse(["--config", str(file)])[0]["lr"] == 3e-4
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("global_bach = 8", "Did you mean --global-batch?"),
+        ("steps = 1.5", "'1.5' is not a whole number"),
+        ("[model]\nlayers = 2", "top level"),
+        ("steps = ", "Invalid value"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, said):
+    (tmp_path / "run.toml").write_text(text)
+    done = attempt("--config", tmp_path / "run.toml")
+    assert done.returncode == 2
+    assert "run.toml" in done.stderr and said in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "said"),
+    [
+        ("--step 3", 2, "Did you mean --steps?"),
+        ("--steps 0", 2, "above 0"),
+        ("--lr nan", 2, "above 0"),
+        ("--betas 0.9 1", 2, "below 1"),
+        ("--steps 5 --epochs 1", 2, "only one of"),
+        ("--model huge", 2, "tiny"),
+        ("--width 30", 2, "--heads"),
+        ("--kv-heads 3", 2, "must divide"),
+        ("--min-lr 1", 2, "above --lr"),
+        ("--init-from x", 2, "Leave out --layers"),
+        ("--pack pairs", 2, "target_field"),
+        ("--global-batch 5000", 1, "one batch needs 5,000"),
+        ("--seq-len 100000", 1, "lower the batch size or the row length"),
+        ("--shards nowhere", 1, "No dataset in"),
+        ("--shards a=1 b", 2, "every dataset"),
+        ("--shards a=-1", 2, "above 0"),
+        ("--shards s3://bucket/data", 2, "prep sync"),
+        ("--config none.toml", 2, "Cannot read"),
+        ("--push-to-hub a/b/c", 2, "a/b/c"),
+    ],
+)
+def test_a_bad_command_gets_one_line_and_leaves_nothing(shards, tmp_path, flags, code, said):
+    done = attempt("--shards", shards, *SMALL, "--out", tmp_path / "run", *flags.split())
+    assert (done.returncode, done.stdout) == (code, "")
+    assert said in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_bare_shards_takes_the_newest_dataset_and_the_demo_last(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "make shards" in attempt("--shards").stderr
+    for age, name, chosen in [(0, "demo", "demo"), (200, "old", "old"), (100, "new", "new")]:
+        manifest = write_counting(tmp_path / "data" / name) / "manifest.json"
+        os.utime(manifest, (1e9 - age, 1e9 - age))
+        done = train("--shards", *SMALL, "--steps", 2, "--stop-at", 1)
+        assert f"Using data/{chosen}" in done.stderr
+        assert saved(tmp_path / "runs" / chosen)["stages"][0]["sources"][0]["path"].endswith(chosen)
+
+    done = train("--shards", "--out", "runs/old")
+    assert "data/old@" in done.stderr and len(metrics(tmp_path / "runs/old")) == 2
+
+
+def test_with_no_flags_it_chooses_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_counting(tmp_path / "data" / "counting", pack={"mode": "concat", "seq_len": 128})
+    done = train("--device", "cpu", "--stop-at", 1)
+    assert "tiny, 886,016 parameters" in done.stderr and "16 rows of 128 tokens" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def hundred_rows(tmp_path_factory):
+    pack = {"mode": "document", "seq_len": 64}
+    folder = write_dataset(tmp_path_factory.mktemp("rows"), [counting(100, 0)], pack=pack)
+    return [Source(str(folder), json.loads((folder / "manifest.json").read_text())["version"])]
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"), [({"epochs": 2.5}, 25), ({"tokens": 6401}, 11), ({"steps": 7}, 7), ({}, 40)]
+)
+def test_length_in_steps_tokens_or_epochs(hundred_rows, given, steps):
+    assert choose_settings(given | {"global_batch": 10}, hundred_rows, 0, 1).steps == steps
+
+
+def test_the_150m_preset_is_untied_at_2048_tokens(hundred_rows):
+    chosen = choose_settings({"model": "150m"}, hundred_rows, 80e9, 8)
+    assert (chosen.layers, chosen.heads, chosen.width, chosen.ffn) == (12, 12, 768, 1536)
+    assert (chosen.tied, chosen.seq_len, chosen.global_batch) == (False, 2048, 96)
+
+
+def test_the_default_model_suits_the_device_and_the_data():
+    assert preset_for(gpu_memory=0, tokens=1e10) == "tiny"
+    assert preset_for(gpu_memory=80e9, tokens=1e6) == "tiny"
+    assert preset_for(gpu_memory=8e9, tokens=1e10) == "small"
+    assert preset_for(gpu_memory=80e9, tokens=1e10) == "124m"
