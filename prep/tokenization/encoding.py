@@ -3,6 +3,7 @@
 import logging
 import zlib
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from prep.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+REFERENCE_PART_BYTES = 500_000
+FAST_PART_BYTES = 4_000_000
 _EXCERPTS = 3  # Cross-checked in every batch.
 
 
@@ -35,16 +38,23 @@ class Encoder:
     def encode(self, texts: list[bytes], threads: int = 1) -> Encoded:
         """The ids of all `texts` in a row, without markers, and how many each text has."""
         if self._fast and texts:
+            encode = partial(self._encode_fast, self._fast, threads=threads)
             try:
-                return self._encode_fast(self._fast, texts, threads)
+                return encode_in_parts(encode, texts, self._reference, FAST_PART_BYTES)
             except Refused as reason:
                 log.warning(
                     "%s is switched off: %s. %s redoes this batch and takes over. To rule it out "
                     "for earlier batches too, build into a new folder with tokenizer.fast=false.",
-                    *(self._fast.name, reason, self._reference.name),
+                    self._fast.name,
+                    reason,
+                    self._reference.name,
                 )
                 self._fast = None
-        return encode_in_parts(self._reference, texts, threads)
+        return self._encode_by_reference(texts, threads)
+
+    def _encode_by_reference(self, texts: list[bytes], threads: int) -> Encoded:
+        encode = partial(self._reference.encode, threads=threads)
+        return encode_in_parts(encode, texts, self._reference, REFERENCE_PART_BYTES)
 
     def _encode_fast(self, fast: Engine, texts: list[bytes], threads: int) -> Encoded:
         suspects = self._finder.find(texts)
@@ -64,7 +74,7 @@ class Encoder:
         encoded = ids[:end], lengths[: len(texts)]
         if not suspects:
             return encoded
-        redone = encode_in_parts(self._reference, [texts[index] for index in suspects], threads)
+        redone = self._encode_by_reference([texts[index] for index in suspects], threads)
         return _filled_in(encoded, suspects, redone)
 
 

@@ -133,7 +133,7 @@ class _WithoutByteFallback:
     def __init__(self, definition: Definition) -> None:
         definition = definitions.parse(dump(definition))
         model = definition["model"]
-        self._unknown = definitions.unknown_id(definition)
+        self._unknown: int = model["vocab"][model["unk_token"]]
         self._first_byte = len(model["vocab"])
         model["vocab"] |= {f"<0x{byte:02X}>": self._first_byte + byte for byte in range(256)}
         model["byte_fallback"] = True

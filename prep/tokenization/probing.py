@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from prep.tokenization import memo
 from prep.tokenization.codec import Codec
-from prep.tokenization.tokenizer import Library
+from prep.tokenization.definition import ordinary_added_tokens, outline
+from prep.tokenization.tokenizer import DEFINITION, Library
 
 # Editing this changes every fingerprint, and so rebuilds every dataset.
 PROBE = (
@@ -30,11 +32,23 @@ _KEPT = {
 class Probed:
     ids: list[int]
     losses: list[str]
+    converts: bool  # Whether the definition, which transformers reads, gives the same ids.
 
 
 def probe(library: Library, files: Mapping[str, bytes]) -> Probed:
+    """Remembered, since loading the library would double the time of an unchanged build."""
+    key = [b"probe", *files.values(), memo.installed("tokenizers", "sentencepiece")]
+    return memo.remembered(key, Probed, lambda: _probe(library, files))
+
+
+def _probe(library: Library, files: Mapping[str, bytes]) -> Probed:
     codec = Codec(library, files)
     losses = [
         loss for loss, (text, part) in _KEPT.items() if part not in codec.decode(codec.encode(text))
     ]
-    return Probed(codec.encode(PROBE), losses)
+    converts = True
+    if library == "sentencepiece":
+        symbols = ordinary_added_tokens(outline(files[DEFINITION]))
+        text = " ".join(["A plain text", *(token["content"] + "and" for token in symbols[:10])])
+        converts = Codec("tokenizers", files).encode(text) == codec.encode(text)
+    return Probed(codec.encode(PROBE), losses, converts)

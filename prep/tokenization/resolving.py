@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from prep.tokenization.definition import Definition, dump
 from prep.tokenization.engines import raw_bytes
 from prep.tokenization.locating import locate, read
 from prep.tokenization.markers import Markers, assign_markers
-from prep.tokenization.probing import probe
+from prep.tokenization.probing import Probed, probe
 from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL, Library, Tokenizer
 
 DEFAULT = "openai-community/gpt2"
@@ -53,7 +53,7 @@ def resolve(settings: TokenizerSettings) -> Tokenizer:
         dtype="int32" if wide else "uint16",
         prefix=prefix,
         suffix=suffix,
-        warnings=_warnings(loaded.name, probed.losses),
+        warnings=tuple(_warnings(loaded.name, probed)),
         library=loaded.library,
         fast=settings.fast,
     )
@@ -136,13 +136,18 @@ def _rules(loaded: _Loaded) -> object:
     return [*parts, definitions.ordinary_added_tokens(loaded.definition)]
 
 
-def _warnings(name: str, losses: list[str]) -> tuple[str, ...]:
-    if not losses:
-        return ()
-    return (
-        f"Tokenizer {name} loses {', '.join(losses)}: a model trained on these shards cannot "
-        "write them. If that matters, use a byte-level tokenizer or `prep tokenizer train`.",
-    )
+def _warnings(name: str, probed: Probed) -> Iterator[str]:
+    if probed.losses:
+        yield (
+            f"Tokenizer {name} loses {', '.join(probed.losses)}: a model trained on these shards "
+            "cannot write them. If that matters, use a byte-level tokenizer or "
+            "`prep tokenizer train`."
+        )
+    if not probed.converts:
+        yield (
+            f"Tokenizer {name} has no exact form as a tokenizer.json, so transformers will give "
+            f"other ids than the shards hold for some text. Encode prompts with {MODEL} instead."
+        )
 
 
 def _digest(value: object) -> str:

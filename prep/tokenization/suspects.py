@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from prep.tokenization.engines.interface import lengths_of
 from prep.tokenization.tokenizer import Ranges
 
-
 _STEP = 1 << 18  # Bytes at a time: small enough for the arrays to stay in the CPU cache.
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # The work from which the fast engine repays its loading and vetting.
 WORTH_IT_BYTES = 8 * MB
-WORTH_IT_BYTES_OVER_QUICK_REFERENCE = 200 * MB
+WORTH_IT_BYTES_OVER_QUICK_REFERENCE = 300 * MB
 
 _CODE_POINTS = 0x110000
 _GROUP = 16  # Code points tried in one text, before those of a failing text are tried singly.
@@ -41,6 +41,7 @@ def prepare(tokenizer: Tokenizer, work_bytes: int) -> Tokenizer:
     ):
         return tokenizer
     key = [
+        b"vetting",
         *tokenizer.files.values(),
         memo.installed("gigatoken", "tokenizers", "sentencepiece"),
         unicodedata.unidata_version.encode(),
