@@ -159,7 +159,8 @@ def huge(tmp_path):
         ids.seek(2 * 3 * long)
         ids.write(struct.pack("<4H", 7, 8, 9, EOS))
     edit_shards(tmp_path, lambda shards: shards[0].update(tokens=3 * long + 4))
-    return prep.open_dataset(tmp_path)["train"]
+    yield prep.open_dataset(tmp_path)["train"]
+    (tmp_path / shard.bin).unlink()
 
 
 def test_tokens_and_rows_past_32_bits(huge):
