@@ -47,6 +47,8 @@ class Recipe:
             raise UsageError("There is nothing to read. Set source.train to paths, or source.hub.")
         if self.pack.mode == "pairs" and not self.source.target_field:
             raise UsageError('pack.mode = "pairs" needs source.target_field.')
+        if "://" in self.out and self.tokenizer.train and not self.tokenizer.train.save:
+            raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
 
 
 def shipped_recipes() -> dict[str, Path]:

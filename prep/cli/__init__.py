@@ -17,6 +17,11 @@ _COMMANDS = (
     "inspect",
     "show",
     "export",
+    "verify",
+    "versions",
+    "rollback",
+    "gc",
+    "sync",
     "recipes",
     "tokenizer",
 )

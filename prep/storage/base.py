@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from prep.errors import ShardmillError
+from prep.errors import ShardmillError, TryLater
 
 MARKER = ".shardmill"  # Says that a folder is ours. On a disk, it is also the lock.
 
@@ -62,6 +62,9 @@ class Storage(ABC):
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Be the only writer, or raise TryLater."""
+
+    def changed_meanwhile(self) -> TryLater:
+        return TryLater(f"Another command changed {self.url} meanwhile. Run this one again.")
 
     def read(self, name: str) -> bytes | None:
         try:

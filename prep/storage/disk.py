@@ -53,7 +53,7 @@ class Disk(Storage):
 
     def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
         if self.read(name) != expected:  # Only where the file system ignores locks.
-            raise TryLater(f"Another command changed {self.url} meanwhile. Run this one again.")
+            raise self.changed_meanwhile()
         self.flush()
         self.put(name, data)
         _fsync(self.root)

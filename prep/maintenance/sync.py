@@ -1,0 +1,60 @@
+"""Copies one version between disks and object stores: missing files first, the manifest last."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from prep import runlog
+from prep.builder.cache import report_damage, reported_damage
+from prep.dataset.manifest import MANIFEST, version_of
+from prep.errors import DataError
+from prep.maintenance.checksums import Checksum, Mismatch, checked_blocks, checksums, reading
+from prep.publishing import claimed, current_manifest, publish
+from prep.storage import Storage, open_storage
+
+
+@dataclass(frozen=True)
+class Synced:
+    status: str  # As for a build.
+    version: str
+    files: int
+    copied_bytes: int
+
+
+def sync(origin: str, destination: str) -> Synced:
+    target = open_storage(destination)
+    with reading(origin) as (source, manifest, data), claimed(target):
+        if version_of(data) != manifest.version:
+            raise _not_copied(source, MANIFEST, "its content does not hash to its version")
+        replacing = target.read(MANIFEST)
+        current_manifest(replacing, target)  # Refuses to replace a newer format.
+        sizes, damaged = target.sizes(), reported_damage(target)
+        missing = [
+            checksum
+            for name, checksum in checksums(manifest).items()
+            if name in damaged or name not in sizes or checksum.size not in (None, sizes[name])
+        ]
+        pool = ThreadPoolExecutor(8)
+        try:
+            copied = sum(pool.map(partial(_copy, source, target), missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        report_damage(target, damaged - {checksum.name for checksum in missing})
+        status = publish(target, manifest.version, data, replacing)
+        runlog.record(target, command="sync", status=status, version=manifest.version)
+        return Synced(status, manifest.version, len(missing), copied)
+
+
+def _copy(source: Storage, target: Storage, checksum: Checksum) -> int:
+    try:
+        with target.writing(checksum.name) as file:
+            return sum(map(file.write, checked_blocks(source, checksum)))
+    except Mismatch as error:
+        raise _not_copied(source, checksum.name, str(error)) from None
+
+
+def _not_copied(source: Storage, name: str, fault: str) -> DataError:
+    return DataError(
+        f"{source.url}/{name}: {fault}, so the copy was not published. "
+        f"Run `prep verify {source.url}`, then build it again."
+    )

@@ -1,0 +1,177 @@
+"""A dataset in an S3 bucket. The endpoint and credentials come from AWS's usual settings."""
+
+import contextlib
+import functools
+import io
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from prep.errors import ShardmillError, TryLater, UsageError
+from prep.storage.base import MARKER, Storage
+from prep.storage.lease import Conflict, lease
+
+try:
+    import botocore.config
+    import botocore.session
+    from botocore import exceptions
+except ImportError:
+    raise UsageError("s3:// needs an extra: pip install 'shardmill[s3]'") from None
+
+
+class S3(Storage):
+    def __init__(self, location: str) -> None:
+        self._bucket, _, prefix = location.removeprefix("s3://").strip("/").partition("/")
+        if "@" in self._bucket:
+            raise UsageError("Leave credentials out of s3:// URLs; set AWS_ACCESS_KEY_ID instead.")
+        self._prefix = f"{prefix}/" if prefix else ""
+        self.url = f"s3://{self._bucket}/{prefix}".rstrip("/")
+
+    def open(self, name: str) -> BinaryIO:
+        size = self.call("head_object", name)["ContentLength"]
+        return io.BufferedReader(_Ranges(self, name, size), 1 << 16)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            data: bytes = self.call("get_object", name)["Body"]
+        except FileNotFoundError:
+            return None
+        return data
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        pages = self._list(Prefix=self._prefix + (folder and f"{folder}/"))
+        found = (entry for page in pages for entry in page.get("Contents", []))
+        return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in found}
+
+    def top_level(self) -> list[str]:
+        names = []
+        for page in self._list(Prefix=self._prefix, Delimiter="/"):
+            names += [entry["Key"] for entry in page.get("Contents", [])]
+            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        return [
+            name.removeprefix(self._prefix).strip("/") for name in names if name != self._prefix
+        ]
+
+    def scratch(self) -> Path:
+        descriptor, path = tempfile.mkstemp(prefix="shardmill-", suffix=".part")
+        os.close(descriptor)
+        return Path(path)
+
+    def put(self, name: str, data: bytes) -> None:
+        self.call("put_object", name, Body=data)
+
+    def put_file(self, name: str, scratch: Path) -> None:
+        with scratch.open("rb") as file:
+            self.call("put_object", name, Body=file)
+        scratch.unlink()
+
+    def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
+        try:
+            condition = {"IfNoneMatch": "*"}
+            if expected is not None:
+                found = self.call("get_object", name)
+                if found["Body"] != expected:
+                    raise Conflict
+                condition = {"IfMatch": found["ETag"]}
+            self.call("put_object", name, Body=data, **condition)
+        except (Conflict, FileNotFoundError):
+            if self.read(name) != data:  # A retried request conflicts with its own first try.
+                raise self.changed_meanwhile() from None
+
+    def add_line(self, name: str, line: str) -> None:
+        before = self.read(name) or b""
+        self.put(name, before + line.encode() + b"\n")
+
+    def delete(self, names: Iterable[str]) -> None:
+        keys = ({"Key": self._prefix + name} for name in names)
+        while batch := list(itertools.islice(keys, 1000)):
+            failed = self.call("delete_objects", None, Delete={"Objects": batch}).get("Errors")
+            if failed:
+                raise ShardmillError(f"Cannot delete {failed[0]['Key']}: {failed[0]['Message']}")
+
+    def flush(self) -> None:
+        """An object is durable once its put has returned."""
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        self.put(MARKER, b"")
+        with lease(self.call, self.url):
+            yield
+
+    def call(self, operation: str, name: str | None, **arguments: Any) -> dict[str, Any]:
+        """One request, with its body read and its failures put in our terms."""
+        where = f"{self.url}/{name}" if name else self.url
+        key = {"Key": self._prefix + name} if name else {}
+        try:
+            method = getattr(_client(), operation)
+            response: dict[str, Any] = method(Bucket=self._bucket, **key, **arguments)
+            if "Body" in response:
+                response["Body"] = response["Body"].read()
+            return response
+        except exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            if error.response["Error"].get("Code") == "NoSuchBucket":
+                raise UsageError(f"There is no bucket {self._bucket}. Create it first.") from None
+            if status == 404:
+                raise FileNotFoundError(2, "No such object", where) from None
+            if status in (409, 412):
+                raise Conflict from None
+            kind = TryLater if status >= 500 or status == 429 else ShardmillError
+            raise kind(f"{where}: {error}. Check the bucket and the AWS credentials.") from None
+        except (exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
+            raise UsageError(f"{where}: {error}. Check the URL and the AWS credentials.") from None
+        except exceptions.BotoCoreError as error:
+            raise TryLater(f"Cannot reach {where}: {error}") from None
+
+    def _list(self, **arguments: str) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self.call("list_objects_v2", None, **arguments)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, store: S3, name: str, size: int) -> None:
+        self._store, self._name, self._size, self._position = store, name, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readall(self) -> bytes:
+        return self._fetch(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._fetch(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _fetch(self, count: int) -> bytes:
+        start, end = self._position, min(self._position + count, self._size)
+        if start >= end:
+            return b""
+        self._position = end
+        span = f"bytes={start}-{end - 1}"
+        data: bytes = self._store.call("get_object", self._name, Range=span)["Body"]
+        return data
+
+
+def _client() -> Any:
+    return _client_for(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
+@functools.lru_cache(maxsize=1)
+def _client_for(environment: frozenset[tuple[str, str]]) -> Any:
+    config = botocore.config.Config(connect_timeout=10, retries={"mode": "standard"})
+    return botocore.session.get_session().create_client("s3", config=config)
