@@ -14,7 +14,7 @@ from prep.readers.layout import Format, Layout, Survey
 from prep.readers.piece import Piece
 from prep.readers.records import BadRecord, Batch, Records
 from prep.settings import SourceSettings
-from prep.sources import SourceFile, open_file
+from prep.sources import SourceFile, open_file, suffixes
 
 __all__ = ["BadRecord", "Layout", "Records", "Survey", "lines_before", "read", "survey"]
 
@@ -37,7 +37,12 @@ class _Reader(Protocol):
 def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Survey:
     with open_file(file) as stream:
         start = examine(file, stream, settings)
-        return _reader(start.layout).survey(start, settings, unit_bytes)
+        found = _reader(start.layout).survey(start, settings, unit_bytes)
+    format = found.layout.format
+    if format != "text" and not settings.format and suffixes.of(file.path) in suffixes.LINES:
+        notice = f"read as {format}, going by its content (see --format)"
+        return replace(found, notices=(notice, *found.notices))
+    return found
 
 
 def read(

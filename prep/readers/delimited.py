@@ -44,6 +44,7 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
         fields=fields.resolve(settings, columns, start.file.shown),
         delimiter=delimiter if len(header) > 1 else _NO_DELIMITER,
         quoted=delimiter != "\t" or not _has_bare_quotes(body, len(header)),
+        padded=0 < len(header) - 1 == lines[number].count(delimiter + " "),
         header=tuple(header),
         header_line=number,
     )
@@ -59,7 +60,13 @@ def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]
     lines = _Lines(piece, layout)
     deque(islice(lines, layout.header_line + 1), maxlen=0)
     quote = '"' if layout.quoted else None
-    reader = csv.reader(lines, delimiter=layout.delimiter, quotechar=quote, strict=True)
+    reader = csv.reader(
+        lines,
+        delimiter=layout.delimiter,
+        quotechar=quote,
+        skipinitialspace=layout.padded,
+        strict=True,
+    )
     header, width = list(layout.header), len(layout.header)
     numbers: list[int] = []
     rows: list[list[str]] = []
@@ -85,7 +92,7 @@ def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]
             elif not any(map(str.strip, row)) or (width > 1 and row == header):
                 continue  # An empty row, or the header again where files were joined.
             elif len(row) < width or any(row[width:]):
-                row, reason = [], f"{len(row)} cells, but the header has {width}"
+                row, reason = [], f"the header has {width} cells, and this row {len(row)}"
         if reason:
             bad[len(rows)] = reason
         numbers.append(number)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from prep.errors import DamagedFile, DataError
-from prep.readers import compression, encoding
+from prep.readers import compression, encoding, fields
 from prep.readers.layout import Format, Layout
 from prep.readers.piece import Piece
 from prep.readers.records import is_utf8
@@ -23,6 +23,7 @@ _COLUMNAR: dict[bytes, Format] = {
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|.{257}ustar[\0 ]", re.S)
 _OBJECT_LINE = re.compile(rb'^\{\s*".*\}[ \t\r]*$', re.M)
 _OBJECT_START = re.compile(rb'\s*\{[ \t]*"[^"\n]*"[ \t]*:')
+_NOT_ASCII = bytes(range(128, 256))
 _ARRAY_START = re.compile(rb'\s*\[\s*(\{|"|\]|null|$)')
 
 
@@ -105,7 +106,16 @@ def _format(head: bytes, named: Format | None, settings: SourceSettings, path: s
             indented = lines[0].startswith(b"{") and len(lines) > 1 and lines[1][:1] in b' \t"'
             broken_up = indented and lines[1] and not any(map(_OBJECT_LINE.match, lines))
             return "json" if broken_up else "jsonl"
+        if named is None and _has_header(head, settings.text_field):
+            return "csv"
     return named or ("csv" if settings.delimiter else "text")
+
+
+def _has_header(head: bytes, name: str) -> bool:
+    """Spreadsheets save tab-separated files as .txt."""
+    line = head.partition(b"\n")[0].decode(errors="replace")
+    cells = line.split("\t") if " " in line else re.split(r"[\t,;]", line)
+    return len(cells) > 1 and fields.fold(name) in (fields.fold(c).strip('"') for c in cells)
 
 
 def _is_binary(head: bytes) -> bool:
@@ -113,9 +123,6 @@ def _is_binary(head: bytes) -> bool:
     zeros = sample.count(0)
     # The last line may stop in the middle of a character.
     return zeros > len(sample) / 4 or (zeros > 0 and not is_utf8(sample.rstrip(_NOT_ASCII)))
-
-
-_NOT_ASCII = bytes(range(128, 256))
 
 
 def _ends_lines_with_cr(head: bytes, format: Format) -> bool:

@@ -27,6 +27,7 @@ class Layout:
 
     delimiter: str = ","
     quoted: bool = True
+    padded: bool = False  # A space follows each delimiter.
     header: tuple[str, ...] = ()
     header_line: int = 0
 

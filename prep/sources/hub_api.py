@@ -1,8 +1,6 @@
 """The few calls made to the Hub. They are our own, so that each has a deadline and is retried."""
 
 import os
-import threading
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -10,9 +8,7 @@ from urllib.parse import quote, urlsplit
 from prep.errors import DataError, TryLater, UsageError
 from prep.sources import web
 from prep.sources.file import SourceFile
-from prep.sources.retry import FIRST_CONTACT, UNDER_WAY, retried
-
-DEADLINE_S = 20
+from prep.sources.retry import promptly
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Repository:
         query = "recursive=true&expand=false"
         while query:
             try:
-                page, following = _get_json(f"{url}?{query}", self.name, self.token, UNDER_WAY)
+                page, following = _get_json(f"{url}?{query}", self.name, self.token)
             except web.Refused as refusal:
                 if refusal.status == 404 and not entries:
                     return []
@@ -59,7 +55,7 @@ class Repository:
                 return response.content.decode(errors="replace")
 
         try:
-            return retried(download, self.name)
+            return promptly(download, self.name)
         except web.Refused as refusal:
             if refusal.status == 404:
                 return None
@@ -73,7 +69,7 @@ class Repository:
                 pass
 
         try:
-            retried(touch, self.name)
+            promptly(touch, self.name)
         except web.Refused as refusal:
             raise _explain(refusal, self.name, self.commit) from None
 
@@ -103,38 +99,26 @@ def pin(name: str, revision: str | None) -> Repository:
     revision, token = revision or "main", get_token()
     url = f"{endpoint}/api/datasets/{quote(name)}/revision/{quote(revision, safe='')}"
     shown = f"{name} at {web.public(endpoint)}"
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(_get_json(f"{url}?expand=sha", shown, token, FIRST_CONTACT)[0])
-        except Exception as error:
-            answer.set_exception(error)
-
-    # In a thread, since no timeout covers a name lookup that hangs.
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        info = answer.result(DEADLINE_S)
-    except TimeoutError:
-        raise TryLater(f"Cannot reach {shown}: no answer in {DEADLINE_S} s.") from None
+        info, _ = _get_json(f"{url}?expand=sha", shown, token)
     except web.Refused as refusal:
         if refusal.code or refusal.status == 401:
             raise _explain(refusal, name, revision) from None
         # Without an error code the answer is not the Hub's, but a proxy's or a mirror's.
         raise TryLater(f"Cannot reach {shown}: HTTP {refusal.status}.") from None
-    if not (isinstance(info, dict) and str(info.get("sha")).isalnum() and info.get("sha")):
+    if not (isinstance(info, dict) and info.get("sha")):
         raise TryLater(f"Cannot reach {shown}: the answer is not the Hub's.")
     return Repository(name, info["sha"], endpoint, token)
 
 
-def _get_json(url: str, shown: str, token: str | None, attempts: int) -> tuple[Any, str]:
+def _get_json(url: str, shown: str, token: str | None) -> tuple[Any, str]:
     """The answer, and the URL of its next page."""
 
     def ask() -> tuple[Any, str]:
         with web.get(url, shown, token) as response:
             return response.json(), response.links.get("next", {}).get("url", "")
 
-    return retried(ask, shown, attempts)
+    return promptly(ask, shown)
 
 
 def _explain(refusal: web.Refused, name: str, revision: str) -> Exception:

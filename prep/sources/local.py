@@ -6,6 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from functools import cache
 from typing import BinaryIO
 
 from prep.errors import DataError, UsageError
@@ -37,12 +38,18 @@ def find(entry: str, settings: SourceSettings, exclude: str) -> tuple[str, list[
     # If brackets as a set of characters match nothing, they are part of a name.
     names = names or glob.glob(pattern.replace("[", "[[]"), root_dir=root, recursive=True)
     output = os.path.realpath(exclude) + os.sep
+
+    @cache
+    def is_output(folder: str) -> bool:
+        return (os.path.realpath(folder) + os.sep).startswith(output)
+
     for path in sorted(os.path.join(root, name) for name in names):
-        if (os.path.realpath(path) + os.sep).startswith(output):
+        is_folder = os.path.isdir(path)
+        if is_output(path if is_folder else os.path.dirname(path)) and not is_output(root):
             continue
-        if not os.path.isdir(path):
+        if not is_folder:
             (swept if pattern.endswith("*") else named)[path] = describe(path)
-        elif not pattern.endswith("**"):
+        elif not pattern.endswith(("**", "**/*")):  # Those match the files inside as well.
             swept |= {file.url: file for file in walk(path, exclude)}
     if not (named or swept):
         raise UsageError(f"{_shown(entry)} matches no file.")

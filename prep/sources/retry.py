@@ -1,7 +1,9 @@
 """Backing off from failures that may pass."""
 
 import logging
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 import tenacity
@@ -13,6 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FIRST_WAIT_S = 0.5
+DEADLINE_S = 20.0
 _LONGEST_WAIT_S = 300  # The Hub's rate limits last five minutes.
 # A server that never answered is given up on in seconds; one that was working gets a minute.
 FIRST_CONTACT, UNDER_WAY = 5, 8
@@ -46,3 +49,20 @@ def retried(action: Callable[[], T], shown: str, attempts: int = UNDER_WAY) -> T
         return retrying(action)
     except Transient as error:
         raise TryLater(f"Cannot reach {shown}: {error}.") from None
+
+
+def promptly(action: Callable[[], T], shown: str) -> T:
+    """For small requests that a person waits on. A thread also bounds a name lookup that hangs."""
+    answer: Future[T] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(retried(action, shown, FIRST_CONTACT))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return answer.result(DEADLINE_S)
+    except TimeoutError:
+        raise TryLater(f"Cannot reach {shown}: no usable answer in {DEADLINE_S:g} s.") from None

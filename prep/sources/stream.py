@@ -75,7 +75,9 @@ class RemoteStream(io.RawIOBase):
             reached = self._position
             self._until = self._end if stop <= self._end else self._file.size
             self._chunks = self._download(reached, stop, self._until)
-        self._chunk, self._chunk_start = next(self._chunks), reached
+        chunks, self._chunks = self._chunks, None  # One that fails is not used again.
+        self._chunk, self._chunk_start = next(chunks), reached
+        self._chunks = chunks
 
     def _download(self, start: int, wanted: int, end: int) -> Chunks:
         if not self._file.seekable:

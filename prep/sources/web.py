@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from urllib.parse import unquote, urlsplit
 
@@ -16,7 +17,7 @@ import urllib3
 
 from prep.errors import DataError, TryLater, UsageError
 from prep.sources.file import SourceFile
-from prep.sources.retry import FIRST_CONTACT, Transient, retried
+from prep.sources.retry import Transient, promptly, retried
 from prep.sources.stream import CHUNK_BYTES, Chunks
 
 _TIMEOUTS_S = (5, 30)  # To connect, and between two bytes.
@@ -83,32 +84,17 @@ def describe(url: str) -> SourceFile:
     shown = public(url)
     if "*" in parts.path:
         raise UsageError(f"{shown}: a web server cannot match patterns. List each file.")
-
-    def look() -> SourceFile:
-        # Not HEAD, which a presigned URL does not allow.
-        with get(url, shown, headers=_range(0, 1)) as response:
-            size = _size(response)
-            if size is None:
-                size = sum(map(len, response.raw.stream(CHUNK_BYTES, decode_content=False)))
-            return SourceFile(
-                url=url,
-                path=unquote(shown.partition("://")[2]).rstrip("/"),
-                shown=shown,
-                size=size,
-                signature=_signature(url, response, size) or _NO_VALIDATOR + secrets.token_hex(16),
-                remote=True,
-                settled=True,
-                seekable=response.status_code == 206,
-            )
-
-    return retried(look, shown, FIRST_CONTACT)
+    file = promptly(lambda: _look(url), shown)
+    if file.size < 0:  # The server does not say.
+        return replace(file, size=retried(lambda: _count_bytes(url, shown), shown))
+    return file
 
 
 def fetch(file: SourceFile, start: int, end: int) -> Chunks:
     with get(file.url, file.shown, file.token, _range(start, end)) as response:
         validated = not (file.pinned or file.signature.startswith(_NO_VALIDATOR))
         if _size(response) not in (None, file.size) or (
-            validated and _signature(file.url, response, file.size) not in (None, file.signature)
+            validated and _signature(file.url, response) not in (None, file.signature)
         ):
             raise TryLater(f"{file.shown} changed while it was being read. Build again.")
         sent_from = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
@@ -123,12 +109,33 @@ def fetch(file: SourceFile, start: int, end: int) -> Chunks:
 
 def is_unchanged(file: SourceFile) -> bool:
     try:
-        now = describe(file.url)
+        now = retried(lambda: _look(file.url), file.shown)
     except Refused:
         return False
     if file.signature.startswith(_NO_VALIDATOR):
-        return now.size == file.size
+        return now.size in (-1, file.size)
     return now.signature == file.signature
+
+
+def _look(url: str) -> SourceFile:
+    shown = public(url)
+    with get(url, shown, headers=_range(0, 1)) as response:  # A presigned URL refuses HEAD.
+        size = _size(response)
+        return SourceFile(
+            url=url,
+            path=unquote(shown.partition("://")[2]).rstrip("/"),
+            shown=shown,
+            size=-1 if size is None else size,
+            signature=_signature(url, response) or _NO_VALIDATOR + secrets.token_hex(16),
+            remote=True,
+            settled=True,
+            seekable=response.status_code == 206,
+        )
+
+
+def _count_bytes(url: str, shown: str) -> int:
+    with get(url, shown, headers=_range(0, 1)) as response:
+        return sum(map(len, response.raw.stream(CHUNK_BYTES, decode_content=False)))
 
 
 @cache
@@ -170,6 +177,6 @@ def _size(response: requests.Response) -> int | None:
     return int(size) if size.isdecimal() else None
 
 
-def _signature(url: str, response: requests.Response, size: int) -> str | None:
+def _signature(url: str, response: requests.Response) -> str | None:
     validator = response.headers.get("ETag") or response.headers.get("Last-Modified")
-    return validator and f"{public(url)}:{validator}:{size}"
+    return validator and f"{public(url)}:{validator}:{_size(response)}"
