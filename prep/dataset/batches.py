@@ -12,6 +12,7 @@ from prep.dataset.order import shuffled
 from prep.dataset.rows import Rows
 from prep.errors import DataError, UsageError
 from prep.packing import concat, pairs
+from prep.packing.gather import blank_rows
 from prep.packing.layout import Array, Batch
 
 # The order is worked out this many samples at a time, which spreads NumPy's cost per call.
@@ -63,12 +64,14 @@ class Batches:
         sources, rows = (numbers[self._share] for numbers in self.samples(batch))
         if len(self.sources) == 1:
             return self.sources[0].batch(rows, positions=self._positions)
-        parts = [
-            self.sources[source].batch(rows[sources == source], positions=self._positions)
-            for source in np.unique(sources)
-        ]
-        places = np.argsort(np.argsort(sources, kind="stable"))
-        return {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
+        mixed: Batch = {}
+        for source in set(sources.tolist()):
+            own = sources == source
+            part = self.sources[source].batch(rows[own], positions=self._positions)
+            mixed = mixed or _blank_like(part, len(rows))
+            for name, array in part.items():
+                mixed[name][own] = array
+        return mixed
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, itertools.count())
@@ -134,6 +137,13 @@ def each_row_once(
         return arrays
 
     return map(batch, range(0, count, batch_rows * world_size))
+
+
+def _blank_like(part: Batch, rows: int) -> Batch:
+    if "input_ids" in part:
+        mask = np.empty((rows, part["input_ids"].shape[1]), np.bool_)
+        return blank_rows(mask, "position_ids" in part)
+    return {name: np.empty((rows, array.shape[1]), array.dtype) for name, array in part.items()}
 
 
 def _check_rank(rank: int, world_size: int) -> None:

@@ -174,3 +174,21 @@ def test_filler_pairs_have_no_targets(tmp_path):
 
 def test_evaluating_an_empty_split_gives_no_batches(rows):
     assert list(each_row_once(rows.split.dataset["val"].rows(), 4)) == []
+
+
+@pytest.mark.parametrize(
+    "packs",
+    [
+        [{"mode": "concat"}, {"mode": "best_fit"}, {"mode": "pairs", "causal": True}],
+        [{"mode": "pairs", "target_len": 2}] * 2,
+    ],
+)
+def test_a_mixed_batch_holds_each_sources_own_rows(tmp_path, packs):
+    split = split_of(tmp_path, [numbered([[2, 3], [4, 1], [3, 3], [2, 2]])], pairs=True)
+    sources = [split.rows(seq_len=6, **pack) for pack in packs]
+    batches = Batches(sources, 7)
+    expected = [sources[source][row] for source, row in zip(*batches.samples(1), strict=True)]
+    assert batches[1].keys() == expected[0].keys()
+    for name, array in batches[1].items():
+        assert array.tolist() == [row[name].tolist() for row in expected]
+        assert array.dtype == expected[0][name].dtype
