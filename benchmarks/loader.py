@@ -19,7 +19,6 @@ import numpy as np
 import torch
 
 import prep
-from trainer.data import as_tensors
 
 ROWS, SEQ_LEN = 64, 1024
 
@@ -60,7 +59,7 @@ def row_by_row(split: prep.Split, path: Path) -> Callable[[int], object]:
 
 def loader(split: prep.Split, mode: str, positions: bool = True) -> Callable[[int], object]:
     batches = prep.Batches(split.rows(mode=mode, seq_len=SEQ_LEN), ROWS, positions=positions)
-    return lambda number: as_tensors(batches[number])
+    return lambda number: {name: torch.from_numpy(rows) for name, rows in batches[number].items()}
 
 
 def tokens_per_second(batch: Callable[[int], object], numbers: range) -> float:
