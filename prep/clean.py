@@ -8,7 +8,7 @@ import types
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ class Cleaner:
     def identity(self) -> object:
         """What decides its output, wherever the function's file lies."""
         name = self.settings.function and self.settings.function.rpartition(":")[2]
-        return vars(self.settings) | {"function": name, "dedup": None}, self.code
+        return asdict(self.settings) | {"function": name, "dedup": None}, self.code
 
     def apply(self, records: Records, dropped: Counter[str], place: Place) -> Documents:
         documents = Documents(records.texts, records.targets, records.lines)

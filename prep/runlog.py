@@ -3,6 +3,7 @@
 import contextlib
 import json
 import platform
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -32,8 +33,8 @@ def history(storage: Storage) -> list[str]:
         for position, run in enumerate(runs(storage))
         if run.get("command") != "rollback"
     }
-    names = [name for name in storage.sizes("versions") if name.endswith(".json")]
-    kept = sorted(name.removeprefix("versions/").removesuffix(".json") for name in names)
+    names = "\n".join(sorted(storage.sizes("versions")))
+    kept = re.findall(r"(?m)^versions/([0-9a-f]{16})\.json$", names)
     # A version missing from the log was published just before a crash.
     return sorted(kept, key=lambda version: made.get(version, float("inf")))
 

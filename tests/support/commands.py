@@ -3,8 +3,9 @@ import json
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 
-PREP = [sys.executable, "-m", "prep"]
+PREP = [str(Path(sys.executable).with_name("prep"))]
 
 
 def run_prep(*args):

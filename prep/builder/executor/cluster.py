@@ -1,6 +1,5 @@
 """Joining a Ray cluster, and making sure that its nodes can do the work."""
 
-import logging
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prep.builder.executor import node_check
-from prep.builder.executor.private_ray import own_signal_handlers
+from prep.builder.executor.private_ray import init
 from prep.errors import ShardmillError, TryLater, UsageError
 from prep.sources import SourceFile
 from prep.storage import Storage
@@ -28,8 +27,7 @@ def joined(address: str) -> Iterator[None]:
         host, _, port = address.rpartition(":")
         if port.isdecimal():  # Ray itself would keep trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        with own_signal_handlers():
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        init(address=address)
     except exceptions.AuthenticationError as error:
         raise UsageError(f"The Ray cluster at {address} did not let us in: {error}") from error
     except OSError as error:

@@ -14,7 +14,10 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
+
+import prep
 
 _PREFIX = "shardmill-ray-"
 _LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
@@ -26,17 +29,15 @@ def private_ray(cpus: int) -> Iterator[None]:
         import ray
 
         try:
-            with own_signal_handlers():
-                ray.init(
-                    address="local",  # Otherwise it joins any cluster that it finds.
-                    num_cpus=cpus,
-                    num_gpus=0,
-                    resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
-                    include_dashboard=False,
-                    object_store_memory=100 << 20,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                )
+            init(
+                str(Path(prep.__file__).parents[1]),
+                address="local",  # Otherwise it joins any cluster that it finds.
+                num_cpus=cpus,
+                num_gpus=0,
+                resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
+                include_dashboard=False,
+                object_store_memory=100 << 20,
+            )
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
@@ -70,9 +71,15 @@ def loopback_only(folder: str) -> Iterator[None]:
             yield
 
 
-def own_signal_handlers() -> contextlib.AbstractContextManager[object]:
-    """Keep `ray.init` from taking SIGTERM for itself."""
-    return mock.patch("ray._private.utils.set_sigterm_handler", lambda handler: None)
+def init(*import_from: str, **options: Any) -> None:
+    """`ray.init`, without the liberties that it takes with this process and its workers."""
+    import ray
+    from ray.job_config import JobConfig
+
+    # Other jobs put the current folder first on the workers' path, where a `prep.py` hides ours.
+    job = JobConfig(_client_job=True, _py_driver_sys_path=list(import_from))
+    with mock.patch("ray._private.utils.set_sigterm_handler", lambda handler: None):
+        ray.init(**options, job_config=job, logging_level=logging.ERROR, log_to_driver=False)
 
 
 @contextlib.contextmanager

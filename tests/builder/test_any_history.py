@@ -1,0 +1,124 @@
+"""Whatever has happened to a corpus and its dataset, a build gives a clean build's bytes."""
+
+import contextlib
+import gzip
+import itertools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+import prep
+from prep.maintenance.verify import verify
+from prep.sources import local
+from tests.support.commands import run_prep
+from tests.support.corpus import jsonl, published, sentences, texts_of
+
+NAMES = st.sampled_from(["a.jsonl", "b.jsonl", "c/d.jsonl", "c/e.jsonl", "f.jsonl.gz"])
+POOL = sentences(80)
+TEXTS = st.builds(
+    lambda start, count: POOL[start : start + count],
+    st.integers(0, 79),
+    st.sampled_from([1, 3, 40]),
+)
+
+
+class Crash(BaseException):
+    pass
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.stack = contextlib.ExitStack()
+        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        self.stack.enter_context(mock.patch.object(local, "_SETTLING_NS", 0))
+        self.stack.enter_context(mock.patch("os.fsync"))  # Slow, and no power is cut here.
+        self.out, self.files, self.whole = self.root / "out", {}, {}
+        self.keys = {"tokenizer.name": "bytes", "source.val_fraction": 0.2}
+        self.keys["shard.source_mb"] = 0.002
+        self.write("base.jsonl", POOL[:20])
+
+    def teardown(self):
+        try:
+            self.build()
+        finally:
+            self.stack.close()
+
+    @rule(name=NAMES, texts=TEXTS)
+    def write(self, name, texts):
+        self.files[name] = texts
+        path = self.root / "in" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(gzip.compress(jsonl(texts)) if name.endswith(".gz") else jsonl(texts))
+
+    @rule(name=NAMES, texts=TEXTS, at=st.integers(0, 60))
+    def insert(self, name, texts, at):
+        old = self.files.get(name, [])
+        self.write(name, old[:at] + texts + old[at:])
+
+    @rule(name=NAMES, to=NAMES | st.none())
+    def move_or_remove(self, name, to):
+        if name in self.files:
+            (self.root / "in" / name).unlink()
+            texts = self.files.pop(name)
+            if to:
+                self.write(to, texts)
+
+    @rule(dedup=st.booleans(), mode=st.sampled_from(["concat", "best_fit"]))
+    def change_settings(self, dedup, mode):
+        self.keys |= {"clean.dedup": dedup, "pack.mode": mode}
+
+    @rule()
+    def collect_garbage(self):
+        if self.out.exists():
+            assert run_prep("gc", self.out, "--keep", 1).returncode == 0
+
+    @rule(which=st.integers(0, 99))
+    def lose_a_file(self, which):
+        if files := sorted(self.out.glob("shards/*")):
+            files[which % len(files)].unlink()
+            self.whole = {}
+
+    @rule(writes=st.integers(0, 25))
+    def interrupted_build(self, writes):
+        count, replace = itertools.count(), os.replace
+
+        def failing(*args):
+            if next(count) >= writes:
+                raise Crash
+            replace(*args)
+
+        with mock.patch("os.replace", failing), contextlib.suppress(Crash):
+            self._build(self.out)
+            self.whole = published(self.out)
+
+    @rule()
+    def build(self):
+        self._build(self.out)
+        shutil.rmtree(self.root / "clean", ignore_errors=True)
+        self._build(self.root / "clean")
+        self.whole = published(self.out)
+        assert self.whole == published(self.root / "clean")
+        texts = [text for name in sorted(self.files) for text in self.files[name]]
+        texts = list(dict.fromkeys(texts)) if self.keys.get("clean.dedup") else texts
+        val = texts_of(self.out, "val")
+        assert texts_of(self.out) == [text for text in texts if text not in val]
+        assert val == [text for text in texts if text in val]
+        assert verify(str(self.out)).faults == {}
+
+    @invariant()
+    def the_last_version_stands(self):
+        assert not self.whole or published(self.out) == self.whole
+
+    def _build(self, out):
+        prep.build(self.root / "in", out, set=self.keys, allow_shrink=True)
+
+
+TestAnyHistory = History.TestCase
+TestAnyHistory.settings = settings(max_examples=30, stateful_step_count=25)

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+
+import prep
+from prep.dataset.versions import pin, unpin
+from tests.support.commands import run_prep
+from tests.support.corpus import published, sentences, texts_of
+
+
+def kept(folder):
+    return [entry["version"] for entry in json.loads(run_prep("versions", folder, "--json").stdout)]
+
+
+def first_text(dataset):
+    return bytes(dataset["train"][0][:-1].tolist()).decode()
+
+
+def test_older_versions_are_listed_in_order_and_open_by_prefix(nightly):
+    versions = [nightly.build(night)["version"] for night in range(4)]
+    assert kept(nightly.out) == versions
+    assert first_text(prep.open_dataset(f"{nightly.out}@{versions[1][:6]}")) == sentences(1, 1)[0]
+    with pytest.raises(prep.UsageError, match="prep versions"):
+        prep.open_dataset(f"{nightly.out}@{'0' * 16}")
+
+
+def test_a_rollback_holds_against_builds_and_gc_until_released(nightly):
+    good = nightly.build(0)["version"]
+    nightly.build(1)
+    assert run_prep("rollback", nightly.out).returncode == 0
+
+    later = nightly.build(2, "--keep", 1)
+    assert later["status"] == "held"
+    assert texts_of(nightly.out) == sentences(100, 0)
+    assert kept(nightly.out) == [good, later["version"]]
+
+    run_prep("rollback", nightly.out, "--release")
+    released = nightly.build(2)
+    assert (released["status"], released["units"]["built"]) == ("built", 0)
+    assert texts_of(nightly.out) == sentences(100, 2)
+
+
+def test_gc_leaves_just_the_kept_version_and_files_that_are_not_ours(nightly):
+    for night in range(3):
+        nightly.build(night, "--set", "pack.mode=best_fit")
+    theirs = {"NOTES.md", "shards/mine.bin", "tmp/scratch.txt", "versions/notes.json"}
+    for name in theirs:
+        (nightly.out / name).write_text("mine")
+    assert run_prep("gc", nightly.out, "--keep", 1).returncode == 0
+
+    left = {str(p.relative_to(nightly.out)) for p in nightly.out.rglob("*") if p.is_file()}
+    left = {name for name in left if not name.startswith("cache/")}
+    assert left == published(nightly.out).keys() | theirs | {".shardmill", "runs.jsonl"}
+    assert nightly.build(2, "--set", "pack.mode=best_fit")["status"] == "unchanged"
+
+
+def test_gc_spares_a_version_while_a_reader_has_it_open(nightly):
+    old = nightly.build(0)["version"]
+    dataset = prep.open_dataset(nightly.out)
+    new = nightly.build(1, "--keep", 1)["version"]
+    assert first_text(dataset) == sentences(1, 0)[0]
+    assert kept(nightly.out) == [old, new]
+
+    del dataset
+    run_prep("gc", nightly.out, "--keep", 1)
+    assert kept(nightly.out) == [new]
+
+
+@pytest.mark.parametrize("end", ["finishes", "is deleted"])
+def test_gc_spares_a_pinned_version_until_its_run_ends(nightly, tmp_path, end):
+    old, run = nightly.build(0)["version"], tmp_path / "run"
+    run.mkdir()
+    pin(nightly.out, old, run)
+    new = nightly.build(1, "--keep", 1)["version"]
+    assert run_prep("verify", f"{nightly.out}@{old}").returncode == 0
+
+    unpin(nightly.out, old, run) if end == "finishes" else run.rmdir()
+    run_prep("gc", nightly.out, "--keep", 1)
+    assert kept(nightly.out) == [new]
+
+
+def test_gc_keeps_the_units_of_an_attempt_that_did_not_publish(nightly):
+    nightly.build(0)
+    with open(nightly.source, "a") as file:
+        file.write("not JSON\n")
+    flags = ("--out", nightly.out, "--tokenizer", "bytes", "--json")
+    assert run_prep("build", nightly.source, *flags).returncode == 1
+    run_prep("gc", nightly.out, "--keep", 1)
+    done = run_prep("build", nightly.source, *flags, "--max-bad", 1)
+    assert json.loads(done.stdout)["units"] == {"built": 0, "reused": 1}
+
+
+def test_a_copy_without_the_bookkeeping_still_opens(nightly):
+    nightly.build(0)
+    for name in ("versions", "cache"):
+        shutil.rmtree(nightly.out / name)
+    assert first_text(prep.open_dataset(nightly.out)) == sentences(1, 0)[0]
+
+
+@pytest.mark.parametrize("command", [["gc", "--keep", "1"], ["rollback"], ["versions"], ["verify"]])
+def test_commands_refuse_a_folder_that_is_no_dataset(tmp_path, command):
+    done = run_prep(command[0], tmp_path / "typo", *command[1:])
+    assert (done.returncode, "No dataset" in done.stderr) == (1, True)
+    assert not (tmp_path / "typo").exists()

@@ -1,0 +1,97 @@
+import pytest
+
+from prep.errors import UsageError
+from prep.recipe import load_recipe, parse_setting, shipped_recipes
+from tests.support.commands import run_prep
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def recipe_file(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "recipes").mkdir(exist_ok=True)
+    (tmp_path / "recipes/news.toml").write_text(text, encoding=encoding)
+    return "recipes/news.toml"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_paths_start_at_the_recipe_and_overrides_at_the_current_folder(tmp_path, encoding):
+    text = '[source]\ntrain = "../raw/*.gz"\nval = ["v.txt"]\n[tokenizer]\nname = "sp.model"\n'
+    recipe = load_recipe([recipe_file(tmp_path, text, encoding)], {"source.val": "mine.txt"})
+    assert recipe.source.train == (f"{tmp_path}/raw/*.gz",)
+    assert recipe.source.val == (f"{tmp_path}/mine.txt",)
+    assert recipe.tokenizer.name == f"{tmp_path}/recipes/sp.model"
+    assert recipe.out == f"{tmp_path}/data/news"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[pack]\nseqlen = 8", "unknown key pack.seqlen. Did you mean pack.seq_len?"),
+        ("[shard]\nseq_len = 8", "Did you mean pack.seq_len?"),
+        ('[pack]\nmode = "bestfit"', "Choose from concat, best_fit, document, pairs"),
+        ('[pack]\nseq_len = "long"', "pack.seq_len cannot be 'long'"),
+        ("[source]\nval_fraction = 10", "below 1"),
+        ("[tokenizer.train]\nseed = 1", "vocab_size"),
+        ("[source", "line 1"),
+        ("", "nothing to read"),
+    ],
+)
+def test_a_wrong_recipe_says_what_to_change(tmp_path, text, message):
+    done = run_prep("build", recipe_file(tmp_path, text + "\n"))
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("pack.seq_len=8", 8),
+        ("source.revision=2024", "2024"),
+        ("source.text_field=true", "true"),
+        ("tokenizer.eos=false", False),
+        ("tokenizer.eos=</s>", "</s>"),
+        ('source.train=["a", "b"]', ("a", "b")),
+        ("clean.template=", None),
+    ],
+)
+def test_set_reads_a_value_as_its_key_needs(text, value):
+    assert parse_setting(text) == (text.partition("=")[0], value)
+
+
+def test_a_flag_displaces_the_recipe_key_that_it_contradicts():
+    assert load_recipe(["tinystories"], {"source.val_fraction": 0.1}).source.val == ()
+    assert load_recipe(["demo"], {"tokenizer.name": "bytes"}).tokenizer.train is None
+
+
+@pytest.mark.parametrize(
+    ("target", "hub", "out"),
+    [
+        ("owner/Name", "owner/Name", "Name"),
+        ("corpus/missing", None, "missing"),
+        ("owner/part.jsonl.gz", None, "part"),
+        ("corpus/*.txt", None, "corpus"),
+        ("data/news", None, "news-shards"),
+        ("https://me:secret@localhost/news.csv?token=secret", None, "news"),
+    ],
+)
+def test_a_target_is_a_hub_id_only_if_it_cannot_be_a_path(tmp_path, target, hub, out):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "data/news").mkdir(parents=True)
+    recipe = load_recipe([target], {})
+    assert (recipe.source.hub, recipe.out) == (hub, f"{tmp_path}/data/{out}")
+
+
+def test_a_misspelt_recipe_suggests_the_nearest():
+    with pytest.raises(UsageError, match="Did you mean tinystories"):
+        load_recipe(["tinystorys"], {})
+
+
+def test_every_shipped_recipe_loads_and_is_listed():
+    listed = [line.split()[0] for line in run_prep("recipes").stdout.splitlines()]
+    assert listed == list(shipped_recipes())
+    assert {"demo", "tinystories", "fineweb", "wikitext-103"} <= set(listed)
+    for name in listed:
+        assert load_recipe([name], {}).out.endswith(name.rpartition("/")[2])
