@@ -19,8 +19,11 @@ _MOST_SHARDS = 12_000
 
 
 @lru_cache(_MOST_SHARDS)
-def map_bytes(folder: str, name: str) -> memoryview:
-    return _map(folder, name).data
+def map_bytes(folder: str, name: str, size: int | None = None) -> memoryview:
+    data = _map(folder, name).data
+    if size is not None:
+        check_size(folder, name, len(data), size)
+    return data
 
 
 def map_array(folder: str, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -37,11 +40,11 @@ def map_index(folder: str, name: str) -> tuple[NDArray[np.int32], NDArray[np.int
 
 @lru_cache(_MOST_SHARDS)
 def map_views(
-    folder: str, ids: str, index: str, per_document: int
+    folder: str, ids: str, size: int, index: str, per_document: int
 ) -> tuple[memoryview, memoryview]:
     # For `bisect`. The offsets are unaligned in the file, so NumPy's search would copy them all.
     offsets = map_index(folder, index)[1].view(np.uint8).data.cast("q")
-    return map_bytes(folder, ids), offsets[::per_document]
+    return map_bytes(folder, ids, size), offsets[::per_document]
 
 
 @lru_cache(_MOST_SHARDS)
@@ -53,6 +56,11 @@ def forget_maps() -> None:
     """Views that are still in use keep their pages."""
     for cache in (map_bytes, map_index, map_views, map_plan):
         cache.cache_clear()
+
+
+def check_size(folder: str | Path, name: str, size: int, expected: int) -> None:
+    if size != expected:
+        raise unreadable(folder, name, f"it has {size} bytes, not {expected}")
 
 
 def unreadable(folder: str | Path, name: str, reason: str | None) -> DataError:

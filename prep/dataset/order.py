@@ -45,4 +45,5 @@ def _scramble(numbers: Array) -> Array:
     """SplitMix64's finalizer."""
     numbers = (numbers ^ (numbers >> 30)) * 0xBF58476D1CE4E5B9
     numbers = (numbers ^ (numbers >> 27)) * 0x94D049BB133111EB
-    return numbers ^ (numbers >> 31)
+    scrambled: Array = numbers ^ (numbers >> 31)
+    return scrambled

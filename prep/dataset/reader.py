@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.dataset.files import (
+    check_size,
     forget_maps,
     map_array,
     map_bytes,
@@ -113,8 +114,7 @@ class Dataset:
                     size = os.stat(f"{self.path}/{name}").st_size
                 except OSError as error:
                     raise unreadable(self.path, name, error.strerror) from error
-                if size != expected:
-                    raise unreadable(self.path, name, f"it has {size} bytes, not {expected}")
+                check_size(self.path, name, size, expected)
 
 
 class Split:
@@ -182,10 +182,11 @@ class Split:
         return shard, number - int(self.first_documents[shard])
 
     def shard_tokens(self, shard: int) -> NDArray[Any]:
-        return map_array(self._folder, self.shards[shard].bin, self.dtype)
+        return np.frombuffer(self.shard_bytes(shard), self.dtype)
 
     def shard_bytes(self, shard: int) -> memoryview:
-        return map_bytes(self._folder, self.shards[shard].bin)
+        entry = self.shards[shard]
+        return map_bytes(self._folder, entry.bin, entry.tokens * self.dtype.itemsize)
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Each sequence's length in tokens and offset in bytes."""
@@ -194,7 +195,8 @@ class Split:
     def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
         """The shard's bytes, and each document's offset in them."""
         entry = self.shards[shard]
-        return map_views(self._folder, entry.bin, entry.idx, self.per_document)
+        size = entry.tokens * self.dtype.itemsize
+        return map_views(self._folder, entry.bin, size, entry.idx, self.per_document)
 
     def shard_docs(self, shard: int) -> NDArray[Any]:
         return map_array(self._folder, self.shards[shard].docs, DOCS)

@@ -110,6 +110,14 @@ def test_a_missing_or_short_shard_is_reported_by_name_on_opening(tmp_path, kind,
         prep.open_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_shard_cut_short_after_opening_is_not_misread(tmp_path, mode):
+    split = split_of(tmp_path, SHARDS)
+    os.truncate(tmp_path / split.shards[0].bin, 4)
+    with pytest.raises(prep.DataError, match=split.shards[0].bin):
+        split.rows(mode=mode, seq_len=4)[0]
+
+
 def test_a_shard_replaced_under_its_own_name_is_seen_by_the_next_reader(tmp_path):
     before = split_of(tmp_path, [[[1, EOS]]])
     held = before[0]
