@@ -34,7 +34,8 @@ def locate(name: str, revision: str | None) -> Located:
     if not path.exists():
         raise UsageError(f"Tokenizer {name} does not exist. Give {_KINDS}.")
     # Configuration beside a file of any other name may well belong to something else.
-    return Located(path.name, path, _config(path.parent) if path.name == DEFINITION else {})
+    configured = path.name in (DEFINITION, MODEL)
+    return Located(path.name, path, _config(path.parent) if configured else {})
 
 
 def read(path: Path) -> bytes:

@@ -71,6 +71,10 @@ def _load(name: str, revision: str | None) -> _Loaded:
 
     from prep.tokenization import conversion
 
+    if found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
+        # A folder that a dataset carries, whose definition also holds the added tokens.
+        definition = definitions.parse(read(beside))
+        return _Loaded(found.name, "sentencepiece", definition, found.config, {MODEL: data})
     model = conversion.parse(data)
     config = conversion.config(model) | found.config
     return _Loaded(found.name, "sentencepiece", conversion.convert(model), config, {MODEL: data})

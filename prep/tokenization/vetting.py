@@ -1,18 +1,21 @@
 """Deciding whether the fast engine may stand in for the reference, and on which code points."""
 
 import logging
+import sys
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from prep.settings import MB
 from prep.tokenization import definition as definitions
 from prep.tokenization import memo, trials
+from prep.tokenization.definition import Definition
 from prep.tokenization.engines import huggingface, load_reference
 from prep.tokenization.engines.giga import Refused
-from prep.tokenization.engines.interface import Engine
+from prep.tokenization.engines.interface import Encoded, Engine
 from prep.tokenization.fast import check_kind, load_fast
 from prep.tokenization.suspects import SuspectFinder
 from prep.tokenization.tokenizer import DEFINITION, Ranges, Tokenizer
@@ -23,8 +26,9 @@ log = logging.getLogger(__name__)
 WORTH_IT_BYTES = 8 * MB
 WORTH_IT_BYTES_OVER_QUICK_REFERENCE = 300 * MB
 
-_CODE_POINTS = 0x110000
-_GROUP = 16  # Code points tried in one text, before those of a failing text are tried singly.
+_GROUP = 64  # Code points tried in one text, before those of a failing text are tried singly.
+
+Engines = tuple[Engine, Engine]  # The fast one and the reference.
 
 
 @dataclass(frozen=True)
@@ -55,37 +59,56 @@ def prepare(tokenizer: Tokenizer, work_bytes: int) -> Tokenizer:
 def vet(tokenizer: Tokenizer) -> Finding:
     try:
         check_kind(tokenizer)
-        engines = load_fast(tokenizer), load_reference(tokenizer.library, tokenizer.files)
         definition = definitions.parse(tokenizer.files[DEFINITION])
-        candidates = _candidates(definition)
-        if definitions.is_byte_level(definition):
-            files = {DEFINITION: definitions.dump(trials.showing_borders(definition))}
-            stand_in = replace(tokenizer, files=files)
-            pair = load_fast(stand_in), load_reference(tokenizer.library, files)
-            agreeing = _agreeing(*pair, candidates, trials.AMONG_CLASSES)
-        else:
-            agreeing = _agreeing(*engines, candidates, trials.IN_A_WORD)
-        if agreeing[:128] != list(range(128)):
-            raise Refused("it differs on ASCII")
-        suspects = _all_but(agreeing)
+        engines = _engines(tokenizer)
+        suspects = _search(tokenizer, definition, engines)
         texts = trials.hard_texts(definition)
-        excused = set(SuspectFinder(suspects).find(texts))
-        for index in np.flatnonzero(_differ(*engines, texts)):
+        failed = [texts[index] for index in _differing(engines, texts)]
+        excused = SuspectFinder(suspects).find(failed)
+        for index, text in enumerate(failed):
             if index not in excused:
-                raise Refused(f"it differs on {texts[index].decode()!r}")
+                raise Refused(f"it differs on {text.decode()!r}")
     except Refused as refusal:
         return Finding(None, str(refusal))
     return Finding(suspects)
 
 
-def _candidates(definition: definitions.Definition) -> list[int]:
+def _engines(tokenizer: Tokenizer) -> Engines:
+    return load_fast(tokenizer), load_reference(tokenizer.library, tokenizer.files)
+
+
+def _search(tokenizer: Tokenizer, definition: Definition, engines: Engines) -> Ranges:
+    """The code points on which the engines are not shown to agree."""
+    template = trials.IN_A_WORD
+    if definitions.is_byte_level(definition):
+        files = {DEFINITION: definitions.dump(trials.showing_borders(definition))}
+        engines, template = _engines(replace(tokenizer, files=files)), trials.AMONG_CLASSES
+
+    def failing(groups: list[str]) -> list[str]:
+        texts = ["".join([template.replace("?", c) for c in group]).encode() for group in groups]
+        return [groups[index] for index in _differing(engines, texts)]
+
+    candidates = _candidates(definition)
+    suspect = np.ones(sys.maxunicode + 1, bool)
+    suspect[np.frombuffer(candidates.encode("utf-32-le"), "<u4")] = False
+    groups = [candidates[start : start + _GROUP] for start in range(0, len(candidates), _GROUP)]
+    for group in failing(groups):
+        # If none fails alone, the fault lies between them, and all are suspect.
+        suspect[[*map(ord, failing([*group]) or group)]] = True
+        if suspect[:128].any():
+            raise Refused("it differs on ASCII")
+    edges = np.flatnonzero(np.diff(suspect, prepend=False, append=False)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _candidates(definition: Definition) -> str:
     """The code points worth trying. The rest are so rare that the reference can have them."""
-    blocks = [range(first, first + 64) for first in range(0x10000, 0x20000, 64)]
+    blocks = (range(first, first + 64) for first in range(0x10000, 0x20000, 64))
     in_use = [b for b in blocks if any(unicodedata.category(chr(c)) != "Cn" for c in b)]
-    candidates = [*range(0xD800), *range(0xE000, 0x10000), *(c for b in in_use for c in b)]
+    candidates: Iterable[str] = map(chr, chain(range(0xD800), range(0xE000, 0x10000), *in_use))
     if any(step["type"] == "NFC" for step in definitions.steps(definition["normalizer"])):
-        return [code for code in candidates if _normalizes_stably(chr(code))]
-    return candidates
+        candidates = filter(_normalizes_stably, candidates)
+    return "".join(candidates)
 
 
 def _normalizes_stably(character: str) -> bool:
@@ -98,28 +121,12 @@ def _normalizes_stably(character: str) -> bool:
     return unicodedata.category(character)[0] in "NPS" or "\U0001f000" <= character < "\U0001fb00"
 
 
-def _agreeing(fast: Engine, reference: Engine, codes: list[int], template: str) -> list[int]:
-    def failing(groups: list[list[int]]) -> list[list[int]]:
-        texts = ["".join(template.replace("?", chr(c)) for c in group).encode() for group in groups]
-        return [groups[index] for index in np.flatnonzero(_differ(fast, reference, texts))]
-
-    differing: set[int] = set()
-    for group in failing([codes[start : start + _GROUP] for start in range(0, len(codes), _GROUP)]):
-        # If none fails alone, the fault lies between them, and all are suspect.
-        differing.update(*(failing([[code] for code in group]) or [group]))
-    return [code for code in codes if code not in differing]
+def _differing(engines: Engines, texts: list[bytes]) -> list[int]:
+    ours, theirs = (_rows(engine.encode(texts, 1)) for engine in engines)
+    return [index for index in range(len(texts)) if ours[index] != theirs[index]]
 
 
-def _differ(fast: Engine, reference: Engine, texts: list[bytes]) -> NDArray[np.bool_]:
-    ours, theirs = (
-        np.split(ids.astype(np.int32), np.cumsum(lengths)[:-1])
-        for ids, lengths in (fast.encode(texts, 1), reference.encode(texts, 1))
-    )
-    return np.array([a.tobytes() != b.tobytes() for a, b in zip(ours, theirs, strict=True)])
-
-
-def _all_but(codes: list[int]) -> Ranges:
-    suspect = np.ones(_CODE_POINTS, bool)
-    suspect[codes] = False
-    edges = np.flatnonzero(np.diff(suspect, prepend=False, append=False)).tolist()
-    return tuple(zip(edges[::2], edges[1::2], strict=True))
+def _rows(encoded: Encoded) -> list[bytes]:
+    ids, lengths = encoded
+    data = ids.astype(np.int32).tobytes()
+    return [data[start:end] for start, end in pairwise([0, *(4 * np.cumsum(lengths)).tolist()])]

@@ -1,0 +1,115 @@
+"""Fetching a tokenizer, from a stand-in Hub on loopback into an empty cache."""
+
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from prep.errors import TryLater, UsageError
+from prep.settings import TokenizerSettings
+from prep.tokenization import hub, resolve
+from tests.support.libraries import sentencepiece_model, word_tokenizer
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        server = self.server
+        server.requests.append(self.path)
+        server.awake.wait()
+        _, _, _, _, revision, name = self.path.split("/")
+        path = server.folder / name
+        found = path.exists() and revision in ("main", server.commit)
+        body = path.read_bytes() if found else b""
+        # Like a mirror, it does not say which part of a missing address is missing.
+        self.send_response(server.failure or (200 if found else 404))
+        self.send_header("X-Repo-Commit", server.commit)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.commit = tmp_path / "repo", "1" * 40
+        server.requests, server.failure, server.awake = [], None, threading.Event()
+        server.awake.set()
+        word_tokenizer(server.folder, {"?": 0, "a": 1}, tokenizer_config={"eos_token": "a"})
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.awake.set()
+        server.shutdown()
+
+
+def load(revision=None):
+    return resolve(TokenizerSettings("owner/model", revision))
+
+
+def test_a_cached_tokenizer_needs_no_network_and_does_not_move(server):
+    first = load()
+    assert (first.info.name, first.suffix) == ("owner/model", (1,))
+    word_tokenizer(server.folder, {"?": 0, "b": 1, "a": 2})
+    server.commit, server.requests = "2" * 40, []
+    assert (load(), load("1" * 40), server.requests) == (first, first, [])
+    assert load("2" * 40).suffix == (2,)
+
+
+def test_a_partly_cached_tokenizer_is_completed(server, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download("owner/model", "tokenizer.json")
+    assert load().suffix == (1,)
+
+
+def test_a_cache_filled_by_another_tool_serves_when_the_hub_is_down(server):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download("owner/model", name)
+    server.failure = 503
+    assert load().suffix == (1,)
+
+
+def test_a_repository_with_only_a_sentencepiece_model(server):
+    for path in server.folder.iterdir():
+        path.unlink()
+    sentencepiece_model(server.folder / "spiece.model")
+    assert (load().library, load().suffix) == ("sentencepiece", (2,))
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "advice"),
+    [
+        (401, UsageError, "HF_TOKEN"),
+        (404, UsageError, "Check the spelling"),
+        (429, TryLater, "Try again later"),
+        (503, TryLater, "Try again later"),
+    ],
+)
+def test_refusals_are_told_from_outages(server, status, error, advice):
+    server.failure = status
+    with pytest.raises(error, match=f"owner/model.*{advice}"):
+        load()
+
+
+def test_a_silent_hub_is_given_up_on_whatever_the_librarys_timeouts(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**6)
+    monkeypatch.setattr(hub, "ANSWER_SECONDS", 0.2)
+    server.awake.clear()
+    with pytest.raises(TryLater, match="no answer"):
+        load()
