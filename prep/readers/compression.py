@@ -16,7 +16,7 @@ _INPUT_BYTES = 128 << 10
 _MAGIC: dict[Compression, re.Pattern[bytes]] = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # Or a skippable frame.
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17\x72\x45\x38\x50\x90)"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&|\x17\x72\x45\x38)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
 

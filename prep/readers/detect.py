@@ -14,6 +14,7 @@ from prep.settings import MB, SourceSettings
 from prep.sources import SourceFile, suffixes
 
 HEAD_BYTES = 64 << 10
+_SHORTEST_COMPRESSED_BYTES = 9  # An empty zstd frame.
 
 _COLUMNAR: dict[bytes, Format] = {
     b"PAR1\x15": "parquet",
@@ -48,8 +49,8 @@ def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Sta
         raise DataError(
             f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its clone."
         )
-    if not head and (named in ("parquet", "arrow") or suffixes.is_compressed(file.path)):
-        raise DamagedFile(f"{file.shown} is truncated: it has no bytes at all.")
+    if len(head) < _SHORTEST_COMPRESSED_BYTES and suffixes.is_compressed(file.path):
+        raise DamagedFile(f"{file.shown} is truncated: it has only {len(head)} bytes.")
 
     layout = replace(start.layout, compression=compression.detect(head))
     if layout.compression:

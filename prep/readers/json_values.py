@@ -98,12 +98,16 @@ def _picker(path: FieldPath) -> Callable[[Iterator[bytes]], Iterator[str]]:
         for key in reversed(path):
             shape = msgspec.defstruct("Record", [("value", shape)], rename={"value": key}, gc=False)
     except ValueError:  # A name with quotes or control characters: left to the second reading.
-        shape = msgspec.defstruct("Never", [("value", str)], forbid_unknown_fields=True)
+        return lambda values: map(_refuse, values)
     parse = msgspec.json.Decoder(shape).decode
     if not path:
         return lambda values: map(parse, values)
     get = attrgetter(".".join(["value"] * len(path)))
     return lambda values: map(get, map(parse, values))
+
+
+def _refuse(value: bytes) -> str:
+    raise ValueError
 
 
 def _second_reading(

@@ -15,7 +15,7 @@ Fetch = Callable[[SourceFile, int, int], Chunks]  # A byte range, as it arrives.
 CHUNK_BYTES = 1 << 20
 _FIRST_REQUEST_BYTES = 256 << 10
 _AHEAD_CHUNKS = 8
-_SKIP_BYTES = 4 << 20  # Reading through a gap this small beats a new request.
+_SKIP_BYTES = 4 << 20  # Reading through a gap this small may beat a new request.
 
 
 class RemoteStream(io.RawIOBase):
@@ -29,7 +29,7 @@ class RemoteStream(io.RawIOBase):
         self._position = 0
         self._chunks: Chunks | None = None
         self._chunk, self._chunk_start = b"", 0
-        self._until = 0  # Where `_chunks` will stop.
+        self._since = self._until = 0  # The range that `_chunks` covers.
 
     def readable(self) -> bool:
         return True
@@ -68,11 +68,12 @@ class RemoteStream(io.RawIOBase):
 
     def _advance(self, stop: int) -> None:
         reached = self._chunk_start + len(self._chunk)
-        near = self._position - reached <= _SKIP_BYTES or not self._file.seekable
+        gap = self._position - reached
+        near = gap <= min(reached - self._since, _SKIP_BYTES) or not self._file.seekable
         if self._chunks is None or not (reached <= self._position < self._until and near):
             if self._chunks is not None:
                 self._chunks.close()
-            reached = self._position
+            reached = self._since = self._position
             self._until = self._end if stop <= self._end else self._file.size
             self._chunks = self._download(reached, stop, self._until)
         chunks, self._chunks = self._chunks, None  # One that fails is not used again.

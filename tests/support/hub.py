@@ -51,6 +51,9 @@ class Fault:
 
 class StandInHub:
     def __init__(self, page_size=50):
+        # It reads the environment once, and must not keep this server's address for later tests.
+        import huggingface_hub.constants  # noqa: F401
+
         self.page_size = page_size
         self.repositories = {}
         self.web = {}
