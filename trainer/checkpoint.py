@@ -35,6 +35,8 @@ def save(out: Path, run: Run, step: int, learner: Learner, dataset: Dataset, kee
         learner.model.save(folder, run.tokenizer, run.settings.seq_len)
         save_file(learner.state(), folder / STATE)
         (folder / RECORD).write_text(run.to_json(step=step))
+        for tensors in folder.glob("*.safetensors"):
+            shutil.copymode(folder / RECORD, tensors)  # safetensors lets only their owner read.
     for old in saved_steps(out)[:-keep]:
         remove_folder(folder_for(out, old))
 

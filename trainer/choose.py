@@ -24,6 +24,7 @@ def choose_settings(
 ) -> Settings:
     datasets = [source.open() for source in sources]
     tokens = sum(dataset["train"].tokens for dataset in datasets)
+    modes = {dataset.manifest.pack["mode"] for dataset in datasets}
     seq_len = datasets[0].manifest.pack["seq_len"]
 
     if "init_from" in given:
@@ -42,6 +43,7 @@ def choose_settings(
     chosen = {
         **(asdict(shape) if shape else {}),
         "model": preset_name,
+        "pack": modes.pop() if len(modes) == 1 else None,
         "seq_len": seq_len,
         "global_batch": batch,
         "lr": float(f"{2e-3 * (128 / shape.width) ** 0.5:.1e}") if shape else 5e-5,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -15,9 +16,14 @@ def run_command(work: Callable[[], int], world: World | None = None) -> int:
     world = world or World()
     with _notices(logging.INFO if world.leads else logging.ERROR):
         try:
-            return work()
+            code = work()
+            sys.stdout.flush()
+            return code
         except KeyboardInterrupt:
             return 130
+        except BrokenPipeError:  # As in `| head`. Python flushes stdout once more at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         except (ShardmillError, RuntimeError, MemoryError) as error:
             failure = error if isinstance(error, ShardmillError) else _explain(error)
             if failure is None:

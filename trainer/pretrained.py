@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from prep.dataset import Dataset
 from prep.dataset.manifest import TokenizerInfo
 from prep.errors import UsageError
 from trainer.model import Model, Shape
+
+_CACHE_NAMES = ("cache", "past_key_values")  # Newer and older releases of transformers.
 
 
 class Pretrained(Model):
@@ -37,16 +40,19 @@ class Pretrained(Model):
         logits: Tensor = self.inner(input_ids=ids, use_cache=False, **packed).logits
         return logits
 
-    def predict(self, ids: Tensor, cache: Tensor | None) -> tuple[Tensor, Tensor]:
-        # Architectures differ in what they cache, so keep the tokens and read them again.
-        ids = ids if cache is None else torch.cat([cache, ids], 1)
-        return self.logits(ids)[:, -1], ids
+    def predict(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        if isinstance(cache, Tensor):  # An architecture with no cache reads its tokens again.
+            ids, cache = torch.cat([cache, ids], 1), None
+        output = self.inner(input_ids=ids, use_cache=True, **(cache or {}))
+        cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        return output.logits[:, -1], cache or ids
 
     def speed_up(self, *, compile: bool, recompute: bool) -> None:
         if recompute:
             if not self.inner.supports_gradient_checkpointing:
                 raise UsageError(f"{self._kind} does not support --gradient-checkpointing.")
-            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(self.inner, "activation_checkpointing_enable", None)
+            (renamed or self.inner.gradient_checkpointing_enable)({"use_reentrant": False})
         if compile:
             self.compile(dynamic=False)
 
@@ -65,7 +71,9 @@ class Pretrained(Model):
                 f"Rows have {seq_len} tokens, and this model reads at most {self.context}. "
                 f"Pass --seq-len {self.context}."
             )
-        if document_mask and not self._masks_documents():
+        if not self._ignores([1, 2, 7, 8], None, watched=slice(0, 2)):
+            raise UsageError(f"{self._kind} sees the tokens that it predicts: it is not causal.")
+        if document_mask and not self._ignores([7, 8, 3, 4], [0, 1, 0, 1], watched=slice(2, 4)):
             raise UsageError(
                 f"{self._kind} cannot mask attention between documents. Leave out "
                 "--document-mask, or give each document its own row with --pack document."
@@ -79,17 +87,20 @@ class Pretrained(Model):
         return type(self.inner).__name__
 
     @torch.no_grad()
-    def _masks_documents(self) -> bool:
-        # A model that cannot do it ignores the positions without a word, so try it.
-        ids = torch.tensor([[1, 2, 5, 6], [3, 4, 5, 6]])
+    def _ignores(self, ids: list[int], positions: list[int] | None, watched: slice) -> bool:
+        """Whether the watched logits of [1, 2, 3, 4] stay the same for `ids`.
+
+        A model that attends where it should not says nothing of it, so we try.
+        """
         self.eval()
         try:
-            first, second = self.logits(ids, torch.tensor([[0, 1, 0, 1]] * 2))[:, 2:]
+            packed = None if positions is None else torch.tensor([positions] * 2)
+            first, second = self.logits(torch.tensor([[1, 2, 3, 4], ids]), packed)[:, watched]
         except TypeError:
             return False
         finally:
             self.train()
-        return torch.allclose(first, second, rtol=1e-5, atol=1e-5)
+        return bool((first - second).abs().max() <= 1e-4 * first.abs().max())
 
 
 def check_tokenizer(name: str, dataset: Dataset) -> None:
@@ -125,7 +136,7 @@ def _load(auto_class: str, name: str | Path, **options: Any) -> Any:
     try:
         loader = getattr(transformers, auto_class)
         return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UsageError(
             f"Cannot load {name} as a run, or as a Hugging Face causal model with its tokenizer: "
             f"{str(error).strip().splitlines()[0]}"

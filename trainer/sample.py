@@ -12,6 +12,7 @@ from trainer import checkpoint
 from trainer.command import run_command
 from trainer.config import AMOUNT, COUNT, WHOLE, Parser
 from trainer.model import Model
+from trainer.run import Run
 from trainer.world import World
 
 
@@ -31,6 +32,19 @@ def generate(
         yield window[-1]
         if len(window) > context:
             window, cache = window[-max(1, context // 2) :], None
+
+
+def as_trained(prompt: list[int], run: Run) -> list[int]:
+    """The prompt with the markers that such a text had in training."""
+    tokenizer = run.tokenizer
+    bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    if run.settings.pack == "pairs" and prompt:
+        return [*bos, *prompt, *(eos if tokenizer.appends_eos else []), *bos]
+    # Without BOS, a document starts after the last one's EOS.
+    if ids := [*bos, *prompt] or eos:
+        return ids
+    raise UsageError("This run's tokenizer has no token to start from. Pass --prompt.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,19 +75,13 @@ def _main(argv: Sequence[str] | None) -> int:
         ) from error
     model = checkpoint.load_model(folder, run).to(World().device(None)).eval()
 
-    # In training, a document starts with BOS if there is one, else after the last one's EOS.
-    tokenizer = run.tokenizer
-    prompt = [int(token) for token in codec.encode(args.prompt)] if args.prompt else []
-    opening = tokenizer.eos_id if tokenizer.bos_id is None and not prompt else tokenizer.bos_id
-    ids = prompt if opening is None else [opening, *prompt]
-    if not ids:
-        raise UsageError("This run's tokenizer has no token to start from. Pass --prompt.")
-
+    tokenizer, prompt = run.tokenizer, codec.encode(args.prompt)
+    ids = as_trained(prompt, run)
     torch.manual_seed(args.seed)
     tokens = generate(
         model, ids, run.settings.seq_len, tokenizer.vocab_size, args.temperature, args.top_k
     )
-    text = list(prompt)
+    text = [] if run.settings.pack == "pairs" else list(prompt)
     for token in itertools.islice(tokens, args.tokens):
         if token != tokenizer.eos_id:
             text.append(token)

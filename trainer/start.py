@@ -82,7 +82,13 @@ def first_model(start: Start) -> Model:
     settings, vocab_size = start.run.settings, start.run.tokenizer.vocab_size
     torch.manual_seed(settings.seed)
     if start.step:
-        return checkpoint.load_model(checkpoint.folder_for(start.out, start.step), start.run)
+        folder = checkpoint.folder_for(start.out, start.step)
+        if not folder.is_dir():
+            raise DataError(
+                f"Rank 0 resumes from {folder}, which this machine does not have. "
+                "Put --out on a file system that every machine shares, or copy it there."
+            )
+        return checkpoint.load_model(folder, start.run)
     if settings.init_from is None:
         assert settings.shape is not None
         return Llama(settings.shape, vocab_size)

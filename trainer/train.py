@@ -121,7 +121,7 @@ def train(
                     recorder.flush()
                     checkpoint.save(out, run, step, learner, dataset, options.keep)
                 # Until the checkpoint is safe, no rank may leave and have torchrun end the rest.
-                world.most(0)
+                world.wait()
             if caught:
                 break
     return step, caught

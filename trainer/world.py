@@ -1,6 +1,7 @@
 """The ranks of one job: joining them, agreeing on things, and failing with one voice."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -58,6 +59,10 @@ class World:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return int(values)
 
+    def wait(self) -> None:
+        """Until every rank is here."""
+        self.most(0)
+
     def decide(self, choose: Callable[[], T]) -> T:
         """Call `choose` on rank 0 alone. Every rank gets its result, or its failure."""
         outcome: list[Any] = [None]
@@ -80,6 +85,7 @@ class World:
             first = self.store is None or self.store.add(f"failing/{node}", 1) == 1
         if first:
             print(message, file=sys.stderr, flush=True)
+            _point_to_message()
         if self.store is not None:
             with contextlib.suppress(dist.DistError):
                 # torchrun ends every rank when one exits, so none leaves until it has been said.
@@ -89,6 +95,15 @@ class World:
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 os._exit(code)  # An orderly exit would wait on collectives that will never end.
         return code
+
+
+def _point_to_message() -> None:
+    """torchrun follows any failure with a long report of its own, which ends with this text."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        text = "The trainer has said what went wrong, just above this report from torchrun."
+        with contextlib.suppress(OSError), open(path, "w") as file:
+            extra = {"py_callstack": text, "timestamp": str(int(time.time()))}
+            json.dump({"message": {"message": text, "extraInfo": extra}}, file)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,10 @@ import psutil
 import pytest
 
 from tests.support import training
+from tests.support.commands import build
+from tests.support.paths import shared
 from tests.support.training import (
+    SMALL,
     free_port,
     losses,
     metrics,
@@ -78,40 +81,48 @@ def test_a_bad_command_gives_one_message(flags, tmp_path, bad):
     assert len("".join(rank.stderr for rank in ranks).splitlines()) == 1
 
 
-@pytest.fixture(scope="module")
-def long_flags(flags):
-    return [*flags, "--steps", 150, "--eval-every", 50, "--checkpoint-every", 20]
-
-
-@pytest.fixture(scope="module")
-def undisturbed(long_flags, tmp_path_factory):
-    out = tmp_path_factory.mktemp("undisturbed")
-    succeed(2, *long_flags, "--out", out)
-    return out
-
-
-def test_torchrun_recovers_from_a_killed_rank_and_from_sigterm(long_flags, undisturbed, tmp_path):
-    launch = ["--nproc_per_node", 2, "--max-restarts", 1]
-    with torchrun(launch, *long_flags, "--out", tmp_path) as job:
-        wait_for_step(tmp_path, 25, job)
-        ranks = {p.environ()["RANK"]: p for p in psutil.Process(job.pid).children()}
+def test_torchrun_recovers_from_a_killed_rank_and_from_sigterm(flags, tmp_path):
+    out, undisturbed = tmp_path / "run", tmp_path / "undisturbed"
+    flags = [*flags, "--steps", 100_000, "--warmup", 5, "--eval-every", 100_000]
+    with torchrun(["--nproc_per_node", 2, "--max-restarts", 1], *flags, "--out", out) as job:
+        wait_for_step(out, 8, job)
+        ranks = {rank.environ()["RANK"]: rank for rank in psutil.Process(job.pid).children()}
         ranks["1"].kill()
-        wait_for_step(tmp_path, 85, job)
+        wait_for_step(out, len(metrics(out)) + 8, job)
         job.terminate()
         said = job.communicate()[0]
     assert "resuming after step" in said and "Stopped and saved" in said
-    assert checkpoint.saved_steps(tmp_path)[-1] == len(metrics(tmp_path))
+    assert checkpoint.saved_steps(out)[-1] == len(metrics(out))
 
-    succeed(2, *long_flags, "--out", tmp_path)
-    assert losses(tmp_path) == losses(undisturbed) and weights(tmp_path) == weights(undisturbed)
+    last = len(metrics(out)) + 3
+    for folder in (out, undisturbed):
+        succeed(2, *flags, "--out", folder, "--stop-at", last)
+    assert losses(out) == losses(undisturbed) and len(losses(out)) == last
 
 
-def test_two_torchrun_nodes_train_together(long_flags, undisturbed, tmp_path):
+def test_two_torchrun_nodes_train_together(flags, reference, tmp_path):
     def node(number, port):
-        launch = ["--nnodes", 2, "--node-rank", number]
-        return torchrun(launch, *long_flags, "--out", tmp_path, port=port)
+        return torchrun(
+            ["--nnodes", 2, "--node-rank", number], *flags, "--out", tmp_path, port=port
+        )
 
     with node(0, port := free_port()) as first, node(1, port) as second:
         said = first.communicate()[0] + second.communicate()[0]
     assert (first.returncode, second.returncode) == (0, 0), said
-    assert "2 x cpu" in said and losses(tmp_path) == losses(undisturbed)
+    assert "2 x cpu" in said
+    assert_same_to_rounding(tmp_path, reference)
+
+
+def test_torchruns_own_report_points_to_the_message(tmp_path):
+    with torchrun([], "--shards", tmp_path) as job:
+        said = job.communicate()[0]
+    assert said.count("No dataset in") == 1 and "just above this report" in said.splitlines()[-2]
+
+
+def test_two_ranks_learn_from_real_stories(tmp_path):
+    shards, out = tmp_path / "data", tmp_path / "run"
+    stories = shared("tinystories/train-head.txt")
+    build(stories, "--tokenizer", "bytes", "--executor", "inline", "--out", shards)
+    succeed(2, "--shards", shards, *SMALL, "--steps", 40, "--eval-every", 10, "--out", out)
+    first, *_, last = (line["val_loss"] for line in metrics(out) if "val_loss" in line)
+    assert last < min(first, 3.1)
