@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from prep.builder.cache import Product
 from prep.builder.units import Unit
+from prep.cache import Product
 from prep.dataset.manifest import SPLITS, Manifest, RecordCounts, Shard
 from prep.errors import DataError
 from prep.storage import Storage

@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from prep.builder.cache import Cache, Duplicates, Entries, Product, key_of
 from prep.builder.executor import Executor
-from prep.builder.shard_writer import ShardFormat, ShardWriter
-from prep.dataset.index import DOCS, DTYPES, decode_index
+from prep.builder.shard_writer import ShardWriter
+from prep.cache import Cache, Duplicates, Entries, Product, key_of
+from prep.dataset.index import DOCS, DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.storage import Storage
 

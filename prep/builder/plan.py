@@ -11,9 +11,9 @@ from itertools import pairwise
 import msgspec
 
 from prep import readers
-from prep.builder.cache import Cache, Entries, Product, key_of
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import Piece, Unit, group_files
+from prep.cache import Cache, Entries, Product, key_of
 from prep.errors import DamagedFile, DataError, TryLater
 from prep.recipe import Recipe
 from prep.sources import Listing, SourceFile, is_unchanged

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from prep import packing
-from prep.builder.cache import Cache, Product, key_of
 from prep.builder.executor import Executor
-from prep.builder.shard_writer import ShardFormat
-from prep.dataset.index import decode_index
+from prep.cache import Cache, Product, key_of
+from prep.dataset.index import ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.packing.settings import PackSettings
 from prep.storage import Storage, put_by_content

@@ -10,9 +10,8 @@ from typing import Any
 
 from prep import runlog, tokenization
 from prep.builder import accounts
-from prep.builder.cache import Cache
 from prep.builder.dedup import deduplicate
-from prep.builder.executor import Executor, ExecutorKind, usable_cpus
+from prep.builder.executor import Executor, ExecutorKind
 from prep.builder.plan import Entry, Planner, SourceChanged
 from prep.builder.result import BuildResult
 from prep.builder.row_plans import add_row_plans
@@ -20,7 +19,9 @@ from prep.builder.summary import summarize
 from prep.builder.tokenizer_training import model_path, saved_tokenizer, train_tokenizer
 from prep.builder.unit_builder import Meter, UnitBuilder, no_meter
 from prep.builder.unit_task import UnitContext
+from prep.cache import Cache
 from prep.clean import Cleaner
+from prep.cpus import usable_cpus
 from prep.dataset.manifest import MANIFEST, Manifest, SplitInfo
 from prep.errors import ShardmillError, UsageError
 from prep.maintenance.gc import collect

@@ -2,25 +2,17 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.dataset.index import encode_index
+from prep.dataset.index import ShardFormat, encode_index
 from prep.dataset.manifest import Shard
 from prep.storage import Storage, content_name, put_by_content
 
 # Syncing as we go leaves little to wait for when the shard ends.
 _SYNC_BYTES = 8 << 20
-
-
-@dataclass(frozen=True)
-class ShardFormat:
-    dtype: str
-    per_document: int
-    unk_id: int | None
 
 
 def shard_stem(bin_sha256: str, index: bytes) -> str:

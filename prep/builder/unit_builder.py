@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from prep import tokenization
-from prep.builder.cache import Product
 from prep.builder.executor import Executor
 from prep.builder.executor.inline import Progress
 from prep.builder.plan import Entry, Planner
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
+from prep.cache import Product
 from prep.sources import Listing
 
 log = logging.getLogger(__name__)

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep import tokenization
-from prep.builder.cache import Product
 from prep.builder.executor.inline import Progress
-from prep.builder.shard_writer import ShardFormat, ShardWriter
+from prep.builder.shard_writer import ShardWriter
 from prep.builder.unit_reader import Batch, UnitReader
 from prep.builder.units import Unit
+from prep.cache import Product
 from prep.clean import Cleaner
-from prep.dataset.index import DTYPES
+from prep.dataset.index import DTYPES, ShardFormat
 from prep.errors import DataError
 from prep.recipe import Recipe
 from prep.storage import Storage

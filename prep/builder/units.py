@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import xxhash
 
 from prep import readers
-from prep.builder.cache import key_of
+from prep.cache import key_of
 from prep.readers import Layout
 from prep.sources import SourceFile, open_file
 

@@ -1,6 +1,7 @@
 """The two tables beside each shard's ids: Megatron's `.idx`, and our `.docs`."""
 
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,15 @@ DOCS = np.dtype([("hash", "<u8", 2), ("line", "<u8"), ("file", "<u4"), ("text_by
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    """What all the shards of a dataset have in common."""
+
+    dtype: str
+    per_document: int  # Sequences.
+    unk_id: int | None
 
 
 def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> bytes:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from prep import runlog
-from prep.builder.cache import Cache
+from prep.cache import Cache
 from prep.dataset.manifest import MANIFEST, Manifest, version_path
 from prep.dataset.versions import PINS
 from prep.publishing import current_manifest, load_version

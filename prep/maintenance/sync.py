@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from prep import runlog
-from prep.builder.cache import report_damage, reported_damage
+from prep.cache import report_damage, reported_damage
 from prep.dataset.manifest import MANIFEST, version_of
 from prep.errors import DataError
 from prep.maintenance.checksums import Checksum, Mismatch, checked_blocks, checksums, reading

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from prep.builder.cache import report_damage, reported_damage
-from prep.builder.executor import usable_cpus
+from prep.cache import report_damage, reported_damage
+from prep.cpus import usable_cpus
 from prep.dataset.index import DTYPES, decode_index, encode_index
 from prep.dataset.manifest import MANIFEST, Manifest, Shard, SplitInfo, version_of, version_path
 from prep.errors import DataError, ShardmillError

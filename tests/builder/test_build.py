@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 import prep
-from prep.builder.executor import usable_cpus
+from prep.cpus import usable_cpus
 from tests.support.commands import build, run_prep, spawn_prep
 from tests.support.corpus import (
     EOS,

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from prep.builder.executor.inline import OnProgress, Runner, Task, run_inline
+from prep.cpus import usable_cpus
 from prep.errors import UsageError
 from prep.sources import SourceFile
 from prep.storage import Storage
@@ -68,22 +68,3 @@ class Executor(ExitStack):
         """Each job's position and result, as they finish."""
         results: Iterator[tuple[int, Any]] = self._run(task, context, jobs, on_progress)
         return results
-
-
-def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that this process may really use, given its affinity and any container quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    own = _read(Path("/proc/self/cgroup")).rpartition("0::/")[2].strip()
-    limits = [_read(cgroup / group / "cpu.max") for group in (Path(own), *Path(own).parents)]
-    limits.append(" ".join(_read(cgroup / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period")))
-    for quota, period in (limit.split() for limit in limits if len(limit.split()) == 2):
-        if quota.isdecimal():
-            cpus = min(cpus, max(1, round(int(quota) / int(period))))
-    return cpus
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

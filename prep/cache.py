@@ -13,7 +13,7 @@ from functools import cached_property
 import msgspec
 import xxhash
 
-from prep.builder.shard_writer import ShardFormat
+from prep.dataset.index import ShardFormat
 from prep.dataset.manifest import Shard
 from prep.readers import Survey
 from prep.storage import Storage

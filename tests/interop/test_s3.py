@@ -1,0 +1,128 @@
+import gzip
+import json
+import time
+import uuid
+
+import pytest
+
+from prep.errors import TryLater
+from prep.storage import open_storage
+from tests.support.commands import run_prep, spawn_prep
+from tests.support.corpus import (
+    SMALL_UNITS,
+    build_small,
+    jsonl,
+    published,
+    sentences,
+    texts_of,
+    write_jsonl,
+)
+from tests.support.faults import Trap
+from tests.support.s3 import SECRET, s3_server
+
+pytestmark = pytest.mark.interop
+
+SETTINGS = ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit", "--val-fraction", 0.1)
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with (
+        s3_server(tmp_path_factory.mktemp("s3")) as (env, client),
+        pytest.MonkeyPatch.context() as m,
+    ):
+        for name, value in env.items():
+            m.setenv(name, value)
+        yield client
+
+
+@pytest.fixture
+def remote(client):
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+def key(url):
+    return {"Bucket": "bucket", "Key": url.removeprefix("s3://bucket/")}
+
+
+def test_ray_builds_from_and_to_a_bucket_what_a_disk_would_hold(client, remote, tmp_path):
+    files = {"a.jsonl": jsonl(sentences(200)), "b.jsonl.gz": gzip.compress(jsonl(sentences(250)))}
+    for name, data in files.items():
+        client.put_object(**key(f"{remote}/in/{name}"), Body=data)
+        (tmp_path / name).write_bytes(data)
+    build_small(tmp_path / "*.jsonl*", tmp_path / "local", *SETTINGS)
+    build_small(f"{remote}/in", f"{remote}/out", *SETTINGS, "--executor", "ray", run=spawn_prep)
+
+    assert run_prep("verify", f"{remote}/out").returncode == 0
+    assert run_prep("sync", f"{remote}/out", tmp_path / "copy").returncode == 0
+    assert published(tmp_path / "copy") == published(tmp_path / "local")
+    assert build_small(f"{remote}/in", f"{remote}/out", *SETTINGS)["status"] == "unchanged"
+
+    client.put_object(**key(f"{remote}/in/b.jsonl.gz"), Body=gzip.compress(jsonl(sentences(260))))
+    assert build_small(f"{remote}/in", f"{remote}/out", *SETTINGS)["units"]["built"] == 1
+
+
+def test_sync_up_then_roll_back_and_collect(client, remote, tmp_path):
+    versions = []
+    for night in range(3):
+        source = write_jsonl(tmp_path / "in.jsonl", sentences(100, night))
+        versions.append(build_small(source, tmp_path / "out", "--val-fraction", 0)["version"])
+        assert run_prep("sync", tmp_path / "out", remote).returncode == 0
+    assert run_prep("sync", tmp_path / "out", remote).stdout.startswith("Copied 0 files")
+
+    run_prep("rollback", remote)
+    run_prep("gc", remote, "--keep", 1)
+    listed = json.loads(run_prep("versions", remote, "--json").stdout)
+    assert [entry["version"] for entry in listed] == versions[1:]
+    shards = client.list_objects_v2(Bucket="bucket", Prefix=key(remote)["Key"] + "/shards/")
+    assert len(shards["Contents"]) == 2 * 2 * 3
+    run_prep("sync", remote, tmp_path / "back")
+    assert texts_of(tmp_path / "back") == sentences(100, 1)
+
+
+@pytest.mark.parametrize("before", [None, b"old"])
+def test_the_server_refuses_a_manifest_that_lost_a_race(client, remote, monkeypatch, before):
+    storage = open_storage(remote)
+    if before:
+        storage.put("manifest.json", before)
+    call = storage.call
+
+    def overtaken(operation, name, **arguments):
+        if operation == "put_object":
+            client.put_object(**key(f"{remote}/manifest.json"), Body=b"theirs")
+        return call(operation, name, **arguments)
+
+    monkeypatch.setattr(storage, "call", overtaken)
+    with pytest.raises(TryLater):
+        storage.swap("manifest.json", b"ours", before)
+    assert storage.read("manifest.json") == b"theirs"
+
+
+def test_the_lock_stops_a_second_build_and_does_not_outlive_a_killed_one(remote, tmp_path):
+    trap = Trap(tmp_path / "trap")
+    source = write_jsonl(tmp_path / "in.jsonl", [*sentences(110), "TRAP"])
+    with trap.holding(source, "--out", remote, *SMALL_UNITS) as (first, _):
+        assert run_prep("build", source, "--out", remote, *SMALL_UNITS).returncode == 75
+        first.kill()
+        first.wait()
+    assert build_small(source, remote, *trap.args)["units"]["built"] == 1
+
+
+def test_another_machines_lock_lapses(client, remote, tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", sentences(5))
+    build_small(source, remote)
+    client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
+    assert run_prep("gc", remote, "--keep", 1).returncode == 75
+    monkeypatch.setattr("prep.storage.lease._EXPIRY_SECONDS", 0)
+    time.sleep(1.1)
+    assert run_prep("gc", remote, "--keep", 1).returncode == 0
+
+
+def test_wrong_credentials_or_bucket_are_explained(remote, tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", sentences(5))
+    done = run_prep("build", source, "--out", "s3://absent/x", *SMALL_UNITS)
+    assert (done.returncode, "no bucket absent" in done.stderr) == (2, True)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"not-{SECRET}")
+    done = run_prep("build", source, "--out", remote, *SMALL_UNITS)
+    assert (done.returncode, "credentials" in done.stderr) == (1, True)
+    assert SECRET not in done.stderr
