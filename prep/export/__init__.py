@@ -29,6 +29,8 @@ def export(job: Job, to: str | os.PathLike[str]) -> dict[str, int]:
             f"The {job.format} format holds documents, which its trainer cuts into rows. "
             "Leave out --pack and --seq-len, or use --format parquet."
         )
+    if not dataset["train"].tokens:
+        raise UsageError(f"The train split of {dataset.path} is empty: there is nothing to export.")
     writer.check(job)
     about = {"format": job.format, "version": dataset.version, "shuffle": job.shuffle}
     try:

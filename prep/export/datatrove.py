@@ -24,9 +24,15 @@ def write(job: Job, split: Split, folder: Path) -> None:
                 index.write((tokens + chunk.ends()).astype("<u8").data)
                 tokens += len(chunk.ids)
         Path(f"{path}.metadata").write_text(
-            f"{job.dataset.tokenizer.name}|{split.dtype.itemsize}\n{tokens}\n{_metric(tokens)}",
+            f"{_tokenizer(job)}|{split.dtype.itemsize}\n{tokens}\n{_metric(tokens)}",
             encoding="utf-8",
         )
+
+
+def _tokenizer(job: Job) -> str:
+    """nanotron gives this to `AutoTokenizer`, so it must be a Hub id or a folder."""
+    name = job.dataset.tokenizer.name
+    return name if "/" in name else str(job.dataset.tokenizer_path.resolve())
 
 
 def _metric(tokens: int) -> str:

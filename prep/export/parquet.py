@@ -8,6 +8,7 @@ import numpy as np
 
 from prep.dataset import Split
 from prep.dataset.rows import Rows
+from prep.errors import UsageError
 from prep.export.job import Job
 from prep.export.stream import in_order
 from prep.packing.layout import Array, Batch
@@ -22,11 +23,16 @@ _HF_SPLITS = {"val": "validation"}
 
 
 def check(job: Job) -> None:
-    """Every dataset has rows."""
+    """Rows can hold any ids, and pairs too."""
 
 
 def write(job: Job, split: Split, folder: Path) -> None:
     rows = split.rows(**job.pack)
+    if not len(rows) and split.name == "train":
+        raise UsageError(
+            f"The train split's {split.tokens:,} tokens do not fill a row of "
+            f"{rows.pack.seq_len:,}, so there is nothing to export. Lower --seq-len."
+        )
     if not len(rows):
         log.warning(f"The {split.name} split is shorter than a row, so it has no files.")
         return

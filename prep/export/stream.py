@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def chunks(job: Job, split: Split) -> Iterator[Chunk]:
 def files(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Iterator[Chunk]]]:
     """Each file's number and chunks. A document longer than `most_tokens` gets a file alone."""
     numbered = _numbered_chunks(job, split, most_tokens)
-    for number, group in itertools.groupby(numbered, key=lambda item: item[0]):
+    for number, group in itertools.groupby(numbered, key=itemgetter(0)):
         yield number, (chunk for _, chunk in group)
 
 
@@ -73,8 +74,9 @@ def _find(
     shards, numbers = locate(split.first_documents, documents)
     offsets = np.empty(len(documents), np.int64)
     lengths = np.empty((len(documents), split.per_document), np.int64)
-    for shard, members in _by_shard(shards):
-        local = numbers[members]
+    by_shard = np.argsort(shards)
+    for members in np.split(by_shard, np.flatnonzero(np.diff(shards[by_shard])) + 1):
+        shard, local = int(shards[members[0]]), numbers[members]
         shard_lengths, shard_offsets = split.shard_index(shard)
         offsets[members] = shard_offsets[local * split.per_document]
         lengths[members] = shard_lengths.reshape(-1, split.per_document)[local]
@@ -95,27 +97,21 @@ def _read(
     apart = (shards[1:] != shards[:-1]) | (offsets[1:] != offsets[:-1] + byte_sizes[:-1])
     firsts = np.flatnonzero(np.r_[True, apart])
     borders = np.r_[0, np.cumsum(np.add.reduceat(byte_sizes, firsts))]
-    for shard, runs in _by_shard(shards[firsts]):
-        path = split.dataset.path / split.shards[shard].bin
-        columns = (offsets[firsts[runs]], borders[runs], borders[runs + 1])
-        with open(path, "rb", buffering=0) as file:
-            if not _fill(buffer, file.fileno(), zip(*(c.tolist() for c in columns), strict=True)):
-                raise DataError(f"{path} is shorter than its index says. Run `prep verify`.")
+    runs = np.stack([shards[firsts], offsets[firsts], borders[:-1], borders[1:]], axis=1)
+    in_disk_order = runs[np.lexsort((runs[:, 1], runs[:, 0]))].tolist()
+    for shard, group in itertools.groupby(in_disk_order, key=itemgetter(0)):
+        _fill(buffer, f"{split.dataset.path}/{split.shards[shard].bin}", group)
     return ids
 
 
-def _fill(buffer: memoryview, descriptor: int, runs: Iterable[tuple[int, int, int]]) -> bool:
-    for offset, start, end in runs:
-        while start < end:  # One read gives at most 2 GiB.
-            count = os.preadv(descriptor, [buffer[start:end]], offset)
-            if not count:
-                return False
-            offset, start = offset + count, start + count
-    return True
-
-
-def _by_shard(shards: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """Each shard that occurs, with the positions where it does."""
-    positions = np.argsort(shards, kind="stable")
-    for members in np.split(positions, np.flatnonzero(np.diff(shards[positions])) + 1):
-        yield int(shards[members[0]]), members
+def _fill(buffer: memoryview, path: str, runs: Iterable[list[int]]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        for _, offset, start, end in runs:
+            while start < end:  # One read gives at most 2 GiB.
+                count = os.preadv(descriptor, [buffer[start:end]], offset)
+                if not count:
+                    raise DataError(f"{path} is shorter than its index says. Run `prep verify`.")
+                offset, start = offset + count, start + count
+    finally:
+        os.close(descriptor)

@@ -48,7 +48,7 @@ def histogram(lengths: Array, seq_len: int) -> Histogram:
     return Histogram(
         bars=bars,
         ticks={2**power: (power - low) / (high - low) for power in powers},
-        too_long=sum(bar.share for bar in bars if bar.shortest > seq_len),
+        too_long=int(np.count_nonzero(lengths > seq_len)) / len(lengths),
     )
 
 

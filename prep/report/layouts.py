@@ -29,6 +29,16 @@ class LayoutCost:
     lost_rate: float  # Of the split's tokens.
     estimated: bool
 
+    # Even from a sample, one of these is sure: a layout either gives each document exactly one
+    # row, or keeps every token.
+    @property
+    def loss_estimated(self) -> bool:
+        return self.estimated and self.name in ("document/truncate", "pairs", "pairs/causal")
+
+    @property
+    def rows_estimated(self) -> bool:
+        return self.estimated and not self.loss_estimated
+
 
 def compare_layouts(split: Split, seq_len: int, global_batch: int | None) -> list[LayoutCost]:
     if not len(split):

@@ -61,11 +61,11 @@ def layouts_table(summary: Summary) -> Table:
     rows = [
         [
             cost.name + " (recipe)" * cost.recipe,
-            count(cost.rows, cost.estimated),
+            count(cost.rows, cost.rows_estimated),
             percent(cost.padding_rate, cost.estimated),
-            count(cost.lost_tokens, cost.estimated),
-            percent(cost.lost_rate, cost.estimated),
-            count(cost.batches_per_epoch or 0, cost.estimated),
+            count(cost.lost_tokens, cost.loss_estimated),
+            percent(cost.lost_rate, cost.loss_estimated),
+            count(cost.batches_per_epoch or 0, cost.rows_estimated),
         ][: len(head)]
         for cost in summary.splits["train"].layouts
     ]
@@ -103,7 +103,7 @@ def markers(summary: Summary) -> str:
     parts = [f"BOS {tokenizer.bos_id} before"] if tokenizer.bos_id is not None else []
     parts += [f"EOS {tokenizer.eos_id} after"] if tokenizer.appends_eos else []
     each = "each input and target" if summary.pairs else "each document"
-    return f"{' and '.join(parts) or 'no marker around'} {each}"
+    return f"{' and '.join(parts)} {each}" if parts else "no BOS or EOS"
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -182,7 +182,16 @@ def test_wide_ids_take_four_bytes(export):
     assert read_olmo(export("olmo", **wide) / "train/part-000000.npy", "<u4") == documents
     out = export("datatrove", **wide)
     assert read_datatrove(out / "train/000000.ds", "<u4") == documents
-    assert (out / "train/000000.ds.metadata").read_text() == "test|4\n5\n5.00 T"
+    assert (out / "train/000000.ds.metadata").read_text().endswith("|4\n5\n5.00 T")
+
+
+def test_datatrove_metadata_names_a_tokenizer_that_nanotron_can_load(export, tmp_path):
+    def metadata(name):
+        out = export("datatrove", train=[[np.ones(12_345)]], name=name)
+        return (out / "train/000000.ds.metadata").read_text()
+
+    assert metadata("owner/model") == "owner/model|2\n12345\n12.3 kT"
+    assert metadata("my.model").startswith(f"{tmp_path}/tales/tokenizers/none|2\n")
 
 
 @pytest.mark.parametrize("format", DOCUMENT_READERS)
@@ -236,6 +245,12 @@ def test_an_empty_validation_split_gets_a_warning_and_no_file(export, format):
     out = export(format, val=[])
     assert list(out.rglob("*train*")) and not list(out.rglob("*val*"))
     assert "val split is empty" in export.stderr
+
+
+@pytest.mark.parametrize(("format", "train"), [("olmo", []), ("parquet", [[[1, EOS]]])])
+def test_an_export_with_nothing_to_train_on_is_refused(export, format, train):
+    export(format, train=train, code=2)
+    assert "nothing to export" in export.stderr
 
 
 def test_row_flags_are_refused_by_formats_without_rows(export):

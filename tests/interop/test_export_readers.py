@@ -28,7 +28,8 @@ def corpus(request, tmp_path):
 
     train, val = documents(90), documents(6)
     shards = [train[:50], train[50:51], train[51:]]
-    data = write_dataset(tmp_path / "data", shards, [val], dtype=dtype, vocab_size=vocab_size)
+    tokenizer = {"name": "owner/model", "vocab_size": vocab_size}
+    data = write_dataset(tmp_path / "data", shards, [val], dtype=dtype, **tokenizer)
     return data, {"train": train, "val": val}, np.dtype(dtype).itemsize
 
 
@@ -115,7 +116,7 @@ def test_the_files_are_what_datatroves_own_writer_writes(corpus, tmp_path):
     own = TokenizedFile(
         str(tmp_path / "own"),
         "000000.ds",
-        tokenizer_name_or_path="test",
+        tokenizer_name_or_path="owner/model",
         save_final_metadata=True,
         token_size=width,
     )
