@@ -6,6 +6,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -37,7 +38,7 @@ class _Reader(Protocol):
 def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Survey:
     with open_file(file) as stream:
         start = examine(file, stream, settings)
-        found = _reader(start.layout).survey(start, settings, unit_bytes)
+        found = _reader(start.layout.format).survey(start, settings, unit_bytes)
     format = found.layout.format
     if format != "text" and not settings.format and suffixes.of(file.path) in suffixes.LINES:
         notice = f"read as {format}, going by its content (see --format)"
@@ -52,7 +53,7 @@ def read(
     with open_file(file, end) as stream:
         piece = Piece(file, stream, start, end)
         lines_read, bytes_read = 0, None
-        for records in _reader(layout).read(piece, layout, whole_records):
+        for records in _reader(layout.format).read(piece, layout, whole_records):
             lines_read, bytes_read = records.lines_read, piece.bytes_read
             yield replace(records, bytes_read=bytes_read)
     if bytes_read != end - start:
@@ -75,6 +76,7 @@ def lines_before(file: SourceFile, layout: Layout, start: int) -> int:
         return sum(chunk.count(b"\n") for chunk in piece.chunks(layout))
 
 
-def _reader(layout: Layout) -> _Reader:
+@cache
+def _reader(format: Format) -> _Reader:
     # Imported on demand, because pyarrow is slow to load.
-    return cast(_Reader, import_module(f"{__name__}.{_MODULES[layout.format]}"))
+    return cast(_Reader, import_module(f"{__name__}.{_MODULES[format]}"))

@@ -50,4 +50,10 @@ def _open(stream: BinaryIO) -> tuple[Any, Iterator[Any]]:
         reader = pa.ipc.open_file(stream, options=options)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
     reader = pa.ipc.open_stream(stream, options=options)
-    return reader.schema, iter(reader)
+
+    def to_the_end() -> Iterator[Any]:
+        yield from reader
+        if stream.read(1):
+            raise OSError("data follows its end mark")
+
+    return reader.schema, to_the_end()

@@ -13,16 +13,20 @@ from prep.readers.layout import FieldPath, Layout
 from prep.readers.records import BATCH_BYTES, Batch, Records
 from prep.settings import SourceSettings
 
-_STRINGS = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
-_TEXT_TYPES = {*_STRINGS, *_STRINGS.values(), pa.string_view(), pa.binary_view(), pa.null()}
+_STRINGS = {
+    pa.string(): pa.binary(),
+    pa.large_string(): pa.large_binary(),
+    pa.string_view(): pa.binary_view(),
+}
+_TEXT_TYPES = {*_STRINGS, *_STRINGS.values(), pa.null()}
 
 
 @contextmanager
 def damage_named(shown: str, format: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
-        raise
+    except MemoryError:  # Not a DamagedFile, or a sound file might be skipped.
+        raise DataError(f"{shown} is corrupt, or has a batch too large for memory.") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         detail = " ".join(str(error).split()).rstrip(".")
         raise DamagedFile(f"{shown} is truncated or corrupt as {format} ({detail}).") from None
@@ -86,14 +90,19 @@ def _binary(batch: Any, path: FieldPath) -> Any:
         # Unlike `field`, `flatten` passes the parent's nulls down.
         column = column.flatten()[column.type.get_field_index(name)]
     if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if column.type in _STRINGS:
-        return column.view(_STRINGS[column.type])
-    return column if column.type in _STRINGS.values() else column.cast(pa.large_binary())
+        return _checked_binary(column.dictionary).cast(pa.large_binary()).take(column.indices)
+    return _checked_binary(column)
+
+
+def _checked_binary(array: Any) -> Any:
+    array = array.view(_STRINGS.get(array.type, array.type))
+    array.validate(full=True)  # Offsets from a corrupt file must not be followed.
+    return (
+        array if array.type in (pa.binary(), pa.large_binary()) else array.cast(pa.large_binary())
+    )
 
 
 def _add_column(column: Any, layout: Layout, batch: Batch) -> None:
-    column.validate(full=True)  # Offsets from a corrupt file must not be followed.
     texts = column.to_pylist()
     if column.null_count:
         for index in np.flatnonzero([text is None for text in texts]).tolist():
@@ -119,6 +128,7 @@ def _rows(table: Any) -> list[dict[str, Any]]:
 def _values(column: Any) -> list[Any]:
     """A value that Python cannot hold becomes None, so that it does not cost its neighbours."""
     try:
+        column.validate(full=True)
         return list(column.to_pylist())
     except (ValueError, OverflowError):
         if len(column) == 1:

@@ -37,7 +37,7 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
     delimiters = _checked(settings.delimiter) if settings.delimiter else usual + _DELIMITERS
     number, delimiter, header = _find_header(lines, delimiters, settings.text_field)
     body = lines[number + 1 : -1]
-    sample = _cells(body[0], delimiter) if body else []
+    sample = _cells(next(iter(lines[number + 1 :]), ""), delimiter)
     columns = [((name,), cell) for name, cell in zip_longest(header, sample, fillvalue="") if name]
     layout = replace(
         start.layout,

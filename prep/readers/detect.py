@@ -1,8 +1,9 @@
 """What a file's first bytes say: its compression, encoding, line ends and format."""
 
+import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import BinaryIO
 
 from prep.errors import DamagedFile, DataError
@@ -26,6 +27,7 @@ _OBJECT_LINE = re.compile(rb'^\{\s*".*\}[ \t\r]*$', re.M)
 _OBJECT_START = re.compile(rb'\s*\{[ \t]*"[^"\n]*"[ \t]*:')
 _NOT_ASCII = bytes(range(128, 256))
 _ARRAY_START = re.compile(rb'\s*\[\s*(\{|"|\]|null|$)')
+_OBJECT_ARRAY_START = re.compile(rb'\s*\[\s*\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -42,46 +44,50 @@ class Start:
 
 
 def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Start:
-    start = Start(file, stream, Layout("text", max(1, int(settings.max_record_mb * MB))))
-    head = start.piece().read(HEAD_BYTES)
-    named = settings.format or suffixes.FORMATS.get(suffixes.of(file.path))
+    def piece() -> Piece:
+        return Piece(file, stream, 0, file.size, step=HEAD_BYTES)
+
+    limit, suffix = max(1, int(settings.max_record_mb * MB)), suffixes.of(file.path)
+    head = piece().read(HEAD_BYTES)
+    codec = compression.detect(head)
+    if codec:
+        head = _first(piece().decompressed(Layout("text", limit, codec)))
+    _refuse_what_is_not_data(file, head)
+    for magic, columnar in _COLUMNAR.items():
+        if head.startswith(magic):
+            if codec:
+                raise DataError(f"{file.shown} is {columnar} inside {codec}. Decompress it first.")
+            return Start(file, stream, Layout(columnar, limit))
+
+    charset = encoding.detect(head, settings.encoding)
+    if charset != "utf-8":
+        head = _first(piece().chunks(Layout("text", limit, codec, charset)))
+    head = head.removeprefix(codecs.BOM_UTF8)
+    format = _format(head, suffix, settings)
+    if format in _COLUMNAR.values():  # By its name only. Its reader will say what is wrong.
+        return Start(file, stream, Layout(format, limit))
+    misnamed = not codec and suffixes.is_compressed(file.path)
+    if (_is_binary(head) or (misnamed and b"\0" in head)) and not _OBJECT_START.match(head):
+        raise DamagedFile(f"{file.shown} is corrupt, or is not text in a format that can be read.")
+    cr_ends_lines = _ends_lines_with_cr(head, format)
+    if cr_ends_lines:
+        head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        format = _format(head, suffix, settings)
+    # A file that is one document is also just one bad record.
+    if settings.encoding is None and (format != "text" or suffix in suffixes.LINES):
+        encoding.require_mostly_utf8(head, file.shown)
+    return Start(file, stream, Layout(format, limit, codec, charset, cr_ends_lines), head)
+
+
+def _refuse_what_is_not_data(file: SourceFile, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         raise DataError(
             f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its clone."
         )
-    if len(head) < _SHORTEST_COMPRESSED_BYTES and suffixes.is_compressed(file.path):
-        raise DamagedFile(f"{file.shown} is truncated: it has only {len(head)} bytes.")
-
-    layout = replace(start.layout, compression=compression.detect(head))
-    if layout.compression:
-        head = _first(start.piece().decompressed(layout))
+    if file.size < _SHORTEST_COMPRESSED_BYTES and suffixes.is_compressed(file.path):
+        raise DamagedFile(f"{file.shown} is truncated: it has only {file.size} bytes.")
     if _ARCHIVE.match(head):
         raise DataError(f"{file.shown} is an archive or a workbook. Unpack it, or save it as CSV.")
-    columnar = next((name for magic, name in _COLUMNAR.items() if head.startswith(magic)), None)
-    if columnar and layout.compression:
-        raise DataError(
-            f"{file.shown} is {columnar} inside {layout.compression}. Decompress it first."
-        )
-    if columnar:
-        return replace(start, layout=replace(layout, format=columnar))
-
-    layout = replace(layout, encoding=encoding.detect(head, settings.encoding))
-    if layout.encoding != "utf-8":
-        head = _first(start.piece().chunks(layout))
-    head = head.removeprefix(b"\xef\xbb\xbf")
-    format = _format(head, named, settings, file.path)
-    if format in ("parquet", "arrow"):
-        return replace(start, layout=replace(start.layout, format=format))
-    if _is_binary(head) and not _OBJECT_START.match(head):
-        raise DamagedFile(f"{file.shown} is corrupt, or is not text in a format that can be read.")
-    if _ends_lines_with_cr(head, format):
-        layout = replace(layout, cr_ends_lines=True)
-        head = head.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        format = _format(head, named, settings, file.path)
-    # A file that is one document is also just one bad record.
-    if settings.encoding is None and (format != "text" or suffixes.of(file.path) in suffixes.LINES):
-        encoding.require_mostly_utf8(head, file.shown)
-    return Start(file, stream, replace(layout, format=format), head)
 
 
 def _first(chunks: Iterator[bytes]) -> bytes:
@@ -91,25 +97,24 @@ def _first(chunks: Iterator[bytes]) -> bytes:
     return head[:HEAD_BYTES]
 
 
-def _format(head: bytes, named: Format | None, settings: SourceSettings, path: str) -> Format:
-    if settings.format not in (None, "json"):
+def _format(head: bytes, suffix: str, settings: SourceSettings) -> Format:
+    if settings.format not in (None, "json"):  # People say "json" for JSON Lines too.
         return settings.format
-    is_json = named in ("json", "jsonl")
-    if not is_json and (settings.text_mode or settings.separator) and named is None:
+    named = settings.format or suffixes.FORMATS.get(suffix)
+    if named is None and (settings.text_mode or settings.separator or suffix in suffixes.DOCUMENTS):
         return "text"
-    if is_json or (settings.format is None and suffixes.of(path) not in suffixes.DOCUMENTS):
-        lines = head.lstrip().split(b"\n", 10)[:10]
-        if _ARRAY_START.match(head) and (is_json or re.match(rb'\s*\[\s*\{\s*"', head)):
-            return "json"
-        if _OBJECT_START.match(head) and (len(lines) == 1 or _OBJECT_LINE.match(lines[0])):
-            return "jsonl"
-        if is_json:
-            indented = lines[0].startswith(b"{") and len(lines) > 1 and lines[1][:1] in b' \t"'
-            broken_up = indented and lines[1] and not any(map(_OBJECT_LINE.match, lines))
-            return "json" if broken_up else "jsonl"
-        if named is None and _has_header(head, settings.text_field):
-            return "csv"
-    return named or ("csv" if settings.delimiter else "text")
+    named_json = named in ("json", "jsonl")
+    if (_ARRAY_START if named_json else _OBJECT_ARRAY_START).match(head):
+        return "json"
+    lines = head.lstrip().split(b"\n", 10)[:10]
+    if _OBJECT_START.match(head) and (len(lines) == 1 or _OBJECT_LINE.match(lines[0])):
+        return "jsonl"
+    if named_json:
+        indented = lines[0].startswith(b"{") and len(lines) > 1 and re.match(rb'[ \t"]', lines[1])
+        return "json" if indented and not any(map(_OBJECT_LINE.match, lines)) else "jsonl"
+    if named:
+        return named
+    return "csv" if settings.delimiter or _has_header(head, settings.text_field) else "text"
 
 
 def _has_header(head: bytes, name: str) -> bool:

@@ -10,6 +10,7 @@ from prep.readers.layout import FieldPath
 from prep.settings import SourceSettings
 
 _LISTED = 20
+_USUAL_NAMES = ("text", "content", "raw_content", "body", "article", "story", "code")
 
 
 def fold(name: str) -> str:
@@ -39,8 +40,12 @@ def resolve(
                 f"Give the exact name with {flag}, or rename one."
             )
         if not paths:
-            texts = [(len(value), path) for path, value in found if isinstance(value, str)]
-            guess = shlex.quote(".".join(max(texts)[1])) if texts else "NAME"
+            texts = [
+                (fold(path[-1]) in _USUAL_NAMES, len(value), path)
+                for path, value in found
+                if isinstance(value, str)
+            ]
+            guess = shlex.quote(listed([max(texts)[-1]])) if texts else "NAME"
             raise DataError(
                 f'{shown}: no field "{name}" (found: {listed(path for path, _ in found)}). '
                 f"Try {flag} {guess}."

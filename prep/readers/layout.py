@@ -5,6 +5,7 @@ from typing import Literal
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "text"]
 Compression = Literal["gzip", "zstd", "bz2", "xz"]
+TextMode = Literal["line", "paragraph", "file", "separator"]
 FieldPath = tuple[str, ...]  # The keys that lead to a text, spelled as in the file.
 
 
@@ -19,7 +20,7 @@ class Layout:
     cr_ends_lines: bool = False
     fields: tuple[FieldPath, ...] = ()  # The text's, then the target's if there is one.
 
-    text_mode: Literal["line", "paragraph", "file", "separator"] | None = None
+    text_mode: TextMode | None = None
     separator: str | None = None
     refuse_marker: bool = False  # The text mode is a default, chosen because no marker was seen.
 

@@ -75,11 +75,14 @@ def _groups(metadata: Any, piece: Piece) -> list[int]:
 
 def _offsets(metadata: Any, size: int) -> dict[int, int]:
     """Where each row group with rows starts. All zero unless they lie in order."""
-    offsets = {}
+    offsets, rows = {}, 0
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
         if group.num_rows:
             column = group.column(0)
             offsets[index] = column.dictionary_page_offset or column.data_page_offset
+            rows += group.num_rows
+    if rows < metadata.num_rows:
+        raise OSError(f"it promises {metadata.num_rows} rows and holds {rows}")
     in_order = all(one < other for one, other in pairwise([0, *offsets.values(), size]))
     return offsets if in_order else dict.fromkeys(offsets, 0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from prep.errors import DataError, UsageError
 from prep.readers.detect import Start
-from prep.readers.layout import Layout, Survey
+from prep.readers.layout import Layout, Survey, TextMode
 from prep.readers.piece import Piece, Unfinished, cut_after
 from prep.readers.records import Batch, Records, is_utf8, lengths
 from prep.settings import SourceSettings
@@ -23,24 +23,27 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
     file = start.file
     if settings.target_field is not None:
         raise DataError(f"{file.shown} is plain text, so it has no --target-field. See --format.")
-    layout = replace(start.layout, fields=((settings.text_field,),))
-    notice = None
+    mode: TextMode
+    separator = notice = None
     if settings.text_mode:
-        layout = replace(layout, text_mode=settings.text_mode)
+        mode = settings.text_mode
     elif settings.separator:
-        separator = _checked(settings.separator)
-        layout = replace(layout, text_mode="separator", separator=separator)
+        mode, separator = "separator", _checked(settings.separator)
         if not _has_line(start.head, separator):
             notice = f"no line near the start is just {separator}; only such lines part documents"
     elif _has_line(start.head, MARKER):
-        layout = replace(layout, text_mode="separator", separator=MARKER)
+        mode, separator = "separator", MARKER
         notice = f"cut into documents at {MARKER} lines"
-    elif suffixes.of(file.path) in suffixes.LINES:
-        layout = replace(layout, text_mode="line", refuse_marker=True)
-        notice = "read as one document a line (see --text-mode)"
     else:
-        layout = replace(layout, text_mode="file", refuse_marker=True)
-        notice = "read as one document a file (see --text-mode)"
+        mode = "line" if suffixes.of(file.path) in suffixes.LINES else "file"
+        notice = f"read as one document a {mode} (see --text-mode)"
+    layout = replace(
+        start.layout,
+        fields=((settings.text_field,),),
+        text_mode=mode,
+        separator=separator,
+        refuse_marker=not (settings.text_mode or separator),
+    )
 
     borders: tuple[int, ...] = (0, file.size)
     if layout.text_mode != "file":
@@ -52,8 +55,9 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
 def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]:
     cut = {"line": _lines, "file": _file}.get(layout.text_mode or "", _sections)
     for batch, texts, lines_read in cut(piece, layout):
-        batch.reject_long(texts, layout.max_record_bytes)
         joined = b"\n".join(texts)
+        if len(joined) > layout.max_record_bytes:
+            batch.reject_long(texts, layout.max_record_bytes)
         if layout.refuse_marker and _has_line(joined, MARKER):
             raise DataError(
                 f"{piece.file.shown} has {MARKER} lines, but none near its start. To cut it there, "

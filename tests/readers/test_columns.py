@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.feather as feather
@@ -86,6 +87,11 @@ def test_an_arrow_stream_cut_between_batches_is_damaged(tmp_path):
         read_all(write(tmp_path / "a.arrow", first))
 
 
+def test_arrow_streams_joined_with_cat_are_not_read_by_half(tmp_path):
+    with pytest.raises(DamagedFile, match="follows its end"):
+        read_all(write(tmp_path / "a.arrow", stream(pa.table({"text": ["one"]})) * 2))
+
+
 def test_a_parquet_page_that_fails_its_checksum_is_damage(tmp_path):
     path = tmp_path / "a.parquet"
     options = {"compression": "none", "write_page_checksum": True, "write_statistics": False}
@@ -93,6 +99,16 @@ def test_a_parquet_page_that_fails_its_checksum_is_damage(tmp_path):
     write(path, path.read_bytes().replace(b"kettle", b"nettle"))
     with pytest.raises(DamagedFile, match=r"a\.parquet.*corrupt"):
         read_all(path)
+
+
+def test_no_flipped_byte_gives_a_crash_or_loses_rows_unnoticed(save):
+    path = save({"text": pa.array(["one", "two", "one"]).dictionary_encode()})
+    data = path.read_bytes()
+    for place in range(8, len(data), 3):
+        write(path, data[:place] + bytes([data[place] ^ 0x06]) + data[place + 1 :])
+        with suppress(DataError):
+            got = read_all(path)
+            assert len(got.texts) + got.nulls + len(got.bad) >= 3, place
 
 
 @pytest.mark.parametrize("data", [b"", b"<html>Not found</html>"])

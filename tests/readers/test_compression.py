@@ -32,6 +32,13 @@ def test_a_corrupt_second_member_is_not_taken_for_trailing_garbage(tmp_path, suf
         read_all(write(tmp_path / "a.jsonl", member + b"?" + member[1:]))
 
 
+@each
+def test_a_corrupt_magic_number_is_damage_and_not_a_bad_record(tmp_path, suffix):
+    data = COMPRESS[suffix](jsonl(map(str, range(1000))))
+    with pytest.raises(DamagedFile, match="corrupt"):
+        read_all(write(tmp_path / f"a.jsonl.{suffix}", b"?" + data[1:]))
+
+
 def test_a_gzip_checksum_is_checked(tmp_path):
     data = gzip.compress(jsonl(["The kettle sang."]), 0).replace(b"kettle", b"nettle")
     with pytest.raises(DamagedFile, match="corrupt"):
