@@ -96,6 +96,15 @@ def ordinary_added_tokens(definition: Definition) -> list[dict[str, Any]]:
     return [token for token in definition["added_tokens"] if not token["special"]]
 
 
+def special_words(definition: Definition) -> set[str]:
+    """The special tokens that the model itself would find in text. BPE builds only by merges."""
+    model = definition["model"]
+    if model["type"] == "BPE":
+        return set()
+    special = {token["content"] for token in definition["added_tokens"] if token["special"]}
+    return (special & model_vocabulary(definition).keys()) - {model.get("unk_token")}
+
+
 def steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     """A normalizer or pre-tokenizer, with its sequences flattened."""
     if component and component["type"] == "Sequence":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from prep.tokenization import memo
 from prep.tokenization.codec import Codec
 from prep.tokenization.definition import ordinary_added_tokens, outline
+from prep.tokenization.engines.interface import failing_as
 from prep.tokenization.tokenizer import DEFINITION, Library
 
 # Editing this changes every fingerprint, and so rebuilds every dataset.
@@ -38,7 +39,8 @@ class Probed:
 def probe(library: Library, files: Mapping[str, bytes]) -> Probed:
     """Remembered, since loading the library would double the time of an unchanged build."""
     key = [b"probe", *files.values(), memo.installed("tokenizers", "sentencepiece")]
-    return memo.remembered(key, Probed, lambda: _probe(library, files))
+    with failing_as(ValueError):
+        return memo.remembered(key, Probed, lambda: _probe(library, files))
 
 
 def _probe(library: Library, files: Mapping[str, bytes]) -> Probed:

@@ -137,7 +137,8 @@ def _rules(loaded: _Loaded) -> object:
     if MODEL in loaded.files:
         return loaded.files[MODEL]
     parts = [loaded.definition[part] for part in ("normalizer", "pre_tokenizer", "model")]
-    return [*parts, definitions.ordinary_added_tokens(loaded.definition)]
+    matched = definitions.ordinary_added_tokens(loaded.definition)
+    return [*parts, matched, *sorted(definitions.special_words(loaded.definition))]
 
 
 def _warnings(name: str, probed: Probed) -> Iterator[str]:

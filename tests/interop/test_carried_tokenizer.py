@@ -25,7 +25,7 @@ from tests.support.paths import shared
 
 pytestmark = pytest.mark.interop
 
-TEXTS = [*(text for text in AWKWARD if text.strip()), *PROSE[:5], CODE[0][:4000]]
+TEXTS = [*(f"{text}a{text}" for text in AWKWARD), *PROSE[:5], CODE[0][:4000]]
 
 
 def built(folder, name, *settings, texts=TEXTS):

@@ -89,6 +89,8 @@ def test_text_that_spells_a_special_token_stays_text(name, spelled):
 def test_a_word_that_spells_a_special_token_is_unknown(tmp_path):
     tokenizer = load(word_tokenizer(tmp_path, WORDS, ["<end>"]), eos="<end>")
     assert encoded(encoder(tokenizer), ["a <end> <stop>"]) == [[1, 0, 4]]
+    ordinary = load(word_tokenizer(tmp_path, WORDS), eos="<end>")
+    assert encoded(encoder(ordinary), ["a <end> <stop>"]) == [[1, 3, 4]]
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, PYTHIA])

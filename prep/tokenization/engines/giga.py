@@ -3,14 +3,13 @@
 import mmap
 import resource
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from prep.settings import MB
-from prep.tokenization.engines.interface import Encoded
+from prep.tokenization.engines.interface import Encoded, failing_as
 
 CACHE_BYTES = 256 * MB
 
@@ -32,27 +31,17 @@ class Gigatoken:
         if resident_bytes() > self._limit:
             del self._backend
             self._load(allowance=CACHE_BYTES // 4)
-        layout = _guarded(lambda: self._backend.encode_batch(texts, parallel=threads > 1)).layout
-        return layout.content.data, np.diff(layout.offsets.data)
+        with failing_as(Refused):
+            layout = self._backend.encode_batch(texts, parallel=threads > 1).layout
+            return layout.content.data, np.diff(layout.offsets.data)
 
     def _load(self, allowance: int) -> None:
-        try:
+        with failing_as(Refused):
             from gigatoken import Tokenizer
-        except ImportError as error:
-            raise Refused(str(error)) from error
-        self._backend = _guarded(lambda: Tokenizer.from_json(self._definition)).backend
+
+            self._backend: Any = Tokenizer.from_json(self._definition).backend
         # The limit rises only if something else holds the memory, so that we do not thrash.
         self._limit = max(self._limit, resident_bytes() + allowance)
-
-
-def _guarded(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except BaseException as error:
-        # A Rust panic is not an Exception, and its class cannot be imported.
-        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
-            raise Refused(str(error)) from error
-        raise
 
 
 def resident_bytes() -> int:

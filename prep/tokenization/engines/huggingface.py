@@ -12,7 +12,7 @@ import numpy as np
 
 from prep.tokenization import definition as definitions
 from prep.tokenization.definition import Definition
-from prep.tokenization.engines.interface import Encoded, Reference, joined, lengths_of
+from prep.tokenization.engines.interface import Encoded, Reference, failing_as, joined, lengths_of
 
 _UNREACHABLE = "\U0010ffff \U0010ffff"  # Noncharacters, round a space that no word holds.
 
@@ -34,12 +34,10 @@ def is_current() -> bool:
 def compiled(data: bytes) -> Any:
     import tokenizers
 
-    try:
+    with failing_as(ValueError):
         tokenizer: Any = tokenizers.Tokenizer.from_str(data.decode())
         if is_current():
             return tokenizer.compile()
-    except Exception as error:  # Before 1.0 the library raises plain Exception.
-        raise ValueError(str(error)) from error
     tokenizer.encode_special_tokens = True
     return tokenizer
 
@@ -59,11 +57,14 @@ class _Current(_Engine):
     def encode(self, texts: list[bytes], threads: int) -> Encoded:
         import tokenizers
 
-        if tokenizers.get_max_threads() != threads:
-            tokenizers.set_max_threads(threads)
-        encodings = self._tokenizer.encode_batch(
-            list(map(bytes.decode, texts)), add_special_tokens=False, encode_special_tokens=True
-        )
+        before = tokenizers.get_max_threads()  # The process may be the user's own.
+        tokenizers.set_max_threads(threads)
+        try:
+            encodings = self._tokenizer.encode_batch(
+                list(map(bytes.decode, texts)), add_special_tokens=False, encode_special_tokens=True
+            )
+        finally:
+            tokenizers.set_max_threads(before)
         rows: list[Any] = list(map(np.from_dlpack, map(attrgetter("ids_dlpack"), encodings)))
         return joined(rows)
 
@@ -101,15 +102,13 @@ def _without_special_words(definition: Definition) -> Definition:
     even when told to leave special tokens alone.
     """
     model = definition["model"]
-    in_model = definitions.model_vocabulary(definition)
-    special = {token["content"] for token in definition["added_tokens"] if token["special"]}
-    hidden = (special & in_model.keys()) - {model.get("unk_token")}
+    hidden = definitions.special_words(definition)
 
     def renamed(token: str) -> str:
         return _UNREACHABLE + token if token in hidden else token
 
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {renamed(token): index for token, index in in_model.items()}
+        model["vocab"] = {renamed(token): index for token, index in model["vocab"].items()}
     else:
         model["vocab"] = [(renamed(token), score) for token, score in model["vocab"]]
     added = [token for token in definition["added_tokens"] if token["content"] not in hidden]

@@ -1,6 +1,7 @@
 """What every engine offers."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,17 @@ class Engine(Protocol):
 class Reference(Engine, Protocol):
     local: bool  # Whether a word's ids depend only on the text near it.
     quick: bool  # Whether it is within a small factor of the fast engine.
+
+
+@contextmanager
+def failing_as(kind: type[Exception]) -> Iterator[None]:
+    """Rust libraries raise plain Exception, or a panic whose class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise kind(str(error)) from error
+        raise
 
 
 def lengths_of(items: Sequence[Sized]) -> NDArray[np.int64]:

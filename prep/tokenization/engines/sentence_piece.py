@@ -4,7 +4,7 @@ from itertools import chain
 
 import numpy as np
 
-from prep.tokenization.engines.interface import Encoded, joined, lengths_of
+from prep.tokenization.engines.interface import Encoded, failing_as, joined, lengths_of
 
 
 class SentencePiece:
@@ -15,10 +15,8 @@ class SentencePiece:
 
         from prep.tokenization import conversion
 
-        try:
+        with failing_as(ValueError):
             self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        except (RuntimeError, OSError) as error:
-            raise ValueError(str(error)) from error
         self.name = f"sentencepiece {sentencepiece.__version__}"
         # Unigram sums scores over the whole text in float32, so its rounding has a long memory.
         self.local = conversion.is_bpe(conversion.parse(model))
