@@ -5,6 +5,7 @@ run loses nothing, and the end of a run folds them into one.
 """
 
 import contextlib
+import itertools
 import time
 import uuid
 from collections.abc import Iterator
@@ -40,19 +41,28 @@ class Product(msgspec.Struct, frozen=True, omit_defaults=True):
     repaired: int = 0
     rejects: str | None = None
 
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self._all_shards())
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self._all_shards())
+
     def paths(self) -> Iterator[str]:
-        for shards in self.shards.values():
-            for shard in shards:
-                yield from shard.paths()
+        for shard in self._all_shards():
+            yield from shard.paths()
         if self.rejects:
             yield self.rejects
 
     def sizes(self, form: ShardFormat) -> dict[str, int | None]:
         sizes: dict[str, int | None] = dict.fromkeys(self.paths())
-        for shards in self.shards.values():
-            for shard in shards:
-                sizes |= shard.sizes(form.dtype, form.per_document)
+        for shard in self._all_shards():
+            sizes |= shard.sizes(form.dtype, form.per_document)
         return sizes
+
+    def _all_shards(self) -> Iterator[Shard]:
+        return itertools.chain.from_iterable(self.shards.values())
 
 
 class Duplicates(msgspec.Struct, frozen=True):
@@ -125,7 +135,7 @@ class Cache:
     def commit(self, key: str, product: Product, digests: dict[str, str] | None = None) -> None:
         """Record a finished task. Only the driver does this, so orphaned tasks change nothing."""
         entries = Entries(products={key: product}, used={key}, digests=digests or {})
-        self._add_segment(entries)
+        self.storage.put_expendable(self._new_segment(), msgspec.json.encode(entries))
         self.note(entries)
         self._made.update(product.paths())
 
@@ -139,13 +149,12 @@ class Cache:
 
     def rewrite(self, entries: Entries) -> None:
         old, self._segments = self._segments, []
-        self._add_segment(entries)
+        self.storage.put(self._new_segment(), msgspec.json.encode(entries))
         self.storage.delete(old)
 
-    def _add_segment(self, entries: Entries) -> None:
-        name = f"{FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.cache"
-        self.storage.put(name, msgspec.json.encode(entries))
-        self._segments.append(name)
+    def _new_segment(self) -> str:
+        self._segments.append(f"{FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.cache")
+        return self._segments[-1]
 
     @cached_property
     def _sizes(self) -> dict[str, int]:

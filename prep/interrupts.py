@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}. Finished work is kept.")
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
         self.exit_code = 128 + number
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import math
 import platform
 import re
 from datetime import UTC, datetime
 from typing import Any
 
+from prep.dataset.manifest import MANIFEST, stated_version
 from prep.storage import Storage
 
 RUN_LOG = "runs.jsonl"
@@ -28,15 +30,16 @@ def runs(storage: Storage) -> list[dict[str, Any]]:
 
 def history(storage: Storage) -> list[str]:
     """The kept versions, in the order they were last made, oldest first."""
-    made = {
-        run.get("version"): position
-        for position, run in enumerate(runs(storage))
-        if run.get("command") != "rollback"
-    }
+    made: dict[str | None, float] = {}
+    for position, run in enumerate(runs(storage)):
+        # A crash can keep a published version out of the log, until the next run replaces it.
+        made.setdefault(run.get("previous"), position - 0.5)
+        if run.get("command") != "rollback":
+            made[run.get("version")] = position
+    made.setdefault(stated_version(storage.read(MANIFEST) or b""), math.inf)
     names = "\n".join(sorted(storage.sizes("versions")))
     kept = re.findall(r"(?m)^versions/([0-9a-f]{16})\.json$", names)
-    # A version missing from the log was published just before a crash.
-    return sorted(kept, key=lambda version: made.get(version, float("inf")))
+    return sorted(kept, key=lambda version: made.get(version, -math.inf))
 
 
 def library_versions() -> dict[str, str]:

@@ -66,6 +66,12 @@ def test_a_flag_displaces_the_recipe_key_that_it_contradicts():
     assert load_recipe(["demo"], {"tokenizer.name": "bytes"}).tokenizer.train is None
 
 
+def test_another_mode_drops_the_keys_of_the_recipes_own(tmp_path):
+    file = recipe_file(tmp_path, 'source.train = "x"\npack = {seq_len = 8, stride = 4}')
+    pack = load_recipe([file], {"pack.mode": "best_fit"}).pack
+    assert (pack.mode, pack.seq_len, pack.stride) == ("best_fit", 8, None)
+
+
 @pytest.mark.parametrize(
     ("target", "hub", "out"),
     [

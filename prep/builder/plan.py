@@ -5,7 +5,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import msgspec
@@ -69,10 +69,26 @@ class Planner:
 
     def entries(self, listing: Listing, threads: int) -> list[Entry]:
         self.skipped.clear()
-        units = [unit for split in sorted(listing.splits) for unit in self.units(listing, split)]
-        return self.look_up(units, threads)
+        units = [unit for split in sorted(listing.splits) for unit in self._units(listing, split)]
+        return self._look_up(units, threads)
 
-    def units(self, listing: Listing, split: str) -> Iterator[Unit]:
+    def first(self, listing: Listing, limit: int) -> Iterator[Entry]:
+        """The entries for each split's first `limit` documents.
+
+        How far the next one reads depends on the last, so a split ends at one left unbuilt.
+        """
+        for split in sorted(listing.splits):
+            left = limit
+            for unit in self._units(listing, split):
+                (entry,) = self._look_up([replace(unit, limit=left)], 1)
+                yield entry
+                if entry.product is None:
+                    break
+                left -= entry.product.documents + entry.product.dropped.get("no_tokens", 0)
+                if left <= 0:
+                    break
+
+    def _units(self, listing: Listing, split: str) -> Iterator[Unit]:
         """A split's units, in source order. A trial looks at no more files than it must."""
         files = listing.splits[split]
         fraction = self._source.val_fraction
@@ -97,7 +113,7 @@ class Planner:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def look_up(self, units: Sequence[Unit], threads: int) -> list[Entry]:
+    def _look_up(self, units: Sequence[Unit], threads: int) -> list[Entry]:
         """Pair each unit with its cached product, hashing only what could have one."""
         entries = [Entry(unit, unit.shape(self._settings_key)) for unit in units]
         known, unknown = self._cache.known.digests, []

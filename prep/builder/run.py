@@ -6,11 +6,11 @@ import logging
 import time
 from dataclasses import asdict, dataclass, replace
 from hashlib import sha256
-from typing import Any
 
 from prep import runlog, tokenization
 from prep.builder import accounts
 from prep.builder.dedup import deduplicate
+from prep.builder.dry_run import dry_run
 from prep.builder.executor import Executor, ExecutorKind
 from prep.builder.plan import Entry, Planner, SourceChanged
 from prep.builder.result import BuildResult
@@ -21,13 +21,11 @@ from prep.builder.unit_builder import Meter, UnitBuilder, no_meter
 from prep.builder.unit_task import UnitContext
 from prep.cache import Cache
 from prep.clean import Cleaner
-from prep.cpus import usable_cpus
 from prep.dataset.manifest import MANIFEST, Manifest, SplitInfo
 from prep.errors import ShardmillError, UsageError
 from prep.maintenance.gc import collect
 from prep.publishing import check_writable, claimed, current_manifest, is_dataset, publish
 from prep.recipe import Recipe
-from prep.settings import TokenizerSettings
 from prep.sources import Listing, list_sources
 from prep.storage import Storage, content_name, explained, open_storage
 
@@ -53,29 +51,23 @@ class Options:
 
 
 def run_build(recipe: Recipe, options: Options, meter: Meter = no_meter) -> BuildResult:
-    started = time.monotonic()
     storage = open_storage(recipe.out)
     check_writable(storage)
     if options.dry_run:
         with explained(storage.url):
-            return _dry_run(recipe, storage)
-    facts: dict[str, Any] = {"command": "build", "max_bad": recipe.source.max_bad}
+            return dry_run(recipe, storage)
     try:
-        result = _build(recipe, options, storage, meter, facts)
+        return _build(recipe, options, storage, meter)
     except BaseException as error:
         with contextlib.suppress(OSError, ShardmillError):  # The log may be what cannot be written.
             if is_dataset(storage):
-                runlog.record(storage, **facts, status="failed", error=str(error) or repr(error))
+                message = str(error) or repr(error)
+                runlog.record(storage, command="build", status="failed", error=message)
         raise
-    result = replace(result, seconds=round(time.monotonic() - started, 2))
-    with explained(storage.url):
-        runlog.record(storage, **facts, **{k: v for k, v in asdict(result).items() if v})
-    return result
 
 
-def _build(
-    recipe: Recipe, options: Options, storage: Storage, meter: Meter, facts: dict[str, Any]
-) -> BuildResult:
+def _build(recipe: Recipe, options: Options, storage: Storage, meter: Meter) -> BuildResult:
+    started = time.monotonic()
     executor = Executor(options.executor, options.workers, options.address)
     cleaner = Cleaner.of(recipe.clean)
     listing = list_sources(recipe.source, exclude=storage.url)
@@ -105,18 +97,22 @@ def _build(
         if current and not options.allow_shrink:
             accounts.check_shrinkage(manifest, current)
         status = publish(storage, manifest.version, manifest.to_bytes(), replacing)
-        if options.keep:
-            collect(storage, options.keep)
-        facts["commit"] = listing.commit
-        if units.built:
-            facts |= {"workers": executor.workers, "engines": sorted(units.engines)}
-            facts["libraries"] = runlog.library_versions()
-        return replace(
+        result = replace(
             summarize(manifest, recipe.pack, status, storage),
             executor=executor.name,
             units={"built": units.built, "reused": sum(entry.reused for entry in entries)},
             source_bytes=units.source_bytes,
+            seconds=round(time.monotonic() - started, 2),
         )
+        facts = asdict(result) | {"previous": current and current.version, "commit": listing.commit}
+        if units.built:
+            facts |= {"workers": executor.workers, "engines": sorted(units.engines)}
+            facts["libraries"] = runlog.library_versions()
+        facts = {name: value for name, value in facts.items() if value}
+        runlog.record(storage, command="build", **facts, max_bad=recipe.source.max_bad)
+        if options.keep:
+            collect(storage, options.keep)
+        return result
 
 
 def _finish_units(
@@ -167,29 +163,3 @@ def _assemble(
         ),
         splits={name: SplitInfo.of(shards) for name, shards in splits.items()},
     ).sealed()
-
-
-def _dry_run(recipe: Recipe, storage: Storage) -> BuildResult:
-    """Say what a build would do, and write nothing."""
-    listing = list_sources(recipe.source, exclude=storage.url)
-    untrained = (model := model_path(recipe)) and not model.exists()
-    # A tokenizer that is yet to be trained has no cached units, and nor has this stand-in for it.
-    settings = (
-        TokenizerSettings("bytes", bos="<untrained>") if untrained else saved_tokenizer(recipe)
-    )
-    context = UnitContext.of(
-        recipe, storage, tokenization.resolve(settings), Cleaner.of(recipe.clean)
-    )
-    planner = Planner(recipe, context, Cache(storage))
-    entries = planner.entries(listing, usable_cpus())
-    pending = [
-        {"unit": str(entry.unit), "bytes": entry.unit.size, "reason": planner.reason(entry)}
-        for entry in entries
-        if not entry.reused
-    ]
-    return BuildResult(
-        status="dry_run",
-        path=storage.url,
-        units={"built": len(pending), "reused": len(entries) - len(pending)},
-        pending=pending,
-    )

@@ -10,7 +10,6 @@ from prep.builder.executor import Executor
 from prep.builder.executor.inline import Progress
 from prep.builder.plan import Entry, Planner
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
-from prep.cache import Product
 from prep.sources import Listing
 
 log = logging.getLogger(__name__)
@@ -42,20 +41,14 @@ class UnitBuilder:
                 return entries
 
     def first(self, listing: Listing, limit: int) -> list[Entry]:
-        """The units that hold each split's first `limit` documents, built in turn."""
-        entries = []
-        for split in sorted(listing.splits):
-            left = limit
-            for unit in self._planner.units(listing, split):
-                (entry,) = self._planner.look_up([replace(unit, limit=left)], 1)
+        while True:
+            entries = []
+            for entry in self._planner.first(listing, limit):
                 if entry.product is None and not self._build([entry], no_meter):
-                    return self.first(listing, limit)
-                assert entry.product
-                entries.append(entry)
-                left -= _cleaned(entry.product)
-                if left <= 0:
                     break
-        return entries
+                entries.append(entry)
+            else:
+                return entries
 
     def _build(self, entries: list[Entry], meter: Meter) -> bool:
         """False if a damaged file was set aside, which calls for a new plan."""
@@ -92,15 +85,5 @@ class UnitBuilder:
                 self.engines.add(outcome.engine)
                 self.built += 1
                 self.source_bytes += entry.unit.size
-                on_progress(job, Progress(entry.unit.size, _tokens(outcome.product)))
+                on_progress(job, Progress(entry.unit.size, outcome.product.tokens))
         return complete
-
-
-def _tokens(product: Product) -> int:
-    return sum(shard.tokens for shards in product.shards.values() for shard in shards)
-
-
-def _cleaned(product: Product) -> int:
-    """The documents that count towards a limit."""
-    kept = sum(shard.documents for shards in product.shards.values() for shard in shards)
-    return kept + product.dropped.get("no_tokens", 0)

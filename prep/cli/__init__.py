@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from prep.cli.common import printable
 from prep.errors import ShardmillError
 from prep.interrupts import Interrupted, interruptible
+from prep.printable import printable
 
 _COMMANDS = (
     "build",

@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from prep.cli.common import Commands, positive, printable
+from prep.cli.common import Commands, positive
 from prep.cli.show import add_pack_flags, pack_keys
 from prep.export import FORMATS, Job, export
+from prep.printable import printable
 
 
 def add_parser(commands: Commands) -> None:

@@ -4,7 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from prep.cli.common import Commands, positive, printable
+from prep.cli.common import Commands, positive
+from prep.printable import printable
 
 
 def add_parser(commands: Commands) -> None:

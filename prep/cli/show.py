@@ -4,9 +4,10 @@ import argparse
 import json
 from typing import Any, get_args
 
-from prep.cli.common import Commands, positive, printable
+from prep.cli.common import Commands, positive
 from prep.errors import UsageError
 from prep.packing.settings import Mode
+from prep.printable import printable
 
 
 def add_parser(commands: Commands) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import prep
 from prep.builder.result import BuildResult
-from prep.cli.common import printable
+from prep.printable import printable
 from prep.recipe import Recipe
 
 

@@ -15,6 +15,7 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "val")
 
 _INSIDE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*")
+_VERSION = re.compile(rb'"version":"(\w*)"')
 
 T = TypeVar("T")
 
@@ -153,8 +154,14 @@ class Manifest:
 
 def version_of(manifest: bytes) -> str:
     """The hash of a manifest's bytes, taken with its version left empty."""
-    unsealed = re.sub(rb'"version":"\w*"', b'"version":""', manifest, count=1)
+    unsealed = _VERSION.sub(b'"version":""', manifest, count=1)
     return hashlib.sha256(unsealed).hexdigest()[:16]
+
+
+def stated_version(manifest: bytes) -> str | None:
+    """The version that a manifest's bytes claim, without the cost of parsing them."""
+    match = _VERSION.search(manifest)
+    return match[1].decode() if match else None
 
 
 def version_path(version: str) -> str:

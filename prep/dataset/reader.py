@@ -5,7 +5,7 @@ import json
 import operator
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -204,12 +204,6 @@ class Split:
     def shard_sources(self, shard: int) -> list[tuple[str, int, str]]:
         """For each `file` in the shard's `.docs`: its path, first line and kind of line."""
         return self.dataset._origins[self.shards[shard].unit]
-
-    def shard_plan(self, shard: int, pack: Mapping[str, Any]) -> NDArray[np.uint8] | None:
-        """The stored row plan, if the build wrote one for exactly these settings."""
-        name = self.shards[shard].plan
-        stored = pack == self.dataset.manifest.pack
-        return map_array(self._folder, name, np.dtype(np.uint8)) if name and stored else None
 
     def stored_plan(self, shard: int) -> Plan:
         entry = self.shards[shard]

@@ -1,13 +1,13 @@
 """The report as one HTML file, with no script and nothing to fetch."""
 
 import os
-import re
 from pathlib import Path
 
 import jinja2
 
 from prep.dataset import Dataset
 from prep.errors import ShardmillError
+from prep.printable import UNSAFE
 from prep.report import tables
 from prep.report.histogram import histogram
 from prep.report.lengths import sorted_lengths
@@ -16,9 +16,6 @@ from prep.report.summary import Summary
 from prep.report.tokens import count_tokens, sample_documents
 from prep.storage import write_atomically
 from prep.tokenization import load_codec
-
-# Controls other than newline and tab, direction overrides, and lone surrogates.
-_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def write_page(dataset: Dataset, summary: Summary, path: Path) -> None:
@@ -61,7 +58,7 @@ def render(dataset: Dataset, summary: Summary) -> str:
         "spelled": _spelled,
     }
     page = environment.get_template("page.html").render(charts, summary=summary, tables=tables)
-    return _INVISIBLE.sub(lambda match: match[0].encode("unicode_escape").decode(), page)
+    return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), page)
 
 
 def _spelled(text: str) -> str:

@@ -77,6 +77,10 @@ class Storage(ABC):
         with self.writing(name) as file:
             file.write(data)
 
+    def put_expendable(self, name: str, data: bytes) -> None:
+        """Write a new file that a crash may lose or tear."""
+        self.put(name, data)
+
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
         scratch = self.scratch()

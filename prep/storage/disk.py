@@ -51,6 +51,10 @@ class Disk(Storage):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(scratch, self.root / name)
 
+    def put_expendable(self, name: str, data: bytes) -> None:
+        (self.root / name).parent.mkdir(exist_ok=True)
+        (self.root / name).write_bytes(data)
+
     def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
         if self.read(name) != expected:  # Only where the file system ignores locks.
             raise self.changed_meanwhile()

@@ -89,9 +89,12 @@ def test_the_images_and_the_compose_file_go_from_text_to_a_model(tmp_path):
     )
     healthy = " ".join(services["ray-head"]["healthcheck"]["test"][1:])
     script = f"({head}) & until {healthy}; do sleep 1; done; ({worker}) & {build}"
-    script = script.replace("ray-head", "127.0.0.1").replace("$$", "$")
+    script = script.replace("ray start", "ray start --node-ip-address ray-head")
+    script = script.replace("ray-head", "127.0.0.2").replace("$$", "$")
     prep_env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "DATASET": "demo"}
-    assert "on Ray" in shell(private_tmp(script), tmp_path, on_loopback(prep_env), sealed_off())
+    # `ray start --address` refuses Ray's loopback mode; the namespace has no other address anyway.
+    prep_env = on_loopback(prep_env) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    assert "on Ray" in shell(private_tmp(script), tmp_path, prep_env, sealed_off())
 
     trainer_env, entry = follow_dockerfile("trainer", tmp_path)
     assert not {"ray", "tokenizers", "pyarrow"} & installed(trainer_env, tmp_path)

@@ -25,6 +25,15 @@ def test_older_versions_are_listed_in_order_and_open_by_prefix(nightly):
         prep.open_dataset(f"{nightly.out}@{'0' * 16}")
 
 
+def test_a_version_that_a_crash_kept_out_of_the_log_keeps_its_place(nightly):
+    versions = [nightly.build(night)["version"] for night in range(2)]
+    log = nightly.out / "runs.jsonl"
+    log.write_text(log.read_text()[:-200])
+    assert kept(nightly.out) == versions
+    versions.append(nightly.build(2)["version"])
+    assert kept(nightly.out) == versions
+
+
 def test_a_rollback_holds_against_builds_and_gc_until_released(nightly):
     good = nightly.build(0)["version"]
     nightly.build(1)

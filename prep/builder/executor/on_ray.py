@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import logging.handlers
+import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -36,8 +38,12 @@ class _Raised:
 @ray.remote(num_cpus=1, max_retries=0)
 def _on_worker(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
     due = time.monotonic() + _TICK_SECONDS
+    warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.getLogger("prep").handlers = [logging.handlers.QueueHandler(warnings)]
     try:
         for event in events(task, context, job):
+            while not warnings.empty():
+                yield warnings.get()
             if not isinstance(event, Progress) or time.monotonic() >= due:
                 due = time.monotonic() + _TICK_SECONDS
                 yield event
@@ -81,11 +87,13 @@ class RayRunner:
                     continue
                 if isinstance(event, Progress):
                     on_progress(position, event)
-                    continue
-                del self._running[stream]
-                if isinstance(event, _Raised):
+                elif isinstance(event, logging.LogRecord):
+                    log.log(event.levelno, "%s", event.getMessage())
+                elif isinstance(event, _Raised):
                     raise event.error
-                yield position, event
+                else:
+                    del self._running[stream]
+                    yield position, event
 
     def __enter__(self) -> "RayRunner":
         return self
