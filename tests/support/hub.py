@@ -351,4 +351,6 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             body = body[: len(body) // 2] if self.drop else body
             for start in range(0, len(body), 1 << 16):
-                self.record.sent += self.wfile.write(body[start : start + (1 << 16)])
+                part = body[start : start + (1 << 16)]
+                self.record.sent += len(part)  # First, or a client could finish before the count.
+                self.wfile.write(part)
