@@ -33,6 +33,6 @@ def show_progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
             said = now
 
     if not terminal:
-        print(f"Tokenizing {total_bytes / 1e6:,.1f} MB", file=sys.stderr, flush=True)
+        print(f"Tokenizing {tqdm.format_sizeof(total_bytes, 'B')}", file=sys.stderr, flush=True)
     with tqdm(total=total_bytes, bar_format=layout, leave=False, disable=not terminal) as bar:
         yield advance

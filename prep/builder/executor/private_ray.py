@@ -29,15 +29,16 @@ def private_ray(cpus: int) -> Iterator[None]:
         import ray
 
         try:
-            init(
-                str(Path(prep.__file__).parents[1]),
-                address="local",  # Otherwise it joins any cluster that it finds.
-                num_cpus=cpus,
-                num_gpus=0,
-                resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
-                include_dashboard=False,
-                object_store_memory=100 << 20,
-            )
+            with _without_agents():
+                init(
+                    str(Path(prep.__file__).parents[1]),
+                    address="local",  # Otherwise it joins any cluster that it finds.
+                    num_cpus=cpus,
+                    num_gpus=0,
+                    resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
+                    include_dashboard=False,
+                    object_store_memory=100 << 20,
+                )
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
@@ -69,6 +70,31 @@ def loopback_only(folder: str) -> Iterator[None]:
             ),
         ):
             yield
+
+
+@contextlib.contextmanager
+def _without_agents() -> Iterator[None]:
+    """The raylet's two Python agents cost seconds to start, and serve nothing that we use."""
+    from ray._private import services
+
+    start = services.start_ray_process
+    idle = "/bin/sh -c cat"  # The raylet needs something to run. This ends when the raylet does.
+    ports = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
+    flags = [f"--{port}=-1" for port in (*ports, "runtime_env_agent_port")]
+    flags += [f"--dashboard_agent_command={idle}", f"--runtime_env_agent_command={idle}"]
+
+    def start_process(command: list[str], kind: str, **options: Any) -> object:
+        return start(command + flags if kind == "raylet" else command, kind, **options)
+
+    environment = {
+        "RAY_enable_metrics_collection": "0",
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(services, "start_ray_process", start_process),
+    ):
+        yield
 
 
 def init(*import_from: str, **options: Any) -> None:

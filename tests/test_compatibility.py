@@ -1,0 +1,77 @@
+"""What a release has offered, every later one must. Add to these tests; never edit them to pass.
+
+The datasets in `format_1` were built from `format_1/source`, and are frozen.
+"""
+
+import inspect
+import shutil
+
+import pytest
+
+import prep
+from prep.recipe import _TYPES
+from tests.support.commands import build, run_prep
+from tests.support.corpus import published
+from tests.support.paths import ROOT
+
+FROZEN = ROOT / "tests/format_1"
+
+
+def test_a_format_1_dataset_opens_whole():
+    dataset = prep.open_dataset(f"{FROZEN}/planned@114a91edf9002bee")
+    documents = {
+        name: [
+            (bytes(ids[:-1].tolist()).decode(), dataset[name].origin(n).number)
+            for n, ids in enumerate(dataset[name])
+        ]
+        for name in dataset
+    }
+    assert documents == {
+        "train": [
+            ("The kettle sang at dawn.", 1),
+            ("Zoë counted 3 boats; one was red.", 3),
+            ("A gull.", 7),
+            ("Tide in, and the boats come home one by one.", 8),
+        ],
+        "val": [("雨が降っています。", 4), ("Tide out.", 6)],
+    }
+    rows = dataset["train"].rows()
+    assert [rows.documents(n) for n in range(len(rows))] == [[0, 1], [1], [2, 3], [3]]
+    assert rows[0]["input_ids"][:25].tolist() == [*b"The kettle sang at dawn.", 256]
+    assert prep.Batches(rows, 4, seed=1).samples(1)[1].tolist() == [1, 3, 0, 2]
+
+
+def test_a_format_1_dataset_of_wide_pairs_opens_whole():
+    row = prep.open_dataset(FROZEN / "pairs")["train"].rows()[4]  # "Tide out." -> "boats"
+    assert (row["inputs"].tolist(), row["targets"].tolist()) == ([3, 0, 1, 1], [70_000, 1, 1])
+
+
+@pytest.mark.parametrize("name", ["planned", "pairs"])
+def test_a_format_1_dataset_verifies_and_its_recipe_gives_the_same_bytes(tmp_path, name):
+    copy = shutil.copytree(FROZEN / name, tmp_path / name)
+    assert run_prep("verify", copy).returncode == 0
+    assert build(FROZEN / f"source/{name}.toml", "--out", copy)["status"] == "unchanged"
+    assert published(copy) == published(FROZEN / name)
+
+
+def test_released_names_and_arguments_remain():
+    names = """Batches DataError Dataset EncoderDecoderRows Rows ShardmillError Split TryLater
+        UsageError build each_row_once open_dataset"""
+    assert all(getattr(prep, name) and name in prep.__all__ for name in names.split())
+    arguments = "source out set workers executor address dry_run keep allow_shrink"
+    assert list(inspect.signature(prep.build).parameters)[:9] == arguments.split()
+
+
+def test_released_recipe_keys_remain():
+    tables = {
+        "source": """hub config revision copy builtin train val val_fraction text_field target_field
+            format text_mode separator delimiter encoding max_record_mb max_bad skip_damaged
+            limit""",
+        "clean": "function normalize lowercase strip min_chars max_chars template dedup",
+        "tokenizer": "name revision eos bos pad unk special fast",
+        "tokenizer.train": "vocab_size model sample_mb seed save",
+        "pack": "mode seq_len stride overflow input_len target_len causal ignore",
+        "shard": "source_mb",
+    }
+    released = {f"{table}.{key}" for table, keys in tables.items() for key in keys.split()}
+    assert released | {"out"} <= _TYPES.keys()
