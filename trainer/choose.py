@@ -16,7 +16,8 @@ from trainer.run import Source, rows_of
 _SHAPE = [key.name for key in fields(Shape)]
 _TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022.
 _MOST_EPOCHS = 4  # Muennighoff et al., 2023: further repeats are worth little.
-_MOST_CPU_STEPS = 1000
+_CPU_FLOPS = 3e13  # Minutes, not hours, on a few cores.
+_FEWEST_CPU_STEPS = 100
 
 
 def choose_settings(
@@ -38,7 +39,7 @@ def choose_settings(
     seq_len = given.get("seq_len", seq_len)
 
     rows = sum(map(len, rows_of(sources, "train", given.get("pack"), seq_len)))
-    wanted = max(4, (batch_tokens if gpu_memory else 2048) // seq_len)
+    wanted = max(2, (batch_tokens if gpu_memory else 2048) // seq_len)
     batch = given.get("global_batch", max(1, min(wanted, rows) // ranks) * ranks)
     chosen = {
         **(asdict(shape) if shape else {}),
@@ -73,11 +74,14 @@ def _steps(settings: Settings, epoch: float, dataset: Dataset, on_gpu: bool) -> 
         return math.ceil(settings.tokens / per_step)
     if settings.epochs:
         return max(1, round(settings.epochs * epoch))
-    steps = round(epoch)
-    if settings.shape and not settings.init_from:
-        worth = _TOKENS_PER_PARAMETER * settings.shape.parameters(dataset.tokenizer.vocab_size)
-        steps = min(math.ceil(worth / per_step), round(_MOST_EPOCHS * epoch))
-    return steps if on_gpu else min(steps, _MOST_CPU_STEPS)
+    steps, on_cpu = round(epoch), _FEWEST_CPU_STEPS
+    if settings.shape:
+        parameters = settings.shape.parameters(dataset.tokenizer.vocab_size)
+        on_cpu = max(on_cpu, round(_CPU_FLOPS / (6 * parameters * per_step)))
+        if not settings.init_from:
+            worth = math.ceil(_TOKENS_PER_PARAMETER * parameters / per_step)
+            steps = min(worth, round(_MOST_EPOCHS * epoch))
+    return steps if on_gpu else min(steps, on_cpu)
 
 
 def _reshape(preset: Shape, given: dict[str, Any]) -> Shape:

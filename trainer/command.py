@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 
@@ -39,8 +40,9 @@ def _explain(error: Exception) -> ShardmillError | None:
             "If it is 1 already, add --gradient-checkpointing or choose a smaller model."
         )
     if isinstance(error, torch.distributed.DistError) or "gloo/transport" in text:
+        reason = re.sub(r"^\[.*?\] ", "", text).partition("\n")[0].partition(". ")[0]
         return ShardmillError(
-            f"Lost touch with another rank: {text.splitlines()[0]}\n"
+            f"Lost touch with another rank ({reason}). "
             "The same command resumes from the last checkpoint."
         )
     return None

@@ -156,8 +156,11 @@ def make_parser() -> Parser:
         allow_abbrev=False,
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="flags in a TOML file")
-    for kind in (Options, Settings):
-        group = parser.add_argument_group(kind.__name__.lower(), kind.__doc__)
+    for kind, title in (
+        (Options, "flags that may change when a run resumes"),
+        (Settings, "flags that define a run"),
+    ):
+        group = parser.add_argument_group(title)
         for key in fields(kind):
             group.add_argument(spelled(key.name), **key.metadata)
     return parser

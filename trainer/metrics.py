@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 import time
@@ -40,7 +41,8 @@ class Recorder:
         self.board = _tensorboard(out / "tensorboard", step)
         self.steps = steps
         self.live = sys.stderr.isatty()
-        self.began, self.first_step, self.shown = time.monotonic(), step, -float("inf")
+        self.first: tuple[int, float] | None = None
+        self.shown = -math.inf
 
     def record(self, figures: Figures) -> None:
         with writing(self.path):
@@ -50,9 +52,11 @@ class Recorder:
                 if name != "step" and value is not None:
                     self.board.add_scalar(name, value, figures["step"])
         now = time.monotonic()
+        # The first step may compile the model, so the pace is measured from its end.
+        first_step, began = self.first = self.first or (figures["step"], now)
         if "val_loss" in figures or now - self.shown > (0.2 if self.live else 10):
             self.shown = now
-            self._show(figures, (now - self.began) / (figures["step"] - self.first_step))
+            self._show(figures, (now - began) / max(1, figures["step"] - first_step))
 
     def flush(self) -> None:
         with writing(self.path):
@@ -77,7 +81,7 @@ class Recorder:
             f"{figures['tokens_per_s']:,.0f} tok/s",
             f"data {figures['data_wait']:.1%}",
             *([f"mfu {figures['mfu']:.0%}"] if "mfu" in figures else []),
-            f"{timedelta(seconds=round(pace * (self.steps - step)))} left",
+            *([f"{timedelta(seconds=round(pace * (self.steps - step)))} left"] if pace else []),
         ]
         line = "  ".join(parts)
         if self.live:

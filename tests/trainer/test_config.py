@@ -1,9 +1,11 @@
 import json
 import os
 
+import numpy as np
 import pytest
 from torch.distributed.run import get_args_parser
 
+import prep
 from tests.support.by_hand import write_dataset
 from tests.support.training import SMALL, attempt, counting, metrics, train, write_counting
 from trainer.choose import choose_settings, preset_for
@@ -104,7 +106,7 @@ def test_with_no_flags_it_chooses_and_says_so(tmp_path, monkeypatch):
 def hundred_rows(tmp_path_factory):
     pack = {"mode": "document", "seq_len": 64}
     folder = write_dataset(tmp_path_factory.mktemp("rows"), [counting(100, 0)], pack=pack)
-    return [Source(str(folder), json.loads((folder / "manifest.json").read_text())["version"])]
+    return [Source(str(folder), prep.open_dataset(folder).version)]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +114,15 @@ def hundred_rows(tmp_path_factory):
 )
 def test_length_in_steps_tokens_or_epochs(hundred_rows, given, steps):
     assert choose_settings(given | {"global_batch": 10}, hundred_rows, 0, 1).steps == steps
+
+
+def test_a_cpu_gets_a_short_run_by_default_and_a_gpu_a_full_one(tmp_path):
+    pack = {"mode": "concat", "seq_len": 1024}
+    folder = write_dataset(tmp_path, [[np.zeros(1_000_000)]], pack=pack, vocab_size=50_257)
+    sources = [Source(str(folder), prep.open_dataset(folder).version)]
+    on_cpu, on_gpu = (choose_settings({}, sources, memory, 1) for memory in (0, 80e9))
+    assert on_cpu.steps * on_cpu.global_batch * 1024 < 1e6
+    assert on_gpu.steps * on_gpu.global_batch * 1024 == pytest.approx(4e6, rel=0.01)
 
 
 def test_the_150m_preset_is_untied_at_2048_tokens(hundred_rows):
