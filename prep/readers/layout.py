@@ -32,6 +32,8 @@ class Layout:
     header: tuple[str, ...] = ()
     header_line: int = 0
 
+    columns: str = ""  # Parquet: a hash of the footer's schema, which most pieces do not hold.
+
     @property
     def kind(self) -> Literal["line", "row", "item"]:
         """The word for a record's position."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, BinaryIO
 
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
 from prep.readers import columns
 from prep.readers.detect import Start
@@ -23,12 +24,14 @@ def survey(start: Start, settings: SourceSettings, unit_bytes: int) -> Survey:
     with columns.damage_named(file.shown, "Parquet"):
         parquet = _open(start.stream)
         found = columns.find_fields(parquet.schema_arrow, settings, file.shown)
+        schema = parquet.schema_arrow.to_string(show_schema_metadata=False)
         offsets = list(_offsets(parquet.metadata, file.size).values())
     borders = [0]
     for offset in offsets[1:] if file.seekable else ():
         if offset - borders[-1] >= unit_bytes:
             borders.append(offset)
-    return Survey(replace(start.layout, fields=found), (*borders, file.size))
+    layout = replace(start.layout, fields=found, columns=xxh3_64_hexdigest(schema.encode()))
+    return Survey(layout, (*borders, file.size))
 
 
 def read(piece: Piece, layout: Layout, whole_records: bool) -> Iterator[Records]:

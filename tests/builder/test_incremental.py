@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from prep.sources import local
@@ -87,6 +89,15 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(corpus):
     file.write_bytes(file.read_bytes().replace(b'"0.100 ', b'"EDITS '))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert rebuild(corpus) == ["content changed"]
+
+
+def test_parquet_columns_that_swap_names_are_noticed_though_only_the_footer_changes(tmp_path):
+    first, second = sentences(200, seed=1), sentences(200, seed=2)
+    for names, texts in ((["text", "more"], first), (["more", "text"], second)):
+        table = pa.table([first, second], names=names)
+        pq.write_table(table, tmp_path / "in.parquet", row_group_size=50)
+        build_small(tmp_path / "in.parquet", tmp_path / "out", "--val-fraction", 0)
+        assert texts_of(tmp_path / "out") == texts
 
 
 def test_a_new_small_file_disturbs_only_its_group(corpus):
