@@ -1,9 +1,10 @@
 """Time a training step against transformers' Llama of the same shape in a plain loop.
 
-    .venv-interop/bin/python benchmarks/trainer.py data/demo [--model tiny] [--rounds 8]
+    .venv-interop/bin/python benchmarks/trainer.py data/demo [--model tiny] [--steps 60]
 
 Both sides start from the same weights and see the same batches, so their losses must agree. They
-take turns, so that a slow spell of the machine falls on both. Exits 1 if a target is missed.
+take turns step by step, and the ratio is the median over those pairs, so that a slow spell of the
+machine falls on both. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from trainer.model import Llama
 from trainer.world import World
 
 LR, BETAS = 3e-4, (0.9, 0.95)
+WARM_UP = 3
 
 
 def our_step(model, args, seq_len, device):
@@ -72,8 +74,7 @@ def main():
     parser.add_argument("--model", choices=PRESETS, default="tiny")
     parser.add_argument("--seq-len", type=int, help="by default the recipe's")
     parser.add_argument("--batch", type=int, default=12, help="rows")
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=5, help="in each side's turn")
+    parser.add_argument("--steps", type=int, default=60, help="timed steps of each side")
     args = parser.parse_args()
 
     dataset, device = prep.open_dataset(args.shards), World().device(None)
@@ -88,19 +89,18 @@ def main():
     step, machine = our_step(model, args, seq_len, device)
     sides = {"shardmill": step, "transformers": their_step(theirs, machine)}
 
-    feeds = {name: prefetch(batches, 0, (args.rounds + 1) * args.steps, device) for name in sides}
+    feeds = {name: prefetch(batches, 0, WARM_UP + args.steps, device) for name in sides}
     seconds, waits = ({name: [] for name in sides} for _ in range(2))
     losses = {}
-    for turn in range(args.rounds + 1):
+    for turn in range(WARM_UP + args.steps):
         for name in sorted(sides, reverse=turn % 2 == 1):
-            for _ in range(args.steps):
-                began = time.perf_counter()
-                batch = next(feeds[name])
-                waited = time.perf_counter() - began
-                losses[name] = sides[name](batch)
-                if turn:  # The first turn warms up.
-                    seconds[name].append(time.perf_counter() - began)
-                    waits[name].append(waited)
+            began = time.perf_counter()
+            batch = next(feeds[name])
+            waited = time.perf_counter() - began
+            losses[name] = sides[name](batch)
+            if turn >= WARM_UP:
+                seconds[name].append(time.perf_counter() - began)
+                waits[name].append(waited)
 
     tokens, where = args.batch * seq_len, hardware.name_of(device)
     print(
@@ -113,7 +113,7 @@ def main():
         print(
             f"{name:<13}{each * 1e3:8.1f} ms {tokens / each:10,.0f} tok/s  loss {losses[name]:.4f}"
         )
-    ratio = median["shardmill"] / median["transformers"]
+    ratio = statistics.median(ours / theirs for ours, theirs in zip(*seconds.values(), strict=True))
     waiting = sum(waits["shardmill"]) / sum(seconds["shardmill"])
     print(f"step time: {ratio:.2f} of transformers' (target: at most 1)")
     print(f"waiting for data: {waiting:.2%} (target: under 2%)")

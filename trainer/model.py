@@ -82,6 +82,15 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
 
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            return super().forward(x)
+        # torch has no fused kernel for CPUs, and this makes fewer passes than its fallback.
+        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return x * (length.square() / x.shape[-1] + NORM_EPS).rsqrt() * self.weight
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -127,9 +136,9 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.input_layernorm = RMSNorm(shape.width, NORM_EPS)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.post_attention_layernorm = RMSNorm(shape.width, NORM_EPS)
         self.mlp = SwiGLU(shape)
 
     def forward(
@@ -146,7 +155,7 @@ class Llama(Model):
         self.recompute = False
         self.embed_tokens = nn.Embedding(vocab_size, shape.width)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.norm = RMSNorm(shape.width, NORM_EPS)
         self.lm_head = None if shape.tied else nn.Linear(shape.width, vocab_size, bias=False)
         self._loss = self._head_loss
         for name, weight in self.named_parameters():
@@ -242,7 +251,7 @@ def _angles(start: int, stop: int, head_size: int, device: torch.device) -> tupl
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
-    return (x * cos + swapped * sin).type_as(x)
+    return torch.addcmul(x * cos, swapped, sin).type_as(x)
 
 
 def _within_documents(positions: Tensor) -> Tensor:
