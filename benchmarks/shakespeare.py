@@ -1,15 +1,12 @@
 """Train on Tiny Shakespeare with nanoGPT's CPU budget. Exits 1 if the loss is above 1.65.
 
-    .venv/bin/python benchmarks/shakespeare.py tinyshakespeare.txt [trainer flags]
+.venv/bin/python benchmarks/shakespeare.py tinyshakespeare.txt [trainer flags]
 """
 
 import json
 import sys
 import tempfile
 from pathlib import Path
-
-if __name__ == "__main__":  # Or trainer.py, next door, would shadow the package of that name.
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from prep.cli import main as prep
 from trainer.train import main as train

@@ -177,12 +177,10 @@ def _describe(value: Any) -> str:
 def _enforce_limits(values: list[bytes], layout: Layout, batch: Batch) -> None:
     """msgspec's own depth limit moves with the call stack, so ours is applied to what it took."""
     batch.reject_long(values, layout.max_record_bytes)
-    texts = batch.columns[0]
-    room = lengths(values) - lengths(texts)
+    room = lengths(values) - lengths(batch.columns[0])
     for index in np.flatnonzero(room > 2 * brackets.MAX_DEPTH).tolist():
-        value = values[index]
-        openings = brackets.openings(value)
-        if openings > brackets.MAX_DEPTH:
-            openings -= brackets.openings(texts[index])
+        # Whatever is not the text lies within `room` of one end or the other.
+        value, size = values[index], room[index]
+        openings = brackets.openings(value[:size] + value[-size:])
         if openings > brackets.MAX_DEPTH and brackets.too_deep(value):
             batch.reject(index, _TOO_DEEP)

@@ -1,6 +1,6 @@
 """Time a training step against transformers' Llama of the same shape in a plain loop.
 
-    .venv-interop/bin/python benchmarks/trainer.py data/demo [--model tiny] [--steps 60]
+    .venv-interop/bin/python benchmarks/step_time.py data/demo [--model tiny] [--steps 60]
 
 Both sides start from the same weights and see the same batches, so their losses must agree. They
 take turns step by step, and the ratio is the median over those pairs, so that a slow spell of the
@@ -13,9 +13,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-
-if __name__ == "__main__":  # Or this file would shadow the package of the same name.
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import torch
 import transformers
