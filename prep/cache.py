@@ -139,6 +139,12 @@ class Cache:
         self.note(entries)
         self._made.update(product.paths())
 
+    def condemn(self, name: str) -> None:
+        """Have the next build write this file again."""
+        self._damaged.add(name)
+        self._made.discard(name)
+        report_damage(self.storage, self._damaged)
+
     def close(self) -> None:
         """End an attempt. Tokens stay until gc; whatever else the attempt did not use goes."""
         used = self.touched.used

@@ -137,7 +137,7 @@ def _load(function: str, code: bytes) -> UserFunction:
     sys.modules[module.__name__] = module  # Dataclasses look their module up here.
     try:
         exec(compile(code, file, "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"clean.function: cannot load {file}: {_describe(error)}") from error
     found: UserFunction | None = getattr(module, name, None)
     if not callable(found):

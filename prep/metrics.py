@@ -3,12 +3,14 @@
 import fcntl
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from prep.builder.result import BuildResult
 from prep.storage import explained, write_atomically
 
 _HELP = {
+    "shardmill_recipe_valid": "1 if the recipe loaded the last time, else 0.",
     "shardmill_last_run_success": "1 if the last build succeeded, else 0.",
     "shardmill_last_run_timestamp_seconds": "When the last build ended.",
     "shardmill_last_run_duration_seconds": "How long the last build took.",
@@ -35,14 +37,28 @@ def update_metrics(path: Path, dataset: str, result: BuildResult | None, seconds
             "rejects": result.records["dropped"].get("bad", 0),
             "skipped_files": len(result.skipped_files),
         }
-    label = f"{{dataset={json.dumps(dataset, ensure_ascii=False)}}}"
+    _update(path, f"dataset={_quoted(dataset)}", values)
+
+
+def update_recipe_metric(path: Path, recipe: str, valid: bool) -> None:
+    """A recipe that does not load names no dataset, so it has a gauge of its own."""
+    _update(path, f"recipe={_quoted(recipe)}", {"recipe_valid": int(valid)})
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _update(path: Path, label: str, values: Mapping[str, float]) -> None:
     with explained(str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_name(f".{path.name}.lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             lines = path.read_text(errors="replace").splitlines() if path.exists() else []
             samples = dict(line.rsplit(" ", 1) for line in lines if " " in line and line[0] != "#")
-            samples |= {f"shardmill_{name}{label}": str(value) for name, value in values.items()}
+            samples |= {
+                f"shardmill_{name}{{{label}}}": str(value) for name, value in values.items()
+            }
             write_atomically(path, _render(samples).encode(errors="replace"))
 
 

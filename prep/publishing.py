@@ -17,7 +17,7 @@ def is_dataset(storage: Storage) -> bool:
     """Whether the folder is ours. A copy that lost the hidden marker is known by its manifest."""
     if storage.read(MARKER) is not None:
         return True
-    return current_manifest(storage.read(MANIFEST), storage) is not None
+    return parse_or_none(storage.read(MANIFEST), storage) is not None
 
 
 def check_writable(storage: Storage) -> None:
@@ -47,7 +47,7 @@ def require_dataset(storage: Storage) -> None:
             raise DataError(f"No dataset in {storage.url}. Build one with `prep build`.")
 
 
-def current_manifest(data: bytes | None, storage: Storage) -> Manifest | None:
+def parse_or_none(data: bytes | None, storage: Storage) -> Manifest | None:
     """None if there is no manifest or it is damaged, since a build mends both."""
     try:
         return Manifest.parse(data, f"{storage.url}/{MANIFEST}") if data else None
@@ -78,7 +78,8 @@ def publish(
         storage.put(version_path(version), data)
     if data == replacing:
         return "unchanged"
-    if storage.read(HOLD) is not None and current_manifest(replacing, storage):
-        return "held"
-    storage.swap(MANIFEST, data, replacing)
-    return "built"
+    held = (storage.read(HOLD) or b"").decode(errors="replace").strip()
+    standing = storage.read(version_path(held)) if held not in ("", version) else None
+    if standing != replacing or standing is None:  # Under a hold, this mends a lost manifest.
+        storage.swap(MANIFEST, standing or data, replacing)
+    return "held" if standing else "built"

@@ -8,7 +8,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from prep.dataset.manifest import MANIFEST, stated_version
+from prep.dataset.manifest import MANIFEST, stated_version, version_path
 from prep.storage import Storage
 
 RUN_LOG = "runs.jsonl"
@@ -30,7 +30,7 @@ def runs(storage: Storage) -> list[dict[str, Any]]:
 
 def history(storage: Storage) -> list[str]:
     """The kept versions, in the order they were last made, oldest first."""
-    made: dict[str | None, float] = {}
+    made: dict[Any, float] = {}
     for position, run in enumerate(runs(storage)):
         # A crash can keep a published version out of the log, until the next run replaces it.
         made.setdefault(run.get("previous"), position - 0.5)
@@ -39,7 +39,10 @@ def history(storage: Storage) -> list[str]:
     made.setdefault(stated_version(storage.read(MANIFEST) or b""), math.inf)
     names = "\n".join(sorted(storage.sizes("versions")))
     kept = re.findall(r"(?m)^versions/([0-9a-f]{16})\.json$", names)
-    return sorted(kept, key=lambda version: made.get(version, -math.inf))
+    # Versions that the log does not know, as after it was rotated, are older than those it does.
+    unlogged = [version for version in kept if version not in made]
+    unlogged.sort(key=lambda version: storage.modified(version_path(version)))
+    return unlogged + sorted(made.keys() & set(kept), key=made.__getitem__)
 
 
 def library_versions() -> dict[str, str]:

@@ -44,7 +44,8 @@ def test_blank_means_what_python_calls_white_space():
 
 def test_a_function_sees_other_fields_and_editing_it_redoes_its_work(tmp_path):
     file = tmp_path / "mine.py"
-    code = "def pick(text, record):\n    return text + '!' if record['meta']['n'] > {} else None\n"
+    code = "print('this must not reach the JSON on stdout')\n"
+    code += "def pick(text, record):\n    return text + '!' if record['meta']['n'] > {} else None\n"
     records = [{"text": f"t{n}", "meta": {"n": n}} for n in range(4)]
     file.write_text(code.format(1))
     texts, done = cleaned(tmp_path, records, f"function={file}:pick")
@@ -63,6 +64,7 @@ def test_a_function_sees_other_fields_and_editing_it_redoes_its_work(tmp_path):
         ("return True", 1, "returned bool, not text or None"),
         ("return '\\ud800'", 1, "UnicodeEncodeError"),
         ("raise SystemExit(0)", 1, "SystemExit"),
+        ("pass\nraise SystemExit(0)", 2, "cannot load"),
         ("return (", 2, "SyntaxError"),
         ("pass\ndel mine", 2, "defines no function mine"),
     ],

@@ -1,5 +1,6 @@
 """Adds up the units, and refuses a build whose numbers should not be published."""
 
+import contextlib
 import json
 import logging
 from collections import Counter
@@ -11,6 +12,7 @@ from prep.builder.units import Unit
 from prep.cache import Product
 from prep.dataset.manifest import SPLITS, Manifest, RecordCounts, Shard
 from prep.errors import DataError
+from prep.sources import Listing
 from prep.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -133,6 +135,22 @@ def check_shrinkage(new: Manifest, current: Manifest) -> None:
             f"{current.version} had {with_text(current):,}, so that version stands. "
             "Check that the source is all there; if it is, pass --allow-shrink."
         )
+
+
+def check_passed_over(listing: Listing, current: Manifest, storage: Storage) -> None:
+    """A new kind of file in a folder must not push out the ones that are read now."""
+    origins = storage.read(current.origins) if listing.passed_over else None
+    gone: set[str] = set()
+    with contextlib.suppress(ValueError):  # The build mends a damaged origins file.
+        gone = {path for unit in json.loads(origins or b"[]") for path, _, _ in unit}
+    gone -= {file.path for files in listing.splits.values() for file in files}
+    for parts in (path.split("/") for path in listing.passed_over):
+        for name in gone.intersection("/".join(parts[start:]) for start in range(len(parts))):
+            raise DataError(
+                f"Version {current.version} holds {name}, which would now be passed over, since "
+                "other files have joined its folder. Match the files that you mean by suffix, "
+                "or pass --allow-shrink."
+            )
 
 
 def _rejects(finished: Finished, storage: Storage) -> Iterator[Reject]:

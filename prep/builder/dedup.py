@@ -4,6 +4,7 @@ Three rounds of tasks, so that no process holds all the hashes: deal them into p
 repeats in each partition, and copy each shard that loses documents without them.
 """
 
+import hashlib
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from prep.builder.shard_writer import ShardWriter
 from prep.cache import Cache, Duplicates, Entries, Product, key_of
 from prep.dataset.index import DOCS, DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
+from prep.maintenance.checksums import Mismatch, read_checked
 from prep.storage import Storage
 
 _DOCUMENTS_PER_TASK = 4_000_000
@@ -42,7 +44,7 @@ def deduplicate(
 ) -> tuple[dict[str, list[Shard]], dict[str, int]]:
     """The shards with only the first copy of each text, and the documents dropped, by reason."""
     shards, in_val = splits["val"] + splits["train"], len(splits["val"])
-    key = key_of([(shard.bin, shard.docs) for shard in shards], in_val)
+    key = key_of([(shard.bin, shard.docs) for shard in shards], in_val, form)
     found = cache.known.duplicates
     if not (found and found.key == key and all(cache.find(k, form) for k in found.copies.values())):
         losers, dropped = _find_losers(shards, in_val, cache.storage, executor)
@@ -141,15 +143,20 @@ def _copy_without(
 ) -> Product:
     (storage, form), (shard, losers) = context, job
     docs, dtype = _read_docs(storage, shard), DTYPES[form.dtype]
-    lengths = decode_index(storage.read(shard.idx) or b"", shard.idx)[0].reshape(len(docs), -1)
+    index = read_checked(storage, shard, shard.idx)
+    lengths = decode_index(index, shard.idx)[0].reshape(len(docs), -1)
     sizes = lengths.sum(axis=1, dtype=np.int64)
     keep = np.ones(len(docs), bool)
     keep[losers] = False
+    sha256 = hashlib.sha256()
     with storage.open(shard.bin) as file, ShardWriter(storage, form) as writer:
         for run in _runs(sizes):
-            ids = np.frombuffer(file.read(int(sizes[run].sum()) * dtype.itemsize), dtype)
-            kept = keep[run]
+            data = file.read(int(sizes[run].sum()) * dtype.itemsize)
+            sha256.update(data)
+            ids, kept = np.frombuffer(data, dtype), keep[run]
             writer.add(ids[kept.repeat(sizes[run])], lengths[run][kept].ravel(), docs[run][kept])
+        if sha256.hexdigest() != shard.sha256:
+            raise Mismatch(shard.bin, "its checksum is wrong")
         return Product({"copy": writer.finish()})
 
 
@@ -159,5 +166,4 @@ def _runs(sizes: NDArray[np.int64]) -> Iterator[slice]:
 
 
 def _read_docs(storage: Storage, shard: Shard) -> NDArray[Any]:
-    with storage.open(shard.docs) as file:
-        return np.frombuffer(file.read(), DOCS)
+    return np.frombuffer(read_checked(storage, shard, shard.docs), DOCS)

@@ -60,6 +60,8 @@ class Planner:
         self._settings_key = key_of(self._parts, self._unit_bytes)
         self._parts["the reading settings"] = self._reading
         self._parts["the split"] = key_of(self._source.val_fraction, bool(self._source.val))
+        # A function has every column read, and so meets damage that the text alone would not.
+        self._looking = key_of(self._reading, context.cleaner.needs_fields)
         self._last = Entries(paths=set(cache.known.paths), settings=dict(cache.known.settings))
         self._shapes = {product.shape for product in cache.known.products.values()}
         self._notices: dict[str, dict[str, None]] = defaultdict(dict)
@@ -94,9 +96,6 @@ class Planner:
         fraction = self._source.val_fraction
         if "val" in listing.splits:
             fraction = float(split == "val")
-            held_out = {file.url for file in listing.splits["val"]}
-            if split == "train":
-                files = [file for file in files if file.url not in held_out] or files
         elif fraction is None:
             fraction = _DEFAULT_VAL_FRACTION
         groups = list(group_files(files, self._unit_bytes))
@@ -186,7 +185,7 @@ class Planner:
 
     def _pieces(self, file: SourceFile) -> list[Piece]:
         doubt = None if file.settled else self._nonce
-        stamp = key_of(file.path, file.signature, self._reading, doubt)
+        stamp = key_of(file.path, file.signature, self._looking, doubt)
         known = self._cache.known
         try:
             if self._source.skip_damaged and stamp in known.damaged_sources:

@@ -7,6 +7,7 @@ from prep.builder.executor import Executor
 from prep.cache import Cache, Product, key_of
 from prep.dataset.index import ShardFormat, decode_index
 from prep.dataset.manifest import Shard
+from prep.maintenance.checksums import read_checked
 from prep.packing.settings import PackSettings
 from prep.storage import Storage, put_by_content
 
@@ -36,7 +37,7 @@ def add_row_plans(
 
 def _plan(context: tuple[Storage, PackSettings, ShardFormat], shard: Shard) -> Product:
     storage, pack, form = context
-    lengths, _ = decode_index(storage.read(shard.idx) or b"", shard.idx)
+    lengths, _ = decode_index(read_checked(storage, shard, shard.idx), shard.idx)
     plan, rows = packing.plan_shard(lengths, pack, form.per_document)
     name = put_by_content(storage, "plans", ".plan", plan)
     return Product({"planned": [replace(shard, plan=name, rows=rows)]})

@@ -23,8 +23,9 @@ from prep.cache import Cache
 from prep.clean import Cleaner
 from prep.dataset.manifest import MANIFEST, Manifest, SplitInfo
 from prep.errors import ShardmillError, UsageError
+from prep.maintenance.checksums import Mismatch
 from prep.maintenance.gc import collect
-from prep.publishing import check_writable, claimed, current_manifest, is_dataset, publish
+from prep.publishing import check_writable, claimed, is_dataset, parse_or_none, publish
 from prep.recipe import Recipe
 from prep.sources import Listing, list_sources
 from prep.storage import Storage, content_name, explained, open_storage
@@ -73,7 +74,9 @@ def _build(recipe: Recipe, options: Options, storage: Storage, meter: Meter) -> 
     listing = list_sources(recipe.source, exclude=storage.url)
     with claimed(storage):
         replacing = storage.read(MANIFEST)
-        current = current_manifest(replacing, storage)
+        current = parse_or_none(replacing, storage)
+        if current and not options.allow_shrink:
+            accounts.check_passed_over(listing, current, storage)
         if (model := model_path(recipe)) and not model.exists():
             train_tokenizer(recipe, listing, model)
         tokenizer = tokenization.resolve(saved_tokenizer(recipe))
@@ -89,6 +92,9 @@ def _build(recipe: Recipe, options: Options, storage: Storage, meter: Meter) -> 
             planner.conclude(entries)
             try:
                 manifest = _assemble(recipe, context, cache, executor, entries, planner)
+            except Mismatch as mismatch:
+                cache.condemn(mismatch.name)
+                raise
             finally:
                 with contextlib.suppress(OSError):  # Its unfolded parts serve as well.
                     cache.close()
@@ -105,6 +111,7 @@ def _build(recipe: Recipe, options: Options, storage: Storage, meter: Meter) -> 
             seconds=round(time.monotonic() - started, 2),
         )
         facts = asdict(result) | {"previous": current and current.version, "commit": listing.commit}
+        facts["passed_over"] = len(listing.passed_over)
         if units.built:
             facts |= {"workers": executor.workers, "engines": sorted(units.engines)}
             facts["libraries"] = runlog.library_versions()

@@ -1,12 +1,12 @@
 """The `prep` command. These modules parse and print; the work is done elsewhere."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from prep.errors import ShardmillError
 from prep.interrupts import Interrupted, interruptible
@@ -43,9 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ShardmillError, Interrupted) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.exit_code
-    except BrokenPipeError:  # As in `prep show ... | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:  # Such as stdout on a full disk, or `prep show ... | head`.
+        with contextlib.suppress(OSError):  # Or Python would fail again to flush it at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
 
 
 class _Stderr(logging.Handler):
@@ -55,7 +59,7 @@ class _Stderr(logging.Handler):
         print(clear + label + printable(self.format(record)), file=sys.stderr)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _logging_to_stderr(quiet: bool) -> Iterator[None]:
     logger, handler = logging.getLogger("prep"), _Stderr()
     level = logger.level

@@ -1,12 +1,14 @@
 """prep build"""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import logging
+import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from prep.cli.common import Commands, positive
 from prep.cli.source_flags import add_source_flags, overrides
@@ -51,12 +53,20 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from prep.publishing import is_dataset
     from prep.recipe import is_recipe
+    from prep.storage import open_storage
 
-    several = len(args.targets) > 1 and all(map(is_recipe, args.targets))
-    if not several:
+    if args.metrics and args.metrics.is_dir():
+        raise UsageError(f"--metrics takes a file, such as {args.metrics}/shardmill.prom.")
+    if len(args.targets) == 1 or not all(map(is_recipe, args.targets)):
         _build(args, _load(args, args.targets, args.out))
         return 0
+    if args.out and is_dataset(open_storage(args.out)):
+        raise UsageError(
+            f"{args.out} is a dataset, but with several recipes --out is the folder above theirs. "
+            "Choose another, or give each recipe its own `out`."
+        )
     codes, outs = set(), set()
     for target in args.targets:
         try:
@@ -76,10 +86,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, targets: list[str], out: str | None) -> "Recipe":
-    from prep.recipe import load_recipe
+    from prep.metrics import update_recipe_metric
+    from prep.recipe import is_recipe, load_recipe
 
-    settings: dict[str, Any] = overrides(args) | ({"out": out} if out else {})
-    return load_recipe(targets, settings)
+    recipe = None
+    try:
+        recipe = load_recipe(targets, overrides(args) | ({"out": out} if out else {}))
+    finally:
+        if args.metrics and not args.dry_run and is_recipe(targets[0]):
+            update_recipe_metric(args.metrics, targets[0], valid=recipe is not None)
+    return recipe
 
 
 def _build(args: argparse.Namespace, recipe: "Recipe") -> None:
@@ -95,7 +111,8 @@ def _build(args: argparse.Namespace, recipe: "Recipe") -> None:
     started = time.monotonic()
     result: BuildResult | None = None
     try:
-        result = run_build(recipe, options, no_meter if args.quiet else show_progress)
+        with contextlib.redirect_stdout(sys.stderr):  # The user's function may print.
+            result = run_build(recipe, options, no_meter if args.quiet else show_progress)
     finally:
         if args.metrics and not args.dry_run:
             update_metrics(args.metrics, recipe.out, result, time.monotonic() - started)

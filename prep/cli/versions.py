@@ -26,5 +26,6 @@ def run(args: argparse.Namespace) -> int:
     print(f"{'version':18}{'made':25}{'documents':>16}{'tokens':>20}")
     for each in versions:
         state = "  current" * each.current + ", held" * each.held
-        print(f"{each.version:18}{each.made or '?':25}{each.documents:16,}{each.tokens:20,}{state}")
+        counts = f"{each.documents:16,}{each.tokens:20,}" if each.tokens else f"{'damaged':>16}"
+        print(f"{each.version:18}{each.made or '?':25}{counts}{state}")
     return 0

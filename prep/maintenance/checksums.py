@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from prep.dataset.manifest import Manifest
+from prep.dataset.manifest import Manifest, Shard
 from prep.dataset.versions import hold_version, split_version
 from prep.errors import DataError
 from prep.publishing import load_version
@@ -22,21 +22,40 @@ class Checksum:
     size: int | None = None
     salt: str = ""  # Hashed before the file's bytes.
 
+    def fits(self, sizes: dict[str, int]) -> bool:
+        """Whether a listing has this file, at the right size."""
+        return self.name in sizes and self.size in (None, sizes[self.name])
+
 
 class Mismatch(DataError):
-    """A file is not what the manifest says."""
+    """A file is not what its name or the manifest says."""
+
+    def __init__(self, name: str, fault: str) -> None:
+        super().__init__(name, fault)
+        self.name, self.fault = name, fault
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.fault}. The next build writes it again."
 
 
 def checksums(manifest: Manifest) -> dict[str, Checksum]:
-    found = {name: Checksum(name, PurePosixPath(name).stem) for name in manifest.paths()}
+    found = [Checksum(manifest.origins, PurePosixPath(manifest.origins).stem)]
     for name, sha256 in manifest.tokenizer.files.items():
-        path = f"{manifest.tokenizer.path}/{name}"
-        found[path] = Checksum(path, sha256)
+        found.append(Checksum(f"{manifest.tokenizer.path}/{name}", sha256))
     for shard in manifest.shards():
-        for name, size in shard.sizes(manifest.dtype, 1 + manifest.pairs).items():
-            sha256 = shard.sha256 if name == shard.bin else found[name].sha256
-            found[name] = Checksum(name, sha256, size, shard.sha256 if name == shard.idx else "")
-    return found
+        sizes = shard.sizes(manifest.dtype, 1 + manifest.pairs)
+        found += (checksum_of(shard, name, sizes.get(name)) for name in shard.paths())
+    return {checksum.name: checksum for checksum in found}
+
+
+def checksum_of(shard: Shard, name: str, size: int | None = None) -> Checksum:
+    sha256 = shard.sha256 if name == shard.bin else PurePosixPath(name).stem
+    return Checksum(name, sha256, size, salt=shard.sha256 if name == shard.idx else "")
+
+
+def read_checked(storage: Storage, shard: Shard, name: str) -> bytes:
+    """One of a shard's files, for making others from: damage must not gain a fresh checksum."""
+    return b"".join(checked_blocks(storage, checksum_of(shard, name)))
 
 
 def checked_blocks(storage: Storage, checksum: Checksum) -> Iterator[bytes]:
@@ -49,13 +68,13 @@ def checked_blocks(storage: Storage, checksum: Checksum) -> Iterator[bytes]:
                 size += len(block)
                 yield block
     except FileNotFoundError:
-        raise Mismatch("it is missing") from None
+        raise Mismatch(checksum.name, "it is missing") from None
     except OSError as error:
-        raise Mismatch(f"it cannot be read ({error.strerror})") from None
+        raise Mismatch(checksum.name, f"it cannot be read ({error.strerror})") from None
     if checksum.size not in (None, size):
-        raise Mismatch(f"it has {size:,} bytes, not {checksum.size:,}")
+        raise Mismatch(checksum.name, f"it has {size:,} bytes, not {checksum.size:,}")
     if not digest.hexdigest().startswith(checksum.sha256):
-        raise Mismatch("its checksum is wrong")
+        raise Mismatch(checksum.name, "its checksum is wrong")
 
 
 @contextlib.contextmanager

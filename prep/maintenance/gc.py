@@ -15,7 +15,7 @@ from prep import runlog
 from prep.cache import Cache
 from prep.dataset.manifest import MANIFEST, Manifest, version_path
 from prep.dataset.versions import PINS
-from prep.publishing import current_manifest, load_version
+from prep.publishing import load_version, parse_or_none
 from prep.storage import Disk, Storage
 
 # Only a file named like this can be ours to remove.
@@ -50,7 +50,7 @@ def collect(storage: Storage, keep: int) -> Collected:
             removed.append(version)
             continue
         kept.setdefault(version, "open in a reader")
-        manifest: Manifest | None = current_manifest(storage.read(version_path(version)), storage)
+        manifest: Manifest | None = parse_or_none(storage.read(version_path(version)), storage)
         needed.update(manifest.paths() if manifest else ())
     storage.flush()  # No version may come back after a power cut without its files.
 

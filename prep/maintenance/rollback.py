@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from prep import runlog
-from prep.dataset.manifest import MANIFEST
+from prep.cache import reported_damage
+from prep.dataset.manifest import MANIFEST, stated_version, version_path
 from prep.errors import DataError, UsageError
 from prep.maintenance.checksums import checksums
-from prep.publishing import HOLD, claimed, current_manifest, load_version, require_dataset
+from prep.publishing import HOLD, claimed, load_version, parse_or_none, require_dataset
 from prep.storage import Storage
 
 
@@ -14,8 +15,8 @@ from prep.storage import Storage
 class Version:
     version: str
     made: str | None
-    documents: int
-    tokens: int
+    documents: int | None  # None if its manifest is damaged.
+    tokens: int | None
     current: bool
     held: bool
 
@@ -23,17 +24,16 @@ class Version:
 def list_versions(storage: Storage) -> list[Version]:
     """Oldest first."""
     require_dataset(storage)
-    current = current_manifest(storage.read(MANIFEST), storage)
+    current = parse_or_none(storage.read(MANIFEST), storage)
     held = storage.read(HOLD) is not None
     first_made = {run.get("version"): run.get("time") for run in reversed(runlog.runs(storage))}
     versions = []
     for name in runlog.history(storage):
-        manifest, _ = load_version(storage, name)
-        tokens = sum(split.tokens for split in manifest.splits.values())
+        manifest = parse_or_none(storage.read(version_path(name)), storage)
+        documents = manifest.records.kept if manifest else None
+        tokens = sum(split.tokens for split in manifest.splits.values()) if manifest else None
         now = current is not None and current.version == name
-        versions.append(
-            Version(name, first_made.get(name), manifest.records.kept, tokens, now, now and held)
-        )
+        versions.append(Version(name, first_made.get(name), documents, tokens, now, now and held))
     return versions
 
 
@@ -41,14 +41,19 @@ def roll_back(storage: Storage, prefix: str | None) -> str:
     """Make a version current (by default the one before), and hold it against later builds."""
     with claimed(storage, existing=True):
         replacing = storage.read(MANIFEST)
-        manifest, data = load_version(storage, prefix or _previous(storage, replacing))
-        sizes = storage.sizes()
+        current = stated_version(replacing or b"")
+        manifest, data = load_version(storage, prefix or _previous(storage, current))
+        sizes, damaged = storage.sizes(), reported_damage(storage)
         for name, checksum in checksums(manifest).items():
-            if name not in sizes or checksum.size not in (None, sizes[name]):
-                raise DataError(f"Version {manifest.version} is not whole: check {name}.")
+            if name in damaged or not checksum.fits(sizes):
+                raise DataError(
+                    f"Version {manifest.version} is not whole: {name} is missing or damaged."
+                )
         storage.put(HOLD, f"{manifest.version}\n".encode())
         storage.swap(MANIFEST, data, replacing)
-        runlog.record(storage, command="rollback", status="held", version=manifest.version)
+        runlog.record(
+            storage, command="rollback", status="held", version=manifest.version, previous=current
+        )
         return manifest.version
 
 
@@ -59,10 +64,17 @@ def release(storage: Storage) -> None:
         runlog.record(storage, command="rollback", status="released")
 
 
-def _previous(storage: Storage, manifest: bytes | None) -> str:
-    versions, current = runlog.history(storage), current_manifest(manifest, storage)
-    if current and current.version in versions:
-        versions = versions[: versions.index(current.version)]
-    if not versions:
+def _previous(storage: Storage, current: str | None) -> str:
+    """The version that was current before this one, passing over any that was rolled back from."""
+    kept = runlog.history(storage)
+    rejected = set()
+    for run in runlog.runs(storage):
+        if run.get("status") == "built":
+            rejected.discard(run.get("version"))
+        elif run.get("status") == "held":
+            rejected.add(run.get("previous" if run["command"] == "rollback" else "version"))
+    earlier = kept[: kept.index(current)] if current in kept else kept
+    earlier = [version for version in earlier if version not in rejected]
+    if not earlier:
         raise UsageError(f"{storage.url} has no earlier version. `prep versions` lists them.")
-    return versions[-1]
+    return earlier[-1]

@@ -9,7 +9,7 @@ from prep.cache import report_damage, reported_damage
 from prep.dataset.manifest import MANIFEST, version_of
 from prep.errors import DataError
 from prep.maintenance.checksums import Checksum, Mismatch, checked_blocks, checksums, reading
-from prep.publishing import claimed, current_manifest, publish
+from prep.publishing import claimed, parse_or_none, publish
 from prep.storage import Storage, open_storage
 
 
@@ -27,12 +27,12 @@ def sync(origin: str, destination: str) -> Synced:
         if version_of(data) != manifest.version:
             raise _not_copied(source, MANIFEST, "its content does not hash to its version")
         replacing = target.read(MANIFEST)
-        current_manifest(replacing, target)  # Refuses to replace a newer format.
+        parse_or_none(replacing, target)  # Refuses to replace a newer format.
         sizes, damaged = target.sizes(), reported_damage(target)
         missing = [
             checksum
             for name, checksum in checksums(manifest).items()
-            if name in damaged or name not in sizes or checksum.size not in (None, sizes[name])
+            if name in damaged or not checksum.fits(sizes)
         ]
         pool = ThreadPoolExecutor(8)
         try:
@@ -50,7 +50,7 @@ def _copy(source: Storage, target: Storage, checksum: Checksum) -> int:
         with target.writing(checksum.name) as file:
             return sum(map(file.write, checked_blocks(source, checksum)))
     except Mismatch as error:
-        raise _not_copied(source, checksum.name, str(error)) from None
+        raise _not_copied(source, checksum.name, error.fault) from None
 
 
 def _not_copied(source: Storage, name: str, fault: str) -> DataError:

@@ -62,23 +62,25 @@ def _check_file(
     try:
         if checksum.name in indexes:
             data = b"".join(checked_blocks(storage, checksum))
-            _check_index(data, indexes[checksum.name], manifest)
-        else:
-            lowest = highest = 0
-            dtype = DTYPES[manifest.dtype]
-            for block in checked_blocks(storage, checksum):
-                if checksum.name.endswith(".bin"):
-                    ids = np.frombuffer(block, dtype, len(block) // dtype.itemsize)
-                    lowest, highest = ids.min(initial=lowest), ids.max(initial=highest)
-            if lowest < 0 or highest >= manifest.tokenizer.vocab_size:
-                raise Mismatch(f"it holds id {lowest or highest}, which the tokenizer lacks")
-    except DataError as error:
-        return str(error)
+            return _check_index(data, indexes[checksum.name], manifest)
+        lowest = highest = 0
+        dtype = DTYPES[manifest.dtype]
+        for block in checked_blocks(storage, checksum):
+            if checksum.name.endswith(".bin"):
+                ids = np.frombuffer(block, dtype, len(block) // dtype.itemsize)
+                lowest, highest = ids.min(initial=lowest), ids.max(initial=highest)
+        if lowest < 0 or highest >= manifest.tokenizer.vocab_size:
+            return f"it holds id {lowest or highest}, which the tokenizer lacks"
+    except Mismatch as mismatch:
+        return mismatch.fault
+    except DataError:
+        return "it is not a whole index"
     return None
 
 
-def _check_index(data: bytes, shard: Shard, manifest: Manifest) -> None:
-    lengths, _ = decode_index(data, "it")
+def _check_index(data: bytes, shard: Shard, manifest: Manifest) -> str | None:
+    lengths, _ = decode_index(data, shard.idx)
     sound = lengths.min() > 0 and lengths.sum(dtype=np.int64) == shard.tokens
     if not sound or data != encode_index(lengths, manifest.dtype, 1 + manifest.pairs):
-        raise Mismatch("its lengths and offsets do not fit the shard")
+        return "its lengths and offsets do not fit the shard"
+    return None

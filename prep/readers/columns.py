@@ -28,6 +28,8 @@ def damage_named(shown: str, format: str) -> Iterator[None]:
     except MemoryError:  # Not a DamagedFile, or a sound file might be skipped.
         raise DataError(f"{shown} is corrupt, or has a batch too large for memory.") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk failed, which may pass.
+            raise DataError(f"{shown} cannot be read: {error.strerror}.") from None
         detail = " ".join(str(error).split()).rstrip(".")
         raise DamagedFile(f"{shown} is truncated or corrupt as {format} ({detail}).") from None
 

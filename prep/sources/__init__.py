@@ -1,10 +1,11 @@
 """Where the files are: on this machine, behind URLs, or on the Hugging Face Hub."""
 
+from dataclasses import replace
 from typing import BinaryIO
 
 from prep.errors import UsageError
 from prep.settings import SourceSettings
-from prep.sources import local, paths
+from prep.sources import folders, local, paths
 from prep.sources.file import Listing, SourceFile
 
 __all__ = ["Listing", "SourceFile", "is_unchanged", "list_sources", "open_file"]
@@ -12,6 +13,11 @@ __all__ = ["Listing", "SourceFile", "is_unchanged", "list_sources", "open_file"]
 
 def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     """The files of each split. Nothing under `exclude`, the output folder, is among them."""
+    with folders.noting_passed_over() as passed_over:
+        return replace(_list(settings, exclude), passed_over=tuple(passed_over))
+
+
+def _list(settings: SourceSettings, exclude: str) -> Listing:
     if settings.hub:
         from prep.sources import hub
 

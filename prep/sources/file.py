@@ -19,3 +19,4 @@ class SourceFile:
 class Listing:
     splits: dict[str, list[SourceFile]]  # "train", and "val" if the source has one; sorted by path.
     commit: str | None = None
+    passed_over: tuple[str, ...] = ()  # Full paths of files in its folders that are not read.

@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 from prep.settings import SourceSettings
@@ -25,6 +27,19 @@ _NEVER_DATA = re.compile(
 _TOOL_FOLDERS = ("__pycache__", "__MACOSX")
 _RECORDS_START = re.compile(rb'PAR1|ARROW1|(\xef\xbb\xbf)?\s*\[?\s*\{\s*"')
 
+_passed_over: ContextVar[list[str]] = ContextVar("passed_over")
+
+
+@contextmanager
+def noting_passed_over() -> Iterator[list[str]]:
+    """Collects the full paths of the files that `choose` leaves out meanwhile."""
+    paths: list[str] = []
+    token = _passed_over.set(paths)
+    try:
+        yield paths
+    finally:
+        _passed_over.reset(token)
+
 
 def choose(files: Sequence[SourceFile], settings: SourceSettings) -> list[SourceFile]:
     """A folder holds either files of records or documents; the other kind is passed over."""
@@ -44,7 +59,9 @@ def choose(files: Sequence[SourceFile], settings: SourceSettings) -> list[Source
     # Beside a few large files a README describes the data; among documents it is one of them.
     if "document" in wanted and len(documents) > len(sizes("lines")):
         wanted.add("about")
-    report([file.shown for file, kind in zip(files, kinds, strict=True) if kind not in wanted])
+    unwanted = [file for file, kind in zip(files, kinds, strict=True) if kind not in wanted]
+    report([file.shown for file in unwanted])
+    _passed_over.get([]).extend(file.path for file in unwanted)
     return [file for file, kind in zip(files, kinds, strict=True) if kind in wanted]
 
 

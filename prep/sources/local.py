@@ -70,7 +70,7 @@ def walk(folder: str, exclude: str) -> Iterator[SourceFile]:
             entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError as error:
             raise _unreadable(folder, error) from None
-        if {"manifest.json", "shards", "versions"} <= entries.keys():
+        if ".shardmill" in entries or {"manifest.json", "shards", "versions"} <= entries.keys():
             passed_over.append(_shown(folder))  # Another dataset of ours.
             continue
         saved = _saved_by_datasets(folder) if "state.json" in entries else None

@@ -15,6 +15,7 @@ MARKER = ".shardmill"  # Says that a folder is ours. On a disk, it is also the l
 _ADVICE = {
     errno.ENOSPC: "Free some space (`prep gc` may help) and run again; finished work is kept.",
     errno.EDQUOT: "Free some of your quota and run again; finished work is kept.",
+    errno.EXDEV: "A dataset must lie on one file system: link its whole folder, not a part.",
     errno.EROFS: "Choose a folder that you can write to.",
     errno.EACCES: "Check the permissions, or choose another folder.",
 }
@@ -32,6 +33,9 @@ class Storage(ABC):
     @abstractmethod
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The name and size of every file under `folder`."""
+
+    @abstractmethod
+    def modified(self, name: str) -> float: ...
 
     @abstractmethod
     def top_level(self) -> list[str]:

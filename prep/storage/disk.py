@@ -29,12 +29,14 @@ class Disk(Storage):
         for entry in self._entries(folder):
             name = f"{folder}/{entry.name}" if folder else entry.name
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                # A top-level folder may be a link to a larger disk.
                 if entry.is_dir(follow_symlinks=not folder):
                     sizes |= self.sizes(name)
                 else:
                     sizes[name] = entry.stat().st_size
         return sizes
+
+    def modified(self, name: str) -> float:
+        return (self.root / name).stat().st_mtime
 
     def top_level(self) -> list[str]:
         if self.root.is_file():

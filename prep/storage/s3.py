@@ -46,6 +46,9 @@ class S3(Storage):
         found = (entry for page in pages for entry in page.get("Contents", []))
         return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in found}
 
+    def modified(self, name: str) -> float:
+        return float(self.call("head_object", name)["LastModified"].timestamp())
+
     def top_level(self) -> list[str]:
         names = []
         for page in self._list(Prefix=self._prefix, Delimiter="/"):

@@ -4,7 +4,16 @@ import pytest
 
 import prep
 from prep.builder import dedup
-from tests.support.corpus import build_small, manifest_of, sentences, texts_of, write_jsonl
+from tests.support.commands import run_prep
+from tests.support.corpus import (
+    SMALL_UNITS,
+    build_small,
+    manifest_of,
+    published,
+    sentences,
+    texts_of,
+    write_jsonl,
+)
 
 DEDUP = ("--set", "clean.dedup=true")
 
@@ -59,3 +68,27 @@ def test_texts_are_compared_after_cleaning_and_pairs_as_a_whole(tmp_path):
     flags = ("--target-field", "to", "--set", "clean.lowercase=true", "--val-fraction", 0)
     build_small(source, tmp_path / "out", *DEDUP, *flags)
     assert texts_of(tmp_path / "out") == ["a", "bc", "ab", "c", "a", "d"]
+
+
+@pytest.mark.parametrize("suffix", ["bin", "idx", "docs"])
+def test_a_damaged_original_is_never_copied_under_a_fresh_checksum(tmp_path, suffix):
+    texts, source, out = sentences(50), tmp_path / "in", tmp_path / "out"
+    flags = (*DEDUP, "--val-fraction", 0)
+    write_jsonl(source / "a.jsonl", texts[:30])
+    write_jsonl(source / "b.jsonl", texts[20:])
+    build_small(source, out, *flags)
+    (original,) = set(out.glob(f"shards/*.{suffix}")) - {out / name for name in published(out)}
+    original.write_bytes(original.read_bytes()[:-4] + b"X\0X\0")
+
+    write_jsonl(source / "a.jsonl", texts[:25])
+    done = run_prep("build", source, "--out", out, *SMALL_UNITS, *flags)
+    assert (done.returncode, original.name in done.stderr) == (1, True)
+    build_small(source, out, *flags)
+    assert texts_of(out) == texts
+
+
+def test_a_new_unknown_token_is_counted_in_filtered_copies_too(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", ["a?", "a?", "b??"])
+    build_small(source, tmp_path / "out", *DEDUP, "--val-fraction", 0)
+    build_small(source, tmp_path / "out", *DEDUP, "--val-fraction", 0, "--set", "tokenizer.unk=?")
+    assert manifest_of(tmp_path / "out")["splits"]["train"]["shards"][0]["unknown_tokens"] == 3

@@ -1,3 +1,5 @@
+import errno
+import io
 import os
 import shutil
 import subprocess
@@ -145,6 +147,45 @@ def test_a_source_that_lost_most_records_needs_a_flag(corpus):
     assert (refused.returncode, "--allow-shrink" in refused.stderr) == (1, True)
     assert published(out) == before
     assert build_small(corpus, out, "--allow-shrink")["records"]["read"] == 200
+
+
+def test_a_new_kind_of_file_does_not_push_out_the_corpus_unasked(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    (source / "notes").mkdir(parents=True)
+    for n, text in enumerate(sentences(30)):
+        (source / f"notes/{n}.md").write_text(text)
+    build_small(source, out)
+    write_jsonl(source / "export.jsonl", sentences(100))
+    refused = run_prep("build", source, "--out", out, *SMALL_UNITS, "--quiet")
+    assert (refused.returncode, "passed over" in refused.stderr) == (1, True)
+    assert build_small(source, out, "--allow-shrink")["records"]["read"] == 100
+
+
+def test_a_failing_disk_is_not_taken_for_a_damaged_file(tmp_path, monkeypatch):
+    class Failing(io.FileIO):
+        def read(self, size=-1):
+            if self.tell():
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(size)
+
+    write_jsonl(tmp_path / "in/a.jsonl", sentences(5))
+    pq.write_table(pa.table({"text": sentences(5000)}), tmp_path / "in/b.parquet")
+    monkeypatch.setattr(local, "open_file", lambda file: Failing(file.url))
+    flags = ("--out", tmp_path / "out", "--tokenizer", "bytes", "--skip-damaged")
+    done = run_prep("build", tmp_path / "in", *flags)
+    assert (done.returncode, "b.parquet cannot be read" in done.stderr) == (1, True)
+
+
+def test_damage_that_only_a_function_meets_is_forgotten_without_it(corpus):
+    table = pa.table({"text": sentences(50, 7), "more": sentences(50, 8)})
+    pq.write_table(table, file := corpus / "d.parquet", use_dictionary=False)
+    at, data = pq.read_metadata(file).row_group(0).column(1).data_page_offset, file.read_bytes()
+    file.write_bytes(data[:at] + b"\xff" * 30 + data[at + 30 :])
+    (corpus.parent / "f.py").write_text("same = lambda text, record: text")
+    function = ("--set", f"clean.function={corpus.parent}/f.py:same")
+    out = corpus.parent / "out"
+    assert build_small(corpus, out, "--skip-damaged", *function)["records"]["read"] == 600
+    assert build_small(corpus, out, "--skip-damaged")["records"]["read"] == 650
 
 
 _REWRITE = """

@@ -50,6 +50,46 @@ def test_a_rollback_holds_against_builds_and_gc_until_released(nightly):
     assert texts_of(nightly.out) == sentences(100, 2)
 
 
+def test_a_rollback_passes_over_a_version_that_was_rejected_before(nightly):
+    nightly.build(0)
+    nightly.build(1)
+    run_prep("rollback", nightly.out)
+    nightly.build(2)
+    run_prep("rollback", nightly.out, "--release")
+    nightly.build(3)
+    run_prep("rollback", nightly.out)
+    assert texts_of(nightly.out) == sentences(100, 0)
+
+
+def test_a_hold_outlasts_a_lost_manifest(nightly):
+    nightly.build(0)
+    nightly.build(1)
+    run_prep("rollback", nightly.out)
+    (nightly.out / "manifest.json").unlink()
+    assert nightly.build(1)["status"] == "held"
+    assert texts_of(nightly.out) == sentences(100, 0)
+
+
+def test_a_damaged_old_version_is_listed_but_not_rolled_back_to(nightly):
+    old = nightly.build(0)["version"]
+    shard = min(nightly.out.glob("shards/*.bin"))
+    shard.write_bytes(shard.read_bytes()[::-1])
+    new = nightly.build(1)["version"]
+    run_prep("verify", f"{nightly.out}@{old}")
+    assert shard.name in run_prep("rollback", nightly.out).stderr
+
+    (nightly.out / f"versions/{old}.json").write_text("")
+    assert kept(nightly.out) == [old, new]
+    assert "damaged" in run_prep("versions", nightly.out).stdout
+
+
+def test_versions_keep_their_order_when_the_log_is_rotated(nightly):
+    versions = [nightly.build(night)["version"] for night in range(6)]
+    (nightly.out / "runs.jsonl").unlink()
+    nightly.build(5, "--keep", 4)
+    assert kept(nightly.out) == versions[2:]
+
+
 def test_gc_leaves_just_the_kept_version_and_files_that_are_not_ours(nightly):
     for night in range(3):
         nightly.build(night, "--set", "pack.mode=best_fit")

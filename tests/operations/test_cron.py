@@ -73,6 +73,23 @@ def test_one_failing_recipe_does_not_stop_the_next(tmp_path):
     assert "line 31" in json.loads(log[1])["error"]
 
 
+def test_a_broken_recipe_shows_in_the_metrics(tmp_path):
+    recipe, file = write_recipe(tmp_path, "news"), tmp_path / "m.prom"
+    for text, valid in (("oops = 1\n" + recipe.read_text(), 0), (recipe.read_text(), 1)):
+        recipe.write_text(text)
+        run_prep("build", recipe, "--metrics", file)
+        assert f'shardmill_recipe_valid{{recipe="{recipe}"}} {valid}\n' in file.read_text()
+    assert run_prep("build", recipe, "--metrics", tmp_path).returncode == 2
+
+
+def test_a_second_recipe_does_not_build_inside_the_first_ones_dataset(tmp_path):
+    recipes = [write_recipe(tmp_path, name) for name in ("books", "news")]
+    assert run_prep("build", recipes[0], "--out", tmp_path / "one").returncode == 0
+    assert run_prep("build", *recipes, "--out", tmp_path / "one").returncode == 2
+    assert run_prep("build", *recipes, "--out", tmp_path / "all").returncode == 0
+    assert texts_of(tmp_path / "all/news") == sentences(30)
+
+
 @pytest.mark.parametrize("name", ["shardmill.service", "cronjob.yaml"])
 def test_the_other_schedules_hold_commands_that_work(tmp_path, name):
     text = (SCHEDULES / name).read_text()
