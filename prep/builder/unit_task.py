@@ -1,6 +1,6 @@
 """The task for one unit: read -> clean -> split -> tokenize -> write.
 
-Reading runs a batch ahead of the tokenizer, and writing a batch behind it, each in a thread.
+Writing runs a batch behind the tokenizer, in a thread. Given more cores, reading runs one ahead.
 """
 
 from collections import Counter
@@ -24,6 +24,8 @@ from prep.dataset.index import DTYPES, ShardFormat
 from prep.errors import DataError
 from prep.recipe import Recipe
 from prep.storage import Storage
+
+_LONG_SEQUENCE = 1000  # Tokens. Past this, a copy for each beats one masked copy for all.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ def build_unit(
         tokens = no_tokens = 0
         writing = pool.submit(int)
         try:
-            for batch in _ahead(reader.batches(), pool):
+            # On one core the two threads only take turns, and spoil each other's CPU cache.
+            for batch in _ahead(reader.batches(), pool) if threads > 1 else reader.batches():
                 batch, in_train = _train_first(batch, unit.val_fraction, per_document)
                 ids, lengths = encoder.encode(batch.sequences, threads)
                 no_tokens += writing.result()
@@ -138,15 +141,34 @@ def _store(
     if not keep.all():
         sequences = np.repeat(keep, context.form.per_document)
         ids, lengths, docs = ids[np.repeat(sequences, lengths)], lengths[sequences], docs[keep]
-    prefix, suffix = context.tokenizer.prefix, context.tokenizer.suffix
-    lengths = lengths + len(prefix) + len(suffix)
-    ends = np.cumsum(lengths)
-    marked = np.empty(int(lengths.sum()), DTYPES[context.form.dtype])
-    is_text = np.ones(len(marked), bool)
-    markers = [(ends - lengths + n, marker) for n, marker in enumerate(prefix)]
-    markers += [(ends - len(suffix) + n, marker) for n, marker in enumerate(suffix)]
-    for positions, marker in markers:
-        marked[positions], is_text[positions] = marker, False
-    marked[is_text] = ids.astype(marked.dtype, copy=False)
-    writer.add(marked, lengths, docs)
+    tokenizer = context.tokenizer
+    marked = _marked(ids, lengths, tokenizer.prefix, tokenizer.suffix, DTYPES[tokenizer.dtype])
+    writer.add(marked, lengths + len(tokenizer.prefix) + len(tokenizer.suffix), docs)
     return len(keep) - len(docs)
+
+
+def _marked(
+    ids: NDArray[Any],
+    lengths: NDArray[np.int64],
+    prefix: tuple[int, ...],
+    suffix: tuple[int, ...],
+    dtype: np.dtype[Any],
+) -> NDArray[Any]:
+    """The ids in the shard's type, with the markers around each sequence."""
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    shifts = np.arange(len(lengths)) * (len(prefix) + len(suffix)) + len(prefix)
+    marked = np.empty(len(ids) + len(lengths) * (len(prefix) + len(suffix)), dtype)
+    markers = [(starts + shifts + n, marker) for n, marker in enumerate(prefix, -len(prefix))]
+    markers += [(ends + shifts + n, marker) for n, marker in enumerate(suffix)]
+    for positions, marker in markers:
+        marked[positions] = marker
+    if len(ids) > _LONG_SEQUENCE * len(lengths):
+        for start, end, shift in zip(starts.tolist(), ends.tolist(), shifts.tolist(), strict=True):
+            marked[start + shift : end + shift] = ids[start:end]
+    else:
+        is_text = np.ones(len(marked), bool)
+        for positions, _ in markers:
+            is_text[positions] = False
+        marked[is_text] = ids.astype(dtype, copy=False)
+    return marked

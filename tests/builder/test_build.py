@@ -133,6 +133,16 @@ def test_pairs_are_two_marked_sequences_and_need_both_texts(tmp_path):
     assert done.records["dropped"] == {"empty": 1}
 
 
+@pytest.mark.parametrize("length", [3, 3000])
+def test_markers_surround_short_and_long_documents(tmp_path, length):
+    texts = [letter * length for letter in "abc"]
+    source = write_jsonl(tmp_path / "in.jsonl", texts)
+    flags = ("--tokenizer", "bytes", "--set", "tokenizer.bos=<s>", "--val-fraction", 0)
+    build(source, "--out", tmp_path / "out", *flags)
+    documents = [ids.tolist() for ids in prep.open_dataset(tmp_path / "out")["train"]]
+    assert documents == [[257, *text.encode(), EOS] for text in texts]
+
+
 def test_texts_that_give_no_tokens_are_dropped_and_counted(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", ["hello", "\u200b\x00", "world"])
     tokenizer = ("--tokenizer", "sentence-transformers/all-MiniLM-L6-v2")

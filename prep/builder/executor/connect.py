@@ -29,9 +29,9 @@ def connect(
     """`cpus` sizes a private Ray; `most` caps the tasks on any other."""
     with ExitStack() as stack:
         check_signals = stack.enter_context(interrupts.deferred())
-        stack.enter_context(mock.patch.dict(os.environ, _QUIET))
         connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if not connected:
+            stack.enter_context(mock.patch.dict(os.environ, _QUIET))
             from prep.builder.executor.private_ray import private_ray
 
             if address is None:

@@ -12,6 +12,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,23 +26,20 @@ _LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
 
 @contextlib.contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    with _temp_folder() as folder, loopback_only(folder):
-        import ray
-
+    with _temp_folder() as folder, loopback_only(folder), _without_agents():
         try:
-            with _without_agents():
-                init(
-                    str(Path(prep.__file__).parents[1]),
-                    address="local",  # Otherwise it joins any cluster that it finds.
-                    num_cpus=cpus,
-                    num_gpus=0,
-                    resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
-                    include_dashboard=False,
-                    object_store_memory=100 << 20,
-                )
+            init(
+                str(Path(prep.__file__).parents[1]),
+                address="local",  # Otherwise it joins any cluster that it finds.
+                num_cpus=cpus,
+                num_gpus=0,
+                resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
+                include_dashboard=False,
+                object_store_memory=100 << 20,
+            )
             yield
         finally:
-            ray.shutdown(wait_for_processes=True)
+            _shut_down()
 
 
 @contextlib.contextmanager
@@ -95,6 +93,31 @@ def _without_agents() -> Iterator[None]:
         mock.patch.object(services, "start_ray_process", start_process),
     ):
         yield
+
+
+def _shut_down() -> None:
+    """Ray's graceful exit takes over a second, and nothing in its processes is worth saving."""
+    import psutil
+    import ray
+    from ray._private.node import Node
+
+    kill_all = Node.kill_all_processes
+
+    def kill_at_once(node: Any, **_: object) -> None:
+        started = [each.process for group in node.all_processes.values() for each in group]
+        running = [psutil.Process(each.pid) for each in started if each.poll() is None]
+        workers = [worker for each in running for worker in each.children(recursive=True)]
+        kill_all(node, check_alive=False, allow_graceful=False, wait=True)
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while worker.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
+
+    with mock.patch.object(Node, "kill_all_processes", kill_at_once):
+        ray.shutdown()
 
 
 def init(*import_from: str, **options: Any) -> None:
