@@ -21,8 +21,6 @@ from prep.clean import Cleaner, Documents
 from prep.dataset.index import DOCS
 from prep.storage import Storage, content_name
 
-_BATCH_BYTES = 1_000_000  # Small files are gathered up to this.
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -41,13 +39,13 @@ class UnitReader(ExitStack):
         self.dropped: Counter[str] = Counter()
         self.read = self.repaired = self.bytes_read = 0
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, least_bytes: int) -> Iterator[Batch]:
         gathered: list[Batch] = []
         size = 0
         for documents in self._documents():
             gathered.append(_describe(documents, self.piece))
             size += int(gathered[-1].docs["text_bytes"].sum())
-            if size >= _BATCH_BYTES:
+            if size >= least_bytes:
                 yield _join(gathered)
                 gathered, size = [], 0
         if size:

@@ -84,8 +84,9 @@ def build_unit(
         tokens = no_tokens = 0
         writing = pool.submit(int)
         try:
-            # On one core the two threads only take turns, and spoil each other's CPU cache.
-            for batch in _ahead(reader.batches(), pool) if threads > 1 else reader.batches():
+            batches = reader.batches(encoder.batch_bytes(threads))
+            # On one core the two threads would only take turns, and spoil the CPU's cache.
+            for batch in _ahead(batches, pool) if threads > 1 else batches:
                 batch, in_train = _train_first(batch, unit.val_fraction, per_document)
                 ids, lengths = encoder.encode(batch.sequences, threads)
                 no_tokens += writing.result()

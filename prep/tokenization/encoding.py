@@ -35,6 +35,10 @@ class Encoder:
     def engine(self) -> str:
         return (self._fast or self._reference).name
 
+    def batch_bytes(self, threads: int) -> int:
+        """The least text worth a call. The fast engine spreads only large ones over its threads."""
+        return 16_000_000 if self._fast and threads > 1 else 1_000_000
+
     def encode(self, texts: list[bytes], threads: int = 1) -> Encoded:
         """The ids of all `texts` in a row, without markers, and how many each text has."""
         if self._fast and texts:
