@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,7 @@ from prep.dataset.index import ShardFormat, encode_index
 from prep.dataset.manifest import Shard
 from prep.storage import Storage, content_name, put_by_content
 
-# Syncing as we go leaves little to wait for when the shard ends.
-_SYNC_BYTES = 8 << 20
+_WRITE_BACK_BYTES = 2 << 20
 
 
 def shard_stem(bin_sha256: str, index: bytes) -> str:
@@ -64,7 +65,7 @@ class _OpenShard:
         self._sha256 = hashlib.sha256()
         self._lengths: list[NDArray[Any]] = []
         self._docs: list[bytes] = []
-        self._unknown = self._synced = self.text_bytes = 0
+        self._unknown = self._sent = self.text_bytes = 0
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
         self._sha256.update(ids.data)
@@ -74,21 +75,28 @@ class _OpenShard:
         self.text_bytes += int(docs["text_bytes"].sum(dtype=np.int64))
         if self._form.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._form.unk_id))
-        if self._file.tell() - self._synced >= _SYNC_BYTES:
-            os.fsync(self._file.fileno())
-            self._synced = self._file.tell()
+        waiting = self._file.tell() - self._sent
+        if waiting >= _WRITE_BACK_BYTES and sys.platform == "linux":
+            # This starts the disk on those bytes without waiting, so the last fsync is short.
+            os.posix_fadvise(self._file.fileno(), self._sent, waiting, os.POSIX_FADV_DONTNEED)
+            self._sent += waiting
 
     def finish(self) -> Shard:
         self._file.close()
         lengths = np.concatenate(self._lengths)
         index = encode_index(lengths, self._form.dtype, self._form.per_document)
         stem = shard_stem(self._sha256.hexdigest(), index)
-        self._storage.put_file(f"{stem}.bin", self._scratch)
-        self._storage.put(f"{stem}.idx", index)
+        # Together, so that they share their waits for the disk or the network.
+        with ThreadPoolExecutor(2) as pool:
+            ids = pool.submit(self._storage.put_file, f"{stem}.bin", self._scratch)
+            indexed = pool.submit(self._storage.put, f"{stem}.idx", index)
+            docs = put_by_content(self._storage, "shards", ".docs", b"".join(self._docs))
+        ids.result()
+        indexed.result()
         return Shard(
             bin=f"{stem}.bin",
             idx=f"{stem}.idx",
-            docs=put_by_content(self._storage, "shards", ".docs", b"".join(self._docs)),
+            docs=docs,
             documents=len(lengths) // self._form.per_document,
             tokens=int(lengths.sum(dtype=np.int64)),
             sha256=self._sha256.hexdigest(),

@@ -93,12 +93,13 @@ def build_unit(
                 writing = pool.submit(write, batch.docs, in_train, ids, lengths)
                 tokens += len(ids)
                 yield Progress(reader.bytes_read, tokens)
-            digests = unit.digests()
+            no_tokens += writing.result()
+            finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
+            digests = unit.digests()  # While those wait for the disk.
         except (DataError, FileNotFoundError) as error:
             return Failed(reader.piece, error)
-        no_tokens += writing.result()
         product = Product(
-            shards={"train": train.finish(), "val": val.finish()},
+            shards={split: shards.result() for split, shards in finishing.items()},
             lines=tuple(reader.lines),
             read=reader.read,
             dropped=dict(reader.dropped + Counter(no_tokens=no_tokens)),

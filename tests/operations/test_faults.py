@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -97,13 +98,15 @@ def test_a_signal_stops_the_build_and_leaves_nothing_behind(update, short_tmp, n
     with update.trap.holding(*update.args, "--executor", executor, **options) as (driver, _):
         wait_for(lambda: units_finished(update) == update.units - 3)
         family = psutil.Process(driver.pid).children(recursive=True)
-        # A terminal signals the whole group.
-        (os.killpg if number == signal.SIGINT else os.kill)(driver.pid, number)
+        os.killpg(driver.pid, number)  # As a terminal does, and `timeout`.
         if executor == "inline":
             update.trap.release()  # A thread cannot be stopped from outside.
         _, errors = driver.communicate()
         assert not alive(family)
-    assert (driver.returncode, "Traceback" in errors) == (128 + number, False)
+    assert driver.returncode == 128 + number
+    assert [line for line in errors.splitlines() if not re.search(r"\d ?[kM]B", line)] == [
+        f"error: Stopped by {number.name}."
+    ]
     assert not list(short_tmp.iterdir())
     assert published(update.out) == update.old
     assert update.rerun() == 1

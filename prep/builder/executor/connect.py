@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would report SIGTERM as a crash.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 

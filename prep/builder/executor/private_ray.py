@@ -7,10 +7,12 @@ parts of it. That is why pyproject.toml bounds Ray's version, and why a test wat
 
 import contextlib
 import fcntl
+import functools
 import logging
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,7 +28,7 @@ _LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
 
 @contextlib.contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    with _temp_folder() as folder, loopback_only(folder), _without_agents():
+    with _temp_folder() as folder, loopback_only(folder), _without_agents(), _in_own_group():
         try:
             init(
                 str(Path(prep.__file__).parents[1]),
@@ -93,6 +95,17 @@ def _without_agents() -> Iterator[None]:
         mock.patch.object(services, "start_ray_process", start_process),
     ):
         yield
+
+
+def _in_own_group() -> contextlib.AbstractContextManager[object]:
+    """`timeout` signals our whole process group, and a driver aborts if its Ray dies first.
+
+    Linux still ends Ray's processes with the driver, however it dies.
+    """
+    from ray._private import services
+
+    start = functools.partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
+    return mock.patch.object(services, "ConsolePopen", start)
 
 
 def _shut_down() -> None:
