@@ -8,6 +8,8 @@ NPROC ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,1)
 
 BIN := $(VENV)/bin
 PINS := pyproject.toml constraints.txt
+TEST_EXTRAS := dev,s3
+ALL_EXTRAS := train,hf,$(TEST_EXTRAS)
 
 # $(call install,FOLDER,PIP ARGUMENTS) makes the environment if need be, and stamps the target.
 define install
@@ -65,11 +67,11 @@ $(VENV)/.train: $(VENV)/.prep
 	$(call install,$(VENV),-c constraints.txt -e '.[train]')
 
 $(VENV)/.dev: $(VENV)/.train
-	$(call install,$(VENV),-c constraints.txt -e '.[dev,s3]')
+	$(call install,$(VENV),-c constraints.txt -e '.[$(TEST_EXTRAS)]')
 
 # transformers holds tokenizers below 1.0, so it gets an environment of its own.
 $(INTEROP)/.ready: pyproject.toml tests/interop/requirements.txt
-	$(call install,$(INTEROP),-r tests/interop/requirements.txt -e '.[train,hf,s3,dev]')
+	$(call install,$(INTEROP),-r tests/interop/requirements.txt -e '.[$(ALL_EXTRAS)]')
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
 	$(call install,$(BENCH),-r benchmarks/requirements.txt -e .)
