@@ -1,6 +1,5 @@
 """Real processes, signals and disks. After each fault, `update.rerun()` checks the promises."""
 
-import itertools
 import os
 import re
 import shutil
@@ -27,7 +26,9 @@ def watch(event, args):
     if event in ("os.rename", "os.remove") and next(steps) == last:
         os.kill(os.getpid(), 9)
 sys.addaudithook(watch)
-sys.exit(main(sys.argv[2:]))
+code = main(sys.argv[2:])
+print(next(steps))
+sys.exit(code)
 """
 
 
@@ -46,17 +47,21 @@ def units_finished(update):
 
 def test_kill_9_between_any_two_writes(update, tmp_path):
     before = shutil.copytree(update.out, tmp_path / "before")
-    command = ["build", *map(str, update.args), *update.trap.args, "--keep", "1"]
-    redone, outcomes = [], set()
-    for step in itertools.count(0, 7):
+    command = ["build", *map(str, update.args), *update.trap.args, "--keep", "1", "--quiet"]
+
+    def die_at(step):
         shutil.rmtree(update.out)
         shutil.copytree(before, update.out)
-        done = subprocess.run([sys.executable, "-c", _DIE_AT, str(step), *command])
-        outcomes.add((done.returncode, published(update.out) == update.new))
+        script = [sys.executable, "-c", _DIE_AT, str(step)]
+        return subprocess.run([*script, *command], stdout=subprocess.PIPE)
+
+    steps = int(die_at(-1).stdout)
+    redone, outcomes = [], set()
+    # Publishing and gc come last, and get a closer look.
+    for step in [*range(0, steps - 12, 7), *range(steps - 12, steps + 1)]:
+        outcomes.add((die_at(step).returncode, published(update.out) == update.new))
         redone.append(update.rerun())
         assert not list(update.out.glob("tmp/*"))
-        if done.returncode == 0:
-            break
     assert outcomes == {(-9, False), (-9, True), (0, True)}
     assert redone == sorted(redone, reverse=True)
     assert len(set(redone)) > 5, "finished units are kept"

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
+
 from tests.support.paths import ROOT
 
 
@@ -21,6 +23,8 @@ def two_nodes():
         def kill_node_of(worker):
             print(worker.ppid(), file=keeper.stdin, flush=True)
             assert keeper.stdout.readline() == "killed\n"
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()  # It would outlive its raylet by a moment, and might finish its task.
 
         address = keeper.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
