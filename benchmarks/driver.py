@@ -68,7 +68,7 @@ def simulate(folder: Path, units: int) -> None:
         for _ in range(2):
             done = prep.build(folder / "crawl", folder / "big", executor="inline")
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            print(f"{done.status}: {done.units} in {done.seconds:.0f} s; peak {peak:,.0f} MB")
+            print(f"{done.status}: {done.units} in {done.seconds:.0f} s; peak {peak:,.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def main() -> None:
         writers = [e.name for e in entrants if e.corpus == corpus and not e.times_itself]
         if len({results[name].tokens for name in writers}) > 1:
             raise SystemExit(f"The tokens differ: { {n: results[n].tokens for n in writers} }")
-    print("\nAll gave the same tokens. The smaller input is an even slice of the whole corpus.")
+    print("\nAll gave the same tokens.")
+    if args.slice_mb:
+        print("The smaller input is an even slice of the whole corpus.")
     if args.chart:
         speeds.pop("shardmill, on the slice", None)
         draw(speeds, args.chart)
