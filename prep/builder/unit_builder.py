@@ -1,6 +1,5 @@
 """Brings every unit of the source to a finished product, building those that have none."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -11,8 +10,6 @@ from prep.builder.executor.inline import Progress
 from prep.builder.plan import Entry, Planner
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
 from prep.sources import Listing
-
-log = logging.getLogger(__name__)
 
 # Given the bytes to read, opens a display; what it yields takes further bytes and tokens.
 Meter = Callable[[int], AbstractContextManager[Callable[[int, int], None]]]

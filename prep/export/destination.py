@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from prep.dataset.manifest import MANIFEST
 from prep.errors import TryLater, UsageError
+from prep.storage import fsync_path
 
 RECEIPT = ".shardmill-export.json"
 
@@ -44,14 +45,14 @@ def replacing(folder: Path, about: Mapping[str, object]) -> Iterator[Path]:
         yield new
         (new / RECEIPT).write_text(json.dumps({**about, "files": _sizes(new)}, indent=2) + "\n")
         for path in [*new.rglob("*"), new]:
-            _sync(path)
+            fsync_path(path)
         _refuse_foreign_files(folder)  # Writing may have taken an hour.
         if folder.exists():
             shutil.copymode(folder, new)
             _swap(new, folder, spare=workspace / "old")
         else:
             new.rename(folder)
-        _sync(folder.parent)
+        fsync_path(folder.parent)
 
 
 def written(folder: Path) -> dict[str, int]:
@@ -143,11 +144,3 @@ def _exchange(first: Path, second: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     arguments = (_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
     return rename is not None and rename(*arguments) == 0
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,7 +2,7 @@
 
 from prep.errors import UsageError
 from prep.storage.base import MARKER, Storage, content_name, explained, put_by_content
-from prep.storage.disk import Disk, write_atomically
+from prep.storage.disk import Disk, fsync_path, write_atomically
 
 __all__ = [
     "MARKER",
@@ -10,6 +10,7 @@ __all__ = [
     "Storage",
     "content_name",
     "explained",
+    "fsync_path",
     "open_storage",
     "put_by_content",
     "write_atomically",

@@ -49,7 +49,7 @@ class Disk(Storage):
         return self.root / _SCRATCH / f"{uuid.uuid4().hex}.part"
 
     def put_file(self, name: str, scratch: Path) -> None:
-        _fsync(scratch)
+        fsync_path(scratch)
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(scratch, self.root / name)
 
@@ -62,7 +62,7 @@ class Disk(Storage):
             raise self.changed_meanwhile()
         self.flush()
         self.put(name, data)
-        _fsync(self.root)
+        fsync_path(self.root)
 
     def add_line(self, name: str, line: str) -> None:
         with (self.root / name).open("a+b") as file:
@@ -80,7 +80,7 @@ class Disk(Storage):
         folders = [*self._entries(""), *self._entries("tokenizers")]
         for folder in [entry.path for entry in folders if entry.is_dir()] + [self.url]:
             with contextlib.suppress(PermissionError):  # lost+found
-                _fsync(folder)
+                fsync_path(folder)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -115,13 +115,13 @@ def write_atomically(path: Path, data: bytes) -> None:
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:
         scratch.write_bytes(data)
-        _fsync(scratch)
+        fsync_path(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def _fsync(path: str | Path) -> None:
+def fsync_path(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
