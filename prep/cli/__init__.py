@@ -1,12 +1,14 @@
 """The `prep` command. These modules parse and print; the work is done elsewhere."""
 
 import argparse
+import atexit
 import contextlib
 import importlib
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from gc import freeze  # In this package, `gc` names a command.
 
 from prep.errors import ShardmillError
 from prep.interrupts import Interrupted, interruptible
@@ -35,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in _COMMANDS:
         importlib.import_module(f"prep.cli.{name}").add_parser(commands)
     args = parser.parse_args(argv)
+    atexit.register(freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
     try:
         with _logging_to_stderr(quiet=getattr(args, "quiet", False)), interruptible():
             code: int = args.run(args)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _ATTEMPTS = 4
 _TICK_SECONDS = 0.25
+_PROGRESS_SECONDS = 1
 _LOST = (
     exceptions.WorkerCrashedError,
     exceptions.NodeDiedError,
@@ -37,7 +38,7 @@ class _Raised:
 # Ray's own retry would expect a generator to yield the same events again, so we retry ourselves.
 @ray.remote(num_cpus=1, max_retries=0)
 def _on_worker(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
-    due = time.monotonic() + _TICK_SECONDS
+    due = time.monotonic() + _PROGRESS_SECONDS
     warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logging.getLogger("prep").handlers = [logging.handlers.QueueHandler(warnings)]
     try:
@@ -45,7 +46,7 @@ def _on_worker(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[An
             while not warnings.empty():
                 yield warnings.get()
             if not isinstance(event, Progress) or time.monotonic() >= due:
-                due = time.monotonic() + _TICK_SECONDS
+                due = time.monotonic() + _PROGRESS_SECONDS
                 yield event
     except (ShardmillError, OSError) as error:
         yield _Raised(error)  # Raising would wrap its message in a traceback.

@@ -14,13 +14,13 @@ import secrets
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import prep
+from prep.builder.executor import lean
 
 _PREFIX = "shardmill-ray-"
 _LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
@@ -28,7 +28,7 @@ _LONGEST_FOLDER = 35  # Ray puts sockets in it, and their paths are capped.
 
 @contextlib.contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    with _temp_folder() as folder, loopback_only(folder), _without_agents(), _in_own_group():
+    with _temp_folder() as folder, loopback_only(folder), lean.start_up(), _in_own_group():
         try:
             init(
                 str(Path(prep.__file__).parents[1]),
@@ -41,7 +41,7 @@ def private_ray(cpus: int) -> Iterator[None]:
             )
             yield
         finally:
-            _shut_down()
+            lean.shut_down()
 
 
 @contextlib.contextmanager
@@ -72,31 +72,6 @@ def loopback_only(folder: str) -> Iterator[None]:
             yield
 
 
-@contextlib.contextmanager
-def _without_agents() -> Iterator[None]:
-    """The raylet's two Python agents cost seconds to start, and serve nothing that we use."""
-    from ray._private import services
-
-    start = services.start_ray_process
-    idle = "/bin/sh -c cat"  # The raylet needs something to run. This ends when the raylet does.
-    ports = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
-    flags = [f"--{port}=-1" for port in (*ports, "runtime_env_agent_port")]
-    flags += [f"--dashboard_agent_command={idle}", f"--runtime_env_agent_command={idle}"]
-
-    def start_process(command: list[str], kind: str, **options: Any) -> object:
-        return start(command + flags if kind == "raylet" else command, kind, **options)
-
-    environment = {
-        "RAY_enable_metrics_collection": "0",
-        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-    }
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(services, "start_ray_process", start_process),
-    ):
-        yield
-
-
 def _in_own_group() -> contextlib.AbstractContextManager[object]:
     """`timeout` signals our whole process group, and a driver aborts if its Ray dies first.
 
@@ -106,31 +81,6 @@ def _in_own_group() -> contextlib.AbstractContextManager[object]:
 
     start = functools.partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     return mock.patch.object(services, "ConsolePopen", start)
-
-
-def _shut_down() -> None:
-    """Ray's graceful exit takes over a second, and nothing in its processes is worth saving."""
-    import psutil
-    import ray
-    from ray._private.node import Node
-
-    kill_all = Node.kill_all_processes
-
-    def kill_at_once(node: Any, **_: object) -> None:
-        started = [each.process for group in node.all_processes.values() for each in group]
-        running = [psutil.Process(each.pid) for each in started if each.poll() is None]
-        workers = [worker for each in running for worker in each.children(recursive=True)]
-        kill_all(node, check_alive=False, allow_graceful=False, wait=True)
-        for worker in workers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                worker.kill()
-        for worker in workers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                while worker.status() != psutil.STATUS_ZOMBIE:
-                    time.sleep(0.005)
-
-    with mock.patch.object(Node, "kill_all_processes", kill_at_once):
-        ray.shutdown()
 
 
 def init(*import_from: str, **options: Any) -> None:
