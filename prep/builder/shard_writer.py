@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,9 @@ class _OpenShard:
         self._lengths: list[NDArray[Any]] = []
         self._docs: list[bytes] = []
         self._unknown = self._sent = self.text_bytes = 0
+        self._pool = ThreadPoolExecutor(3)
+        self._syncing: Future[None] = Future()
+        self._syncing.set_result(None)
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
         self._sha256.update(ids.data)
@@ -75,20 +78,20 @@ class _OpenShard:
         self.text_bytes += int(docs["text_bytes"].sum(dtype=np.int64))
         if self._form.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._form.unk_id))
-        waiting = self._file.tell() - self._sent
-        if waiting >= _WRITE_BACK_BYTES and sys.platform == "linux":
-            # This starts the disk on those bytes without waiting, so the last fsync is short.
-            os.posix_fadvise(self._file.fileno(), self._sent, waiting, os.POSIX_FADV_DONTNEED)
-            self._sent += waiting
+        if self._file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
+            # The disk works while we tokenize, so the last fsync has little left to wait for.
+            self._syncing.result()  # A failed write is reported only once.
+            self._syncing = self._pool.submit(_write_back, self._file.fileno())
+            self._sent = self._file.tell()
 
     def finish(self) -> Shard:
-        self._file.close()
+        self._file.flush()
         lengths = np.concatenate(self._lengths)
         index = encode_index(lengths, self._form.dtype, self._form.per_document)
         stem = shard_stem(self._sha256.hexdigest(), index)
         # Together, so that they share their waits for the disk or the network.
-        with ThreadPoolExecutor(2) as pool:
-            ids = pool.submit(self._storage.put_file, f"{stem}.bin", self._scratch)
+        with self._pool as pool:
+            ids = pool.submit(self._put_ids, f"{stem}.bin")
             indexed = pool.submit(self._storage.put, f"{stem}.idx", index)
             docs = put_by_content(self._storage, "shards", ".docs", b"".join(self._docs))
         ids.result()
@@ -104,6 +107,19 @@ class _OpenShard:
             unknown_tokens=self._unknown,
         )
 
+    def _put_ids(self, name: str) -> None:
+        self._syncing.result()
+        self._file.close()
+        self._storage.put_file(name, self._scratch)
+
     def discard(self) -> None:
+        self._pool.shutdown()
         self._scratch.unlink(missing_ok=True)
         self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+
+
+def _write_back(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "linux":
+        # Or the output would push the input, and a running trainer's shards, out of memory.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

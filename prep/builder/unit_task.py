@@ -1,6 +1,6 @@
 """The task for one unit: read -> clean -> split -> tokenize -> write.
 
-Writing runs a batch behind the tokenizer, in a thread. Given more cores, reading runs one ahead.
+Given more than one core, reading runs a batch ahead of the tokenizer, and writing a batch behind.
 """
 
 from collections import Counter
@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ from prep.dataset.index import DTYPES, ShardFormat
 from prep.errors import DataError
 from prep.recipe import Recipe
 from prep.storage import Storage
+
+_T = TypeVar("_T")
 
 _LONG_SEQUENCE = 1000  # Tokens. Past this, a copy for each beats one masked copy for all.
 
@@ -73,27 +75,22 @@ def build_unit(
         ThreadPoolExecutor(2) as pool,
     ):
 
-        def write(
-            docs: NDArray[Any], in_train: int, ids: NDArray[Any], lengths: NDArray[Any]
-        ) -> int:
-            border = in_train * per_document
-            tokens = int(lengths[:border].sum())
-            lost = _store(train, context, docs[:in_train], ids[:tokens], lengths[:border])
-            return lost + _store(val, context, docs[in_train:], ids[tokens:], lengths[border:])
+        def ahead(items: Iterator[_T]) -> Iterator[_T]:
+            # On one core the threads would only take turns, and spoil the CPU's cache.
+            return _ahead(items, pool) if threads > 1 else items
 
+        batches = ahead(reader.batches(encoder.batch_bytes(threads)))
+        parted = (_train_first(batch, unit.val_fraction, per_document) for batch in batches)
+        encoded = ((b.docs, n, *encoder.encode(b.sequences, threads)) for b, n in parted)
         tokens = no_tokens = 0
-        writing = pool.submit(int)
         try:
-            batches = reader.batches(encoder.batch_bytes(threads))
-            # On one core the two threads would only take turns, and spoil the CPU's cache.
-            for batch in _ahead(batches, pool) if threads > 1 else batches:
-                batch, in_train = _train_first(batch, unit.val_fraction, per_document)
-                ids, lengths = encoder.encode(batch.sequences, threads)
-                no_tokens += writing.result()
-                writing = pool.submit(write, batch.docs, in_train, ids, lengths)
+            for docs, in_train, ids, lengths in ahead(encoded):
+                border = in_train * per_document
+                cut = int(lengths[:border].sum())
+                no_tokens += _store(train, context, docs[:in_train], ids[:cut], lengths[:border])
+                no_tokens += _store(val, context, docs[in_train:], ids[cut:], lengths[border:])
                 tokens += len(ids)
                 yield Progress(reader.bytes_read, tokens)
-            no_tokens += writing.result()
             finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
             digests = unit.digests()  # While those wait for the disk.
         except (DataError, FileNotFoundError) as error:
@@ -109,11 +106,11 @@ def build_unit(
         return Built(product, digests, encoder.engine)
 
 
-def _ahead(batches: Iterator[Batch], pool: ThreadPoolExecutor) -> Iterator[Batch]:
-    coming = pool.submit(next, batches, None)
-    while batch := coming.result():
-        coming = pool.submit(next, batches, None)
-        yield batch
+def _ahead(items: Iterator[_T], pool: ThreadPoolExecutor) -> Iterator[_T]:
+    coming = pool.submit(next, items, None)
+    while item := coming.result():
+        coming = pool.submit(next, items, None)
+        yield item
 
 
 def _train_first(batch: Batch, val_fraction: float, per_document: int) -> tuple[Batch, int]:

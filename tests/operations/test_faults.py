@@ -1,5 +1,6 @@
 """Real processes, signals and disks. After each fault, `update.rerun()` checks the promises."""
 
+import errno
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.commands import run_prep, spawn_prep
-from tests.support.corpus import published
+from tests.support.corpus import published, write_jsonl
 from tests.support.faults import alive, small_disk, wait_for
 
 ON_RAY = ("--executor", "ray", "--workers", 2)
@@ -150,3 +151,19 @@ def test_a_read_only_output(tmp_path, update_at):
         assert run_prep("verify", update.out).returncode == 0
         remount("rw")
         assert update.rerun() == update.units - 2
+
+
+def test_a_write_error_that_the_disk_reports_early_is_not_forgotten(tmp_path, monkeypatch):
+    """Linux reports a failed write to one fsync, so the one that ends the shard would pass."""
+    fsync, errors = os.fsync, [OSError(errno.EIO, "Input/output error")]
+
+    def failing_once(descriptor):
+        if os.fstat(descriptor).st_size > 2**20 and errors:
+            raise errors.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing_once)
+    source = write_jsonl(tmp_path / "in.jsonl", [f"{n} {'word ' * 1000}" for n in range(300)])
+    done = run_prep("build", source, "--out", tmp_path / "out", "--tokenizer", "bytes")
+    assert (done.returncode, "Input/output error" in done.stderr) == (1, True)
+    assert not (tmp_path / "out/manifest.json").exists()
