@@ -77,9 +77,15 @@ def test_real_text_has_the_references_ids(fast, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "stop"), [(GPT2, sys.maxunicode + 1), (PYTHIA, 0x20000), ("mistral-v1.model", 0x20000)]
+    ("name", "stop", "threads"),
+    [
+        (GPT2, sys.maxunicode + 1, 1),
+        (GPT2, 0x20000, 2),
+        (PYTHIA, 0x20000, 1),
+        ("mistral-v1.model", 0x20000, 1),
+    ],
 )
-def test_every_code_point_has_the_references_ids(fast, name, stop):
+def test_every_code_point_has_the_references_ids(fast, name, stop, threads):
     suspect = np.zeros(sys.maxunicode + 1, bool)
     for first, end in fast(name)[1].suspects:
         suspect[first:end] = True
@@ -89,7 +95,7 @@ def test_every_code_point_has_the_references_ids(fast, name, stop):
         cases = [template.format(chr(code)) for code in codes[group].tolist()]
         texts = ["".join(cases[start : start + 100]) for start in range(0, len(cases), 100)]
         for start in range(0, len(texts), 2000):
-            assert_exact(fast(name), texts[start : start + 2000])
+            assert_exact(fast(name), texts[start : start + 2000], threads)
 
 
 FRAGMENTS = st.one_of(
@@ -108,6 +114,7 @@ FRAGMENTS = st.one_of(
 @given(texts=st.lists(st.lists(FRAGMENTS, max_size=10).map("".join), max_size=8))
 def test_any_texts_have_the_references_ids(fast, name, texts):
     assert_exact(fast(name), texts)
+    assert_exact(fast(name), [*texts, "Long texts are sent one by one. " * 300])
 
 
 @pytest.mark.parametrize("name", [PYTHIA, "trained"])

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from prep.settings import MB
-from prep.tokenization.engines.interface import Encoded, failing_as
+from prep.tokenization.engines.interface import Encoded, failing_as, lengths_of
 
 CACHE_BYTES = 256 * MB
+# Past this on average, a call for each text beats a batch, which comes wrapped by `awkward`.
+_LONG_TEXT_BYTES = 500
 
 
 class Refused(Exception):
@@ -32,6 +34,9 @@ class Gigatoken:
             del self._backend
             self._load(allowance=CACHE_BYTES // 4)
         with failing_as(Refused):
+            if threads == 1 and sum(map(len, texts)) > _LONG_TEXT_BYTES * len(texts):
+                rows = list(map(self._backend.encode, texts))
+                return np.concatenate(rows, dtype=self._dtype, casting="unsafe"), lengths_of(rows)
             layout = self._backend.encode_batch(texts, parallel=threads > 1).layout
             return layout.content.data, np.diff(layout.offsets.data)
 
@@ -40,6 +45,7 @@ class Gigatoken:
             from gigatoken import Tokenizer
 
             self._backend: Any = Tokenizer.from_json(self._definition).backend
+            self._dtype = np.uint16 if self._backend.vocab_size <= 1 << 16 else np.uint32
         # The limit rises only if something else holds the memory, so that we do not thrash.
         self._limit = max(self._limit, resident_bytes() + allowance)
 
