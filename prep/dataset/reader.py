@@ -194,9 +194,15 @@ class Split:
 
     def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
         """The shard's bytes, and each document's offset in them."""
-        entry = self.shards[shard]
-        size = entry.tokens * self.dtype.itemsize
-        return map_views(self._folder, entry.bin, size, entry.idx, self.per_document)
+        return map_views(*self._view_keys[shard])
+
+    @functools.cached_property
+    def _view_keys(self) -> list[tuple[str, str, int, str, int]]:
+        """Ready made, because the loader asks for every row."""
+        size = self.dtype.itemsize
+        return [
+            (self._folder, s.bin, s.tokens * size, s.idx, self.per_document) for s in self.shards
+        ]
 
     def shard_docs(self, shard: int) -> NDArray[Any]:
         return map_array(self._folder, self.shards[shard].docs, DOCS)
