@@ -4,7 +4,6 @@ import logging
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -15,6 +14,7 @@ from prep.builder.unit_task import UnitContext
 from prep.builder.units import Piece, Unit, group_files
 from prep.cache import Cache, Entries, Product, key_of
 from prep.errors import DamagedFile, DataError, TryLater
+from prep.interrupts import thread_pool
 from prep.recipe import Recipe
 from prep.sources import Listing, SourceFile, is_unchanged
 
@@ -99,8 +99,7 @@ class Planner:
         elif fraction is None:
             fraction = _DEFAULT_VAL_FRACTION
         groups = list(group_files(files, self._unit_bytes))
-        pool = ThreadPoolExecutor(16)
-        try:
+        with thread_pool(16) as pool:
             parallel = not self._source.limit and any(file.remote for file in files)
             surveyed = (pool.map if parallel else map)(self._pieces, files)
             for group in groups:
@@ -109,8 +108,6 @@ class Planner:
                     yield from (Unit((piece,), fraction) for piece in pieces)
                 elif pieces:
                     yield Unit(tuple(pieces), fraction)
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _look_up(self, units: Sequence[Unit], threads: int) -> list[Entry]:
         """Pair each unit with its cached product, hashing only what could have one."""
@@ -123,12 +120,9 @@ class Planner:
             # A file written moments ago can change again with no trace in its signature.
             elif entry.shape in self._shapes or not all(piece.file.settled for piece in pieces):
                 unknown.append(entry)
-        pool = ThreadPoolExecutor(threads)
-        try:
+        with thread_pool(threads) as pool:
             for entry, digests in zip(unknown, pool.map(_digests, unknown), strict=True):
                 entry.digests = digests
-        finally:
-            pool.shutdown(cancel_futures=True)
         for entry in entries:
             if entry.digests is not None:
                 self._cache.note(Entries(digests=_by_name(entry.unit, entry.digests)))

@@ -1,6 +1,5 @@
 """Copies one version between disks and object stores: missing files first, the manifest last."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +7,7 @@ from prep import runlog
 from prep.cache import report_damage, reported_damage
 from prep.dataset.manifest import MANIFEST, version_of
 from prep.errors import DataError
+from prep.interrupts import thread_pool
 from prep.maintenance.checksums import Checksum, Mismatch, checked_blocks, checksums, reading
 from prep.publishing import claimed, parse_or_none, publish
 from prep.storage import Storage, open_storage
@@ -34,11 +34,8 @@ def sync(origin: str, destination: str) -> Synced:
             for name, checksum in checksums(manifest).items()
             if name in damaged or not checksum.fits(sizes)
         ]
-        pool = ThreadPoolExecutor(8)
-        try:
+        with thread_pool(8) as pool:
             copied = sum(pool.map(partial(_copy, source, target), missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
         report_damage(target, damaged - {checksum.name for checksum in missing})
         status = publish(target, manifest.version, data, replacing)
         runlog.record(target, command="sync", status=status, version=manifest.version)

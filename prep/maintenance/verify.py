@@ -1,7 +1,6 @@
 """Checks every checksum, index and id of a version."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +11,7 @@ from prep.cpus import usable_cpus
 from prep.dataset.index import DTYPES, decode_index, encode_index
 from prep.dataset.manifest import MANIFEST, Manifest, Shard, SplitInfo, version_of, version_path
 from prep.errors import DataError, ShardmillError
+from prep.interrupts import thread_pool
 from prep.maintenance.checksums import Checksum, Mismatch, checked_blocks, checksums, reading
 from prep.storage import Storage
 
@@ -28,12 +28,9 @@ def verify(location: str) -> Verdict:
         expected = checksums(manifest)
         indexes = {shard.idx: shard for shard in manifest.shards()}
         check = partial(_check_file, storage, manifest, indexes)
-        pool = ThreadPoolExecutor(usable_cpus())
-        try:
+        with thread_pool(usable_cpus()) as pool:
             found = zip(expected, pool.map(check, expected.values()), strict=True)
             faults = {name: fault for name, fault in found if fault}
-        finally:
-            pool.shutdown(cancel_futures=True)
         # The next build reads this, and writes those files again.
         with contextlib.suppress(OSError, ShardmillError):
             report_damage(storage, reported_damage(storage) - expected.keys() | faults.keys())
