@@ -113,6 +113,7 @@ def batches_of(
         weights=weights_of(sources),
         seed=settings.seed,
         shuffle=settings.shuffle,
+        positions=settings.document_mask,
         rank=rank,
         world_size=ranks,
     )
