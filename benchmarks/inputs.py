@@ -73,7 +73,9 @@ def main() -> None:
     parser.add_argument(
         "--peers", required=True, help="a Python with shardmill and tokenizers 0.23"
     )
-    parser.add_argument("--sentencepiece", help="a BPE .model, to race against its own library")
+    parser.add_argument(
+        "--sentencepiece", nargs="+", default=[], help="BPE models, to race against their library"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
@@ -95,11 +97,12 @@ def main() -> None:
             shardmill("With dedup", plain, size, "--set", "clean.dedup=true"),
             shardmill("Documents of 50 characters", short, size_of(short)),
         ]
-        if model := args.sentencepiece:
-            part = even_slice(plain, 100e6, work / "slice")
+        part = even_slice(plain, 100e6, work / "slice")
+        for model in args.sentencepiece:
+            name = Path(model).name
             script = [sys.executable, "-c", _SENTENCEPIECE, part, "{out}", model]
-            entrants.append(shardmill("SentencePiece BPE", plain, size, "--tokenizer", model))
-            entrants.append(Entrant("The sentencepiece library", script, part, size_of(part)))
+            entrants.append(shardmill(name, plain, size, "--tokenizer", model))
+            entrants.append(Entrant(f"{name} in the library", script, part, size_of(part)))
         results = race(entrants, args.repeats)
 
     baseline = size / results["JSONL"].seconds
