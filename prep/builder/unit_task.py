@@ -91,6 +91,9 @@ def build_unit(
                 no_tokens += _store(val, context, docs[in_train:], ids[cut:], lengths[border:])
                 tokens += len(ids)
                 yield Progress(reader.bytes_read, tokens)
+            # The user's function may take any time, and would hold up the news of this unit.
+            if not context.cleaner.needs_fields:
+                yield Progress(reader.bytes_read, tokens, only_writes_left=True)
             finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
             digests = unit.digests()  # While those wait for the disk.
         except (DataError, FileNotFoundError) as error:

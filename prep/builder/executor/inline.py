@@ -1,6 +1,7 @@
 """What a task is, and running one in this process."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +16,7 @@ class Progress:
 
     source_bytes: int
     tokens: int
+    only_writes_left: bool = False  # The next task may start. No more progress follows.
 
 
 # A task returns its result. A long one is a generator that yields its progress on the way.
@@ -23,8 +25,36 @@ OnProgress = Callable[[int, Progress], None]
 Runner = Callable[[Task[Any, Any, Any], Any, Sequence[Any], OnProgress], Iterator[tuple[int, Any]]]
 
 
-def events(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
-    """A task's progress, and then its result."""
+def events(
+    task: Task[Any, Any, Any], context: Any, jobs: Iterable[tuple[int, Any]]
+) -> Iterator[tuple[int, Any]]:
+    """Each job's progress and then its result, with the job's position.
+
+    A task's last wait for the disk or the network goes on in a thread, behind the next one's work.
+    """
+    behind: dict[int, Future[Any]] = {}  # At most one.
+
+    def results(wait: bool) -> Iterator[tuple[int, Any]]:
+        for position in [n for n, rest in behind.items() if wait or rest.done()]:
+            yield position, behind.pop(position).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            for position, job in jobs:
+                for event in (stream := _events_of(task, context, job)):
+                    ending = isinstance(event, Progress) and event.only_writes_left
+                    yield from results(wait=ending or not isinstance(event, Progress))
+                    yield position, event
+                    if ending:
+                        behind[position] = pool.submit(next, stream)
+                        break
+        except (Exception, KeyboardInterrupt):
+            yield from results(wait=True)  # That work is done, and worth keeping.
+            raise
+        yield from results(wait=True)
+
+
+def _events_of(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
     outcome = task(context, job)
     yield (yield from outcome) if isinstance(outcome, Generator) else outcome
 
@@ -32,9 +62,8 @@ def events(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
 def run_inline(
     task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any], on_progress: OnProgress
 ) -> Iterator[tuple[int, Any]]:
-    for position, job in enumerate(jobs):
-        for event in events(task, context, job):
-            if isinstance(event, Progress):
-                on_progress(position, event)
-            else:
-                yield position, event
+    for position, event in events(task, context, enumerate(jobs)):
+        if isinstance(event, Progress):
+            on_progress(position, event)
+        else:
+            yield position, event

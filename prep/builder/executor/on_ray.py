@@ -19,6 +19,7 @@ from prep.errors import ShardmillError
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 4
+_LONGEST_RUN = 8
 _TICK_SECONDS = 0.25
 _PROGRESS_SECONDS = 1
 _LOST = (
@@ -37,25 +38,25 @@ class _Raised:
 
 # Ray's own retry would expect a generator to yield the same events again, so we retry ourselves.
 @ray.remote(num_cpus=1, max_retries=0)
-def _on_worker(task: Task[Any, Any, Any], context: Any, job: Any) -> Iterator[Any]:
+def _on_worker(task: Task[Any, Any, Any], context: Any, jobs: dict[int, Any]) -> Iterator[Any]:
     due = time.monotonic() + _PROGRESS_SECONDS
     warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logging.getLogger("prep").handlers = [logging.handlers.QueueHandler(warnings)]
     try:
-        for event in events(task, context, job):
+        for position, event in events(task, context, jobs.items()):
             while not warnings.empty():
-                yield warnings.get()
+                yield position, warnings.get()
             if not isinstance(event, Progress) or time.monotonic() >= due:
                 due = time.monotonic() + _PROGRESS_SECONDS
-                yield event
+                yield position, event
     except (ShardmillError, OSError) as error:
-        yield _Raised(error)  # Raising would wrap its message in a traceback.
+        yield None, _Raised(error)  # Raising would wrap its message in a traceback.
 
 
 class RayRunner:
     def __init__(self, most: int | None, check_signals: Callable[[], None]) -> None:
         self._most, self._check_signals = most, check_signals
-        self._running: dict[Any, int] = {}
+        self._running: dict[Any, list[int]] = {}  # The unfinished jobs of each Ray task.
 
     @property
     def workers(self) -> int:
@@ -65,26 +66,24 @@ class RayRunner:
         self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any], on_progress: OnProgress
     ) -> Iterator[tuple[int, Any]]:
         shared = ray.put(context)
-        waiting, losses = deque(range(len(jobs))), Counter[int]()
-        room, sized = 0, -1.0
+        room, sized = self._room(), time.monotonic()
+        waiting, losses = deque(_runs(len(jobs), room)), Counter[int]()
         while waiting or self._running:
             self._check_signals()
-            if not room or time.monotonic() - sized > 10:  # A cluster may grow or shrink.
-                # Queued tasks keep the workers busy, and show an autoscaler that there is demand.
-                room, sized = self._most or 2 * self.workers, time.monotonic()
+            if time.monotonic() - sized > 10:  # A cluster may grow or shrink.
+                room, sized = self._room(), time.monotonic()
             while waiting and len(self._running) < room:
-                position = waiting.popleft()
-                self._running[_on_worker.remote(task, shared, jobs[position])] = position
+                run = waiting.popleft()
+                self._running[_on_worker.remote(task, shared, {n: jobs[n] for n in run})] = run
             ready: list[Any] = ray.wait(list(self._running), timeout=_TICK_SECONDS)[0]
             for stream in ready:
-                position = self._running[stream]
                 try:
-                    event = ray.get(next(stream))
+                    position, event = ray.get(next(stream))
                 except _LOST as error:
-                    del self._running[stream]
-                    losses[position] += 1
-                    _report_loss(error, losses[position])
-                    waiting.appendleft(position)
+                    run = self._running.pop(stream)
+                    losses.update(run)
+                    _report_loss(error, max(losses[n] for n in run))
+                    waiting.extendleft([n] for n in reversed(run))  # Apart, to single out a cause.
                     continue
                 if isinstance(event, Progress):
                     on_progress(position, event)
@@ -93,8 +92,14 @@ class RayRunner:
                 elif isinstance(event, _Raised):
                     raise event.error
                 else:
-                    del self._running[stream]
+                    self._running[stream].remove(position)
+                    if not self._running[stream]:
+                        del self._running[stream]
                     yield position, event
+
+    def _room(self) -> int:
+        # Queued tasks keep the workers busy, and show an autoscaler that there is demand.
+        return self._most or 2 * self.workers
 
     def __enter__(self) -> "RayRunner":
         return self
@@ -103,6 +108,20 @@ class RayRunner:
         for stream in self._running:
             with contextlib.suppress(exceptions.RayError):
                 ray.cancel(stream, force=True)
+
+
+def _runs(count: int, room: int) -> Iterator[list[int]]:
+    """The positions of the jobs that go to a worker together, so that it can overlap them.
+
+    They are dealt like cards, since the largest come first, and in ever shorter runs, so that the
+    workers end together.
+    """
+    start = 0
+    while start < count:
+        length = min(max((count - start) // (2 * room), 1), _LONGEST_RUN)
+        dealt = range(start, min(start + length * room, count))
+        yield from (list(dealt[first::room]) for first in range(min(room, len(dealt))))
+        start = dealt.stop
 
 
 def _report_loss(error: Exception, count: int) -> None:

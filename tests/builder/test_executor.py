@@ -1,0 +1,81 @@
+"""One task's last writes overlap the next task's work, and no result is lost to that."""
+
+import os
+import signal
+import threading
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prep.builder.executor import Executor
+from prep.builder.executor.inline import Progress, run_inline
+from prep.builder.executor.on_ray import _runs
+from prep.errors import ShardmillError, TryLater
+from prep.storage import open_storage
+
+
+def results(task, context, jobs):
+    return run_inline(task, context, jobs, lambda *_: None)
+
+
+def test_the_next_task_starts_while_one_waits_for_its_writes():
+    def task(started, job):
+        started[job].set()
+        yield Progress(1, 1, only_writes_left=True)
+        return job == 2 or started[job + 1].wait(60)
+
+    started = [threading.Event() for _ in range(3)]
+    assert list(results(task, started, range(3))) == [(0, True), (1, True), (2, True)]
+
+
+@pytest.mark.parametrize("error", [TryLater("down"), KeyboardInterrupt()])
+def test_a_task_that_fails_does_not_cost_the_one_before(error):
+    def task(_, job):
+        if job == "second":
+            raise error
+        yield Progress(1, 1, only_writes_left=True)
+        return job
+
+    outcomes = results(task, None, ["first", "second"])
+    assert next(outcomes) == (0, "first")
+    with pytest.raises(type(error)):
+        next(outcomes)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_of_the_last_writes_is_raised(failing):
+    def task(_, job):
+        yield Progress(1, 1, only_writes_left=True)
+        if job == failing:
+            raise OSError("full")
+
+    with pytest.raises(OSError, match="full"):
+        list(results(task, None, range(2)))
+
+
+@given(count=st.integers(0, 500), room=st.integers(1, 20))
+def test_runs_hold_every_job_once_and_keep_the_largest_apart(count, room):
+    runs = list(_runs(count, room))
+    assert sorted(chain.from_iterable(runs)) == list(range(count))
+    assert [run[0] for run in runs[:room]] == list(range(min(room, count)))
+    assert all(len(run) == 1 for run in runs[-room:])
+
+
+def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_run(tmp_path):
+    def task(folder, job):
+        with (folder / str(job)).open("a") as starts:
+            starts.write("x")
+            starts.flush()
+            if job == "always" or (job == 2 and starts.tell() == 1):
+                os.kill(os.getpid(), signal.SIGKILL)
+        yield Progress(1, 1, only_writes_left=True)
+        return job
+
+    with Executor("ray", 1, None) as executor:
+        executor.expect([1], open_storage(str(tmp_path)))
+        assert sorted(executor.map(task, tmp_path, range(12))) == [(n, n) for n in range(12)]
+        assert [(tmp_path / str(n)).read_text() for n in range(2, 12)] == ["xx"] + ["x"] * 9
+        with pytest.raises(ShardmillError, match="lost 4 times"):
+            list(executor.map(task, tmp_path, ["before", "always", *range(12)]))
