@@ -79,3 +79,11 @@ def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_run(tmp_path):
         assert [(tmp_path / str(n)).read_text() for n in range(2, 12)] == ["xx"] + ["x"] * 9
         with pytest.raises(ShardmillError, match="lost 4 times"):
             list(executor.map(task, tmp_path, ["before", "always", *range(12)]))
+
+
+def test_jobs_that_were_left_running_give_nothing_to_the_next_caller(tmp_path):
+    """A build leaves its tasks like this when a file changes, and then plans afresh."""
+    with Executor("ray", 2, None) as executor:
+        executor.expect([1, 1], open_storage(str(tmp_path)))
+        next(executor.map(lambda _, job: job, None, "abcd"))
+        assert sorted(executor.map(lambda _, job: job, None, "WXYZ")) == list(enumerate("WXYZ"))

@@ -65,6 +65,7 @@ class RayRunner:
     def __call__(
         self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any], on_progress: OnProgress
     ) -> Iterator[tuple[int, Any]]:
+        self._cancel()  # Results that an earlier caller walked away from must not pass as ours.
         shared = ray.put(context)
         room, sized = self._room(), time.monotonic()
         waiting, losses = deque(_runs(len(jobs), room)), Counter[int]()
@@ -105,7 +106,11 @@ class RayRunner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for stream in self._running:
+        self._cancel()
+
+    def _cancel(self) -> None:
+        while self._running:
+            stream, _ = self._running.popitem()
             with contextlib.suppress(exceptions.RayError):
                 ray.cancel(stream, force=True)
 
