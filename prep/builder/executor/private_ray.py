@@ -57,6 +57,7 @@ def loopback_only(folder: str) -> Iterator[None]:
     with mock.patch.dict(os.environ, environment):
         from ray._private import ray_constants
         from ray._private.node import Node
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         def skip(*_: object, **__: object) -> None:
             pass
@@ -69,7 +70,13 @@ def loopback_only(folder: str) -> Iterator[None]:
                 Node, start_api_server=skip, start_monitor=skip, start_log_monitor=skip
             ),
         ):
-            yield
+            # Ray keeps the first token that it reads, and this process may start or join others.
+            forget_token = AuthenticationTokenLoader.instance().reset_cache
+            forget_token()
+            try:
+                yield
+            finally:
+                forget_token()
 
 
 def _in_own_group() -> contextlib.AbstractContextManager[object]:
