@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.packing.gather import blank_rows
-from prep.packing.layout import Array, Batch, Corpus, PackingStats, locate
+from prep.packing.layout import Array, Batch, Corpus, PackingStats, count_within, locate
 from prep.packing.settings import PackSettings
 
 
@@ -33,14 +33,13 @@ class Concat:
 
     def batch(self, rows: Array, positions: bool) -> Batch:
         width = self.pack.seq_len
-        windows, borders = self._read(rows * self.pack.step, width + 1, cut=positions)
+        windows, sizes = self._read(rows * self.pack.step, width + 1, cut=positions)
         batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
         batch["input_ids"][:] = windows[:, :-1]
         batch["targets"][:] = windows[:, 1:]
         if positions:
-            columns = np.arange(width + 1, dtype=np.min_scalar_type(width))
-            firsts = columns[borders[:-1] % len(columns)].repeat(borders[1:] - borders[:-1])
-            batch["position_ids"][:] = (columns - firsts.reshape(windows.shape))[:, :-1]
+            counts = count_within(sizes, np.min_scalar_type(width))
+            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
         return batch
 
     def documents(self, row: int) -> list[int]:
@@ -55,7 +54,7 @@ class Concat:
         return int(corpus.first_documents[shard]) + local
 
     def _read(self, firsts: Array, width: int, cut: bool) -> tuple[Array, Array]:
-        """The windows, and if `cut`, each place in them all where a window or document starts."""
+        """The windows, and the sizes of the pieces that documents cut them into, if `cut`."""
         corpus, size = self.corpus, self.corpus.dtype.itemsize
         shards, starts = locate(corpus.first_tokens, firsts)
         views = []
@@ -73,5 +72,6 @@ class Concat:
                         borders.append(offset + shift)
                     borders.append(stop + shift)
                 shard, start, missing = shard + 1, 0, missing - len(view)
+        places = np.array(borders, np.int64) // size
         windows = np.frombuffer(b"".join(views), corpus.dtype).reshape(-1, width)
-        return windows, np.array(borders, np.int64) // size
+        return windows, places[1:] - places[:-1]
