@@ -97,7 +97,8 @@ def main() -> None:
             shardmill("With dedup", plain, size, "--set", "clean.dedup=true"),
             shardmill("Documents of 50 characters", short, size_of(short)),
         ]
-        part = even_slice(plain, 100e6, work / "slice")
+        if args.sentencepiece:
+            part = even_slice(plain, 100e6, work / "slice")
         for model in args.sentencepiece:
             name = Path(model).name
             script = [sys.executable, "-c", _SENTENCEPIECE, part, "{out}", model]
