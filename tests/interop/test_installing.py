@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -77,6 +78,16 @@ def follow_dockerfile(name, folder):
     return env | {"HOME": str(folder)}, json.loads(re.search(r"ENTRYPOINT (.*)", text)[1])
 
 
+def as_container(command, address):
+    """Gives a Ray node its own address, ports and temporary folder, as a container would.
+
+    Nodes that share those and start together can pick the same socket, and one of them dies.
+    """
+    any_port = "--min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port 0"
+    command = command.replace("ray start", f"ray start --node-ip-address {address} {any_port}")
+    return shlex.join(["unshare", "--mount", "sh", "-ec", private_tmp(command)])
+
+
 def test_the_images_and_the_compose_file_go_from_text_to_a_model(tmp_path):
     prep_env, entry = follow_dockerfile("prep", tmp_path)
     assert "torch" not in installed(prep_env, tmp_path)
@@ -85,11 +96,11 @@ def test_the_images_and_the_compose_file_go_from_text_to_a_model(tmp_path):
     services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
     assert not any("ports" in service for service in services.values())
     head, worker, build = (
-        services[name]["command"][0] for name in ("ray-head", "ray-worker", "build")
+        as_container(services[name]["command"][0], f"127.0.0.{number}")
+        for number, name in enumerate(("ray-head", "ray-worker", "build"), start=2)
     )
     healthy = " ".join(services["ray-head"]["healthcheck"]["test"][1:])
-    script = f"({head}) & until {healthy}; do sleep 1; done; ({worker}) & {build}"
-    script = script.replace("ray start", "ray start --node-ip-address ray-head")
+    script = f"{head} & until {healthy}; do sleep 1; done; {worker} & {build}"
     script = script.replace("ray-head", "127.0.0.2").replace("$$", "$")
     prep_env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "DATASET": "demo"}
     # `ray start --address` refuses Ray's loopback mode; the namespace has no other address anyway.
