@@ -55,9 +55,10 @@ class UnitBuilder:
         entries = sorted(entries, key=lambda entry: -entry.unit.work)
         work = [entry.unit.work for entry in entries]
         total, executor = sum(work), self._executor
-        cost = _FUNCTION_COST if self._context.cleaner.needs_fields else 1
         files = [entry.unit.pieces[0].file for entry in entries]
         tokenizer = tokenization.prepare(self._context.tokenizer, total)
+        has_function = self._context.cleaner.needs_fields
+        cost = _FUNCTION_COST if has_function else tokenization.relative_cost(tokenizer)
         executor.expect([size * cost for size in work], self._context.storage, files)
         jobs = [(e.unit, executor.threads(e.unit.work / max(total, 1))) for e in entries]
         complete = True

@@ -5,6 +5,7 @@ The driver calls `resolve` and `prepare`; each worker calls `encoder` with the r
 
 from prep.tokenization.codec import Codec, load_codec
 from prep.tokenization.encoding import Encoder, encoder
+from prep.tokenization.fast import relative_cost
 from prep.tokenization.resolving import resolve
 from prep.tokenization.tokenizer import Tokenizer
 from prep.tokenization.training import train_sentencepiece
@@ -17,6 +18,7 @@ __all__ = [
     "encoder",
     "load_codec",
     "prepare",
+    "relative_cost",
     "resolve",
     "train_sentencepiece",
 ]

@@ -15,6 +15,8 @@ from prep.tokenization.engines.interface import Encoded, Engine
 from prep.tokenization.engines.sentence_piece import SentencePiece
 from prep.tokenization.tokenizer import DEFINITION, MODEL, Tokenizer
 
+_NORMALIZING_COST = 3
+
 
 def load_fast(tokenizer: Tokenizer) -> Engine:
     """Raises Refused."""
@@ -22,6 +24,15 @@ def load_fast(tokenizer: Tokenizer) -> Engine:
     if tokenizer.library == "sentencepiece":
         return _for_sentencepiece(definition, tokenizer.files[MODEL])
     return Gigatoken(_for_text(definition))
+
+
+def relative_cost(tokenizer: Tokenizer) -> int:
+    """How much sooner than usual more processes pay: threads do not hasten the normalizer."""
+    if tokenizer.library != "sentencepiece" or tokenizer.suspects is None:
+        return 1
+    from prep.tokenization.conversion import parse
+
+    return _NORMALIZING_COST if _normalizes(parse(tokenizer.files[MODEL])) else 1
 
 
 def check_kind(tokenizer: Tokenizer) -> None:
@@ -98,16 +109,12 @@ def _for_sentencepiece(definition: Definition, data: bytes) -> Engine:
     from prep.tokenization.conversion import Piece, parse
 
     model = parse(data)
-    spec = model.normalizer_spec
-    symbols = [
+    definition["added_tokens"] = [
         definitions.added_token(piece.piece, index, special=False)
         for index, piece in enumerate(model.pieces)
         if piece.type == Piece.USER_DEFINED
     ]
-    definition["added_tokens"] = symbols
-    # Only sentencepiece itself applies these rules exactly, and it finds symbols afterwards.
-    normalizes = spec.precompiled_charsmap or spec.remove_extra_whitespaces or symbols
-    if normalizes:
+    if normalizes := _normalizes(model):
         definition["normalizer"] = None
     engine: Engine
     if model.trainer_spec.byte_fallback:
@@ -115,6 +122,14 @@ def _for_sentencepiece(definition: Definition, data: bytes) -> Engine:
     else:
         engine = _WithoutByteFallback(definition)
     return _Normalized(SentencePiece(data), engine) if normalizes else engine
+
+
+def _normalizes(model: Any) -> bool:
+    """Only sentencepiece itself applies these rules exactly, and it finds symbols afterwards."""
+    spec = model.normalizer_spec
+    if spec.precompiled_charsmap or spec.remove_extra_whitespaces:
+        return True
+    return any(piece.type == piece.USER_DEFINED for piece in model.pieces)
 
 
 class _Normalized:

@@ -20,6 +20,7 @@ from tests.support.corpus import (
     texts_of,
     write_jsonl,
 )
+from tests.support.libraries import sentencepiece_model
 
 
 def test_files_are_laid_out_as_format_1_says(tmp_path):
@@ -69,6 +70,17 @@ def test_result_is_the_same_inline_and_on_one_or_two_ray_workers(tmp_path):
 def test_auto_stays_in_process_for_little_work(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
     assert build_small(source, tmp_path / "out")["executor"] == "inline"
+
+
+def test_auto_starts_ray_sooner_for_a_model_that_normalizes(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
+    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", 2 * source.stat().st_size)
+    monkeypatch.setattr("prep.tokenization.vetting.WORTH_IT_BYTES", 0)
+    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    for executor, options in (("inline", plain), ("ray", {})):
+        model = sentencepiece_model(tmp_path / f"{executor}.model", **options)
+        done = build_small(source, tmp_path / executor, "--tokenizer", model, "--workers", 2)
+        assert done["executor"] == executor
 
 
 def test_every_document_knows_its_true_line(tmp_path):
