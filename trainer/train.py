@@ -31,8 +31,8 @@ from trainer.run.extend import set_aside_ending
 from trainer.run.finish import check_hub, finish
 from trainer.run.folder import has_progress, write_lock
 from trainer.run.metrics import Metrics, MetricsWriter
+from trainer.run.pins import write_run
 from trainer.run.plan import Plan, folder_and_datasets, plan_new_run, plan_resume
-from trainer.run.record import write_run
 from trainer.run.stages import training_batches
 from trainer.run.weights import starting_model
 from trainer.step import Step

@@ -58,9 +58,10 @@ class Shard:
     unit: int = 0  # Its entry in the origins file.
     plan: str | None = None  # The row plan for the manifest's `pack`, in layouts that have one.
     rows: int | None = None  # The rows in that plan.
+    mask: str | None = None  # A bit for each token, set where it is learned.
 
     def paths(self) -> list[str]:
-        return [self.bin, self.idx, self.docs, *([self.plan] if self.plan else [])]
+        return [self.bin, self.idx, self.docs, *filter(None, (self.plan, self.mask))]
 
     def sizes(self, dtype: str, per_document: int) -> dict[str, int]:
         """The bytes that its counts call for in each file."""
@@ -68,6 +69,7 @@ class Shard:
             self.bin: self.tokens * DTYPES[dtype].itemsize,
             self.idx: index_size(self.documents, per_document),
             self.docs: self.documents * DOCS.itemsize,
+            **({self.mask: -(-self.tokens // 8)} if self.mask else {}),
         }
 
 

@@ -71,6 +71,11 @@ class Dataset:
         return self.manifest.version
 
     @property
+    def name(self) -> str:
+        """The name of its folder."""
+        return self.path.resolve().name
+
+    @property
     def tokenizer(self) -> TokenizerInfo:
         return self.manifest.tokenizer
 
@@ -128,6 +133,7 @@ class Split:
         self.shards = info.shards
         self.dtype = DTYPES[manifest.dtype]
         self.per_document = 1 + manifest.pairs
+        self.masked = any(shard.mask for shard in self.shards)
         tokenizer = manifest.tokenizer
         self.pad_id = (tokenizer.eos_id or 0) if tokenizer.pad_id is None else tokenizer.pad_id
         self.end_id = tokenizer.eos_id if tokenizer.appends_eos else None
@@ -189,6 +195,16 @@ class Split:
     def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
         """The shard's bytes, and each document's offset in them."""
         return mapping.map_views(*self._view_keys[shard])
+
+    def shard_head(self, shard: int, tokens: int) -> tuple[memoryview, memoryview]:
+        """As `shard_views`, for a row that reads at most the shard's first `tokens` tokens."""
+        return self.shard_views(shard)
+
+    def shard_mask(self, shard: int, head: int | None = None) -> NDArray[np.uint8]:
+        """A bit for each token, lowest first. With `head`, only that many need be there."""
+        entry = self.shards[shard]
+        data = mapping.map_bytes(self._folder, entry.mask, -(-entry.tokens // 8))
+        return np.frombuffer(data, np.uint8)
 
     @functools.cached_property
     def _view_keys(self) -> list[tuple[str, str, int, str, int]]:

@@ -55,7 +55,7 @@ def _warn(problem_and_advice: str) -> None:
 
 def write(job: Job, split: Split, folder: Path) -> None:
     # The readers find their files with a glob, which skips hidden names.
-    name = re.sub(r"[^\w-]", "_", job.dataset.path.resolve().name)
+    name = re.sub(r"[^\w-]", "_", job.dataset.name)
     stream = _eos_first(job, split)
     if split.name == "train":
         stream = _warning_of_short_documents(stream)

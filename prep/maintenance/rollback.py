@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from prep import runlog
 from prep.cache import reported_damage
+from prep.dataset.checksums import checksums
 from prep.dataset.manifest import Manifest, NewerFormat, stated_version
 from prep.dataset.versions import PINS, match_version
 from prep.errors import DataError, UsageError
 from prep.exclusions import in_force, refuse_if_held
 from prep.maintenance.mix_folder import load_contents, mix_pins
 from prep.maintenance.pins import MIX_PIN
-from prep.maintenance.verify import checksums
 from prep.publishing import (
     HOLD,
     manifest_name,

@@ -6,12 +6,13 @@ from functools import partial
 from prep import runlog
 from prep.alerts import alerts
 from prep.cache import report_damage, reported_damage
+from prep.dataset.checksums import Checksum, checksums
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, version_of
 from prep.errors import DataError
 from prep.exclusions import Record, in_force, refuse_if_held
 from prep.interrupts import thread_pool
 from prep.maintenance.mix_folder import names_a_mix, open_mix_version, pin_for_mix
-from prep.maintenance.verify import Checksum, checked_blocks, checksums, open_version
+from prep.maintenance.verify import checked_blocks, open_version
 from prep.printable import some_of
 from prep.publishing import (
     parse_mix_or_none,

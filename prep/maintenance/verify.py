@@ -1,16 +1,16 @@
-"""What each file of a version must hash to, and checking one file or a whole version."""
+"""Checking one file, or a whole version, against its checksums."""
 
 import contextlib
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePosixPath
 
 import numpy as np
 
 from prep.cache import Cache, report_damage, reported_damage
 from prep.cpus import usable_cpus
+from prep.dataset.checksums import Checksum, checksum_of, checksums
 from prep.dataset.index import DTYPES, decode_index, encode_index
 from prep.dataset.manifest import (
     MANIFEST,
@@ -30,38 +30,6 @@ from prep.publishing import load_version
 from prep.storage import Disk, Mismatch, Storage, open_storage, translate_os_errors
 
 _BLOCK = 8 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Checksum:
-    name: str
-    sha256: str  # All of it, or the leading digits that the file's name holds.
-    size: int | None = None
-    prefix: str = ""  # Hashed before the file's bytes.
-
-    @classmethod
-    def by_name(cls, name: str) -> "Checksum":
-        """For a file that is named for the hash of its content."""
-        return cls(name, PurePosixPath(name).stem)
-
-    def fits(self, sizes: dict[str, int]) -> bool:
-        """Whether a listing has this file, at the right size."""
-        return self.name in sizes and self.size in (None, sizes[self.name])
-
-
-def checksums(manifest: Manifest) -> dict[str, Checksum]:
-    found = [Checksum.by_name(manifest.origins)]
-    for name, sha256 in manifest.tokenizer.files.items():
-        found.append(Checksum(f"{manifest.tokenizer.path}/{name}", sha256))
-    for shard in manifest.shards():
-        sizes = shard.sizes(manifest.dtype, 1 + manifest.pairs)
-        found += (checksum_of(shard, name, sizes.get(name)) for name in shard.paths())
-    return {checksum.name: checksum for checksum in found}
-
-
-def checksum_of(shard: Shard, name: str, size: int | None = None) -> Checksum:
-    sha256 = shard.sha256 if name == shard.bin else PurePosixPath(name).stem
-    return Checksum(name, sha256, size, prefix=shard.sha256 if name == shard.idx else "")
 
 
 def read_checked(storage: Storage, shard: Shard, name: str) -> bytes:

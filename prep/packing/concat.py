@@ -38,6 +38,11 @@ class Concat:
     def __len__(self) -> int:
         return _count_rows(int(self.split.first_tokens[-1]), self.pack)
 
+    @property
+    def first_rows(self) -> Array:
+        firsts: Array = np.minimum(-(-self.split.first_tokens // self.pack.step), len(self))
+        return firsts
+
     def batch(self, rows: Array, positions: bool) -> Batch:
         width = self.pack.seq_len
         windows, sizes = self._read(rows * self.pack.step, width + 1, cut=positions)
@@ -68,8 +73,8 @@ class Concat:
         borders = [0]
         for shard, start in zip(shards.tolist(), (starts * size).tolist(), strict=True):
             missing = width * size
-            while missing:
-                data, offsets = split.shard_views(shard)
+            data, offsets = split.shard_views(shard)
+            while True:
                 views.append(view := data[start : start + missing])
                 if cut:
                     shift, stop = borders[-1] - start, start + len(view)
@@ -79,6 +84,9 @@ class Concat:
                         borders.append(offset + shift)
                     borders.append(stop + shift)
                 shard, start, missing = shard + 1, 0, missing - len(view)
+                if not missing:
+                    break
+                data, offsets = split.shard_head(shard, width)
         places = np.array(borders, np.int64) // size
         windows = np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
         return windows, places[1:] - places[:-1]

@@ -38,6 +38,10 @@ class Truncated:
     def __len__(self) -> int:
         return int(self.split.first_documents[-1])
 
+    @property
+    def first_rows(self) -> Array:
+        return self.split.first_documents
+
     def batch(self, rows: Array, positions: bool) -> Batch:
         split, pack = self.split, self.pack
         shards, starts, sequences = find_sequences(split, rows)

@@ -17,6 +17,7 @@ class SplitShards(Protocol):
     first_documents: Array
     first_tokens: Array
     per_document: int
+    masked: bool  # Whether only some tokens are learned.
     dtype: np.dtype[Any]
     pad_id: int
     end_id: int | None  # The EOS id, if every sequence ends in it.
@@ -27,8 +28,16 @@ class SplitShards(Protocol):
 
     def shard_views(self, shard: int) -> tuple[memoryview, memoryview]: ...
 
+    def shard_head(self, shard: int, tokens: int) -> tuple[memoryview, memoryview]: ...
+
+    def shard_mask(self, shard: int, head: int | None = None) -> NDArray[np.uint8]: ...
+
 
 class Layout(Protocol):
+    @property
+    def first_rows(self) -> Array:
+        """The first row that starts in each shard, and a last entry for the end."""
+
     def __len__(self) -> int: ...
 
     def batch(self, rows: Array, positions: bool) -> Batch: ...

@@ -36,6 +36,10 @@ class Pairs:
     def __len__(self) -> int:
         return int(self.split.first_documents[-1])
 
+    @property
+    def first_rows(self) -> Array:
+        return self.split.first_documents
+
     def batch(self, rows: Array, positions: bool) -> Batch:
         shards, starts, lengths = find_sequences(self.split, rows)
         starts = np.stack([starts, starts + lengths[:, 0]], axis=1)

@@ -79,15 +79,15 @@ class Planned:
     ) -> None:
         self._split = split
         self._pack = pack
-        self._first_rows = np.cumsum([0, *rows])
+        self.first_rows = np.cumsum([0, *rows])
         self._plan = plan
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return int(self.first_rows[-1])
 
     def batch(self, rows: Array, positions: bool) -> Batch:
         split, pack = self._split, self._pack
-        shards, numbers = locate(self._first_rows, rows)
+        shards, numbers = locate(self.first_rows, rows)
         places = zip(shards.tolist(), numbers.tolist(), strict=True)
         by_row = [self._plan(shard)[row].tobytes() for shard, row in places]
         counts = np.array([len(row) for row in by_row]) // PIECE.itemsize
@@ -106,6 +106,6 @@ class Planned:
         return causal_rows(ids, lengths, last_targets, mask, split.pad_id, pack.ignore, positions)
 
     def documents(self, row: int) -> list[int]:
-        shard, number = map(int, locate(self._first_rows, np.array(row)))
+        shard, number = map(int, locate(self.first_rows, np.array(row)))
         first = int(self._split.first_documents[shard])
         return [first + document for document in self._plan(shard)[number]["document"].tolist()]

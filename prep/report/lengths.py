@@ -111,14 +111,14 @@ def sample_lengths(split: Split, most_documents: int) -> list[Array]:
     """The sequence lengths of some documents. If all of them fit, one array for each shard."""
     each = split.per_document
     return [
-        split.shard_index(shard)[0][start * each : stop * each]
+        split.shard_index(shard)[0][start * each : stop * each].copy()
         for shard, start, stop in _spans(split.first_documents, most_documents)
     ]
 
 
 def sample_ids(split: Split, most_tokens: int) -> list[Array]:
     return [
-        split.shard_tokens(shard)[start:stop]
+        split.shard_tokens(shard)[start:stop].copy()  # A view would keep the shard in a cache.
         for shard, start, stop in _spans(split.first_tokens, most_tokens)
     ]
 

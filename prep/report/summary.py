@@ -46,7 +46,7 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
     manifest = dataset.manifest
     seq_len = seq_len or PackSettings.recorded(manifest.pack).seq_len
     return Summary(
-        name=dataset.path.resolve().name,
+        name=dataset.name,
         version=dataset.version,
         dtype=manifest.dtype,
         pairs=manifest.pairs,

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from prep.dataset.versions import unpin
 from prep.errors import ShardmillError, TryLater, UsageError
 from trainer.run import checkpoint
 from trainer.run.folder import LOSS_PLOT, MODEL, atomic_folder
 from trainer.run.metrics import describe_sources, describe_validation, read_metrics
+from trainer.run.pins import unpin_all
 from trainer.run.plot import draw_losses
 from trainer.run.record import Run
 
@@ -27,8 +27,7 @@ def finish(out: Path, run: Run, push_to: str | None) -> str:
         with atomic_folder(out / MODEL) as folder:
             ignore = shutil.ignore_patterns(*checkpoint.NOT_MODEL_FILES)
             shutil.copytree(last_checkpoint, folder, ignore=ignore, dirs_exist_ok=True)
-    for dataset, version in run.versions():
-        unpin(dataset, version, out)
+    unpin_all(out, run.versions())
     if lines and "val_loss" in lines[-1]:
         summary.append(describe_validation(lines[-1]))
     summary += describe_sources(lines[-1]) if lines else []

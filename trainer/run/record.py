@@ -1,21 +1,17 @@
 """What defines a run, and its JSON form in `run.json` and in each checkpoint."""
 
 import json
-import logging
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from prep.dataset.manifest import TokenizerInfo
 from prep.dataset.order import Place
-from prep.dataset.versions import pin, unpin
 from prep.errors import DataError
 from prep.frozen import to_table
 from trainer.config import Options, Settings
 from trainer.run.datasets import DatasetRef, source_names
-from trainer.run.folder import RUN, unreadable, write_text
-
-log = logging.getLogger(__name__)
+from trainer.run.folder import unreadable
 
 FORMAT = 2  # A run that a reader of format 1 would read correctly still declares format 1.
 _SOURCE_KEYS = ("path", "version", "weight")
@@ -92,9 +88,9 @@ class Run:
         later = self.stages[stage_number + 1 :]
         return later[0].first_step - 1 if later else self.settings.steps
 
-    def versions(self) -> set[tuple[Path, str]]:
-        """The folder and version of every dataset in every stage."""
-        return {(Path(ref.path), ref.version) for stage in self.stages for ref in stage.datasets}
+    def versions(self) -> set[tuple[str, str]]:
+        """The folder or URL, and the version of every dataset in every stage."""
+        return {(ref.path, ref.version) for stage in self.stages for ref in stage.datasets}
 
     def to_json(self, **more: Any) -> str:
         table = {"format": 1 if self._fits_format_1() else FORMAT, **more, **asdict(self)}
@@ -150,14 +146,3 @@ def _read_stage(table: dict[str, Any], seed: int) -> Stage:
     places = tuple(Place(**place) for place in table["places"])
     weights = tuple(table["weights"])
     return Stage(first_step, datasets, weights, places, table["flag"], table["as_if_first"])
-
-
-def write_run(out: Path, run: Run) -> None:
-    """Write `run.json`, and pin the dataset versions that it names against `prep gc`."""
-    pinned_before = read_run(out / RUN).versions() if (out / RUN).exists() else set()
-    write_text(out / RUN, run.to_json())
-    for folder, version in run.versions():
-        if not pin(folder, version, out):
-            log.warning(f"Cannot write to {folder}, so `prep gc` may remove version {version}.")
-    for folder, version in pinned_before - run.versions():
-        unpin(folder, version, out)

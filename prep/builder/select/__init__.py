@@ -14,9 +14,10 @@ from prep.builder.executor import Executor
 from prep.builder.select import shuffle
 from prep.builder.select.shuffle import Part, Shuffle
 from prep.builder.units import Unit
+from prep.dataset.checksums import Checksum
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Shard
-from prep.maintenance.verify import Checksum, read_checked
+from prep.maintenance.verify import read_checked
 from prep.ragged import Mask, gather
 from prep.storage import Storage
 

@@ -6,8 +6,8 @@ from prep.builder.executor import Executor
 from prep.builder.select import Corpus
 from prep.builder.select.same_hash import StoredHashes, link_same_hashes
 from prep.builder.select.shuffle import Entries, Part
+from prep.dataset.checksums import checksum_of
 from prep.dataset.index import DOCS
-from prep.maintenance.verify import checksum_of
 from prep.ragged import Mask
 
 

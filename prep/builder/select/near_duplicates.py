@@ -14,8 +14,8 @@ from prep.builder.executor import Executor
 from prep.builder.select import Corpus, Stored, shuffle
 from prep.builder.select.same_hash import StoredHashes, link_same_hashes
 from prep.builder.select.shuffle import Entries, Part, Shuffle
+from prep.dataset.checksums import Checksum
 from prep.dataset.manifest import Shard
-from prep.maintenance.verify import Checksum
 from prep.ragged import Mask
 from prep.settings import MinHashSettings
 

@@ -11,7 +11,8 @@ import numpy as np
 from prep.builder.executor import Executor
 from prep.builder.select import Corpus, shuffle
 from prep.builder.select.shuffle import Entries, Part, Shuffle
-from prep.maintenance.verify import Checksum, checked_blocks
+from prep.dataset.checksums import Checksum
+from prep.maintenance.verify import checked_blocks
 from prep.ragged import gather
 from prep.storage import Storage
 
