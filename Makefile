@@ -47,10 +47,12 @@ extra-%:
 	@echo "Setting up the extra $*; this happens once." >&2
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$*]' >&2
 
-train: $(VENV)/.train ## [DATASET=name|folder] [NPROC=n] [ARGS=...]; by default the newest shards
+train: $(VENV)/.train ## [DATASET=name|folder|URL] [NPROC=n] [ARGS=...]; by default the newest shards
 	@shards="$$DATASET"; \
-	if test -n "$$shards" && ! test -f "$${shards%@*}/manifest.json" && \
+	if test -n "$$shards" && test "$${shards#*://}" = "$$shards" && ! test -f "$${shards%@*}/manifest.json" && \
 	  ! test -f "$${shards%@*}/mix.json"; then shards="data/$$(basename "$$shards" .toml)"; fi; \
+	case "$$shards" in s3://*) extra=s3 driver=s3fs;; gs://*) extra=gcs driver=gcsfs;; *) extra=;; esac; \
+	test -z "$$extra" || $(BIN)/python -c "import $$driver" 2>/dev/null || $(MAKE) -s extra-$$extra; \
 	exec $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc_per_node $(NPROC) \
 	  trainer/train.py --shards $${shards:+"$$shards"} $(ARGS)
 

@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
+
+from tests.support.hub import StandInHub
 
 # No test may call a cloud metadata address or a usage counter.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -15,3 +18,13 @@ os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" 
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in Hub that this process talks to, with hardly a pause between attempts."""
+    monkeypatch.setattr("prep.sources.retry.FIRST_WAIT_S", 0.001)
+    with StandInHub(page_size=7) as hub:
+        for name, value in hub.env(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        yield hub

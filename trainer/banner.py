@@ -3,6 +3,8 @@
 import logging
 
 from prep.dataset import Batches
+from prep.dataset.remote.cache import GB
+from prep.dataset.remote.reader import RemoteRows
 from trainer import hardware
 from trainer.learner import Learner
 from trainer.run.datasets import describe
@@ -22,10 +24,12 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
     sizes = zip(plan.run.datasets, map(len, batches.sources), strict=True)
     epochs = samples / sum(size for ref, size in sizes if ref.weight != 0)
     decay = f", decaying from step {settings.before_decay + 1:,}" if settings.before_decay else ""
+    window = settings.shuffle_window
     lines = {
         "data": describe(plan.run.datasets),
         "layout": (layouts[0] if len(set(layouts)) == 1 else " ".join(layouts))
-        + (", with document masks" if settings.document_mask else ""),
+        + (", with document masks" if settings.document_mask else "")
+        + (f", in a window of {window:,} shards" if window else ""),
         "model": f"{settings.init_from or settings.model}, "
         f"{hardware.count_parameters(learner.model):,} parameters{shape}",
         "batch": f"{settings.global_batch} rows of {settings.seq_len} tokens, "
@@ -38,6 +42,10 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
         f"{compute.precision}" + (", compiled" if compute.compile else ""),
         "out": f"{plan.out}{resuming}",
     }
+    for rows in batches.sources:
+        if isinstance(rows, RemoteRows):
+            cache = rows.split.fetcher.cache
+            lines["cache"] = f"{cache.folder}, up to {cache.limit / GB:.3g} GB"
     for name, text in lines.items():
         log.info(f"{name:<8}{text}")
     _log_mix(plan.run, batches)

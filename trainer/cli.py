@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from prep.dataset.remote.fetcher import stop_waiting
+from prep.dataset.remote.urls import is_url
 from prep.errors import ShardmillError
 from prep.printable import printable
 from trainer.distributed import World
@@ -40,8 +42,10 @@ def run_command(work: Callable[[], int], world: World | None = None) -> int:
             return world.report_failure(message, failure.exit_code)
 
 
-def display_path(path: str | Path) -> Path:
+def display_path(path: str | Path) -> Path | str:
     """`path` relative to the working directory, if it lies inside it."""
+    if is_url(path):
+        return path
     with contextlib.suppress(ValueError):
         return Path(path).relative_to(Path.cwd())
     return Path(path)
@@ -51,10 +55,12 @@ def display_path(path: str | Path) -> Path:
 def deferred_signals() -> Iterator[list[int]]:
     """Collect SIGTERM and SIGINT in a list, so that the step in progress can end."""
     caught: list[int] = []
-    before = {
-        kind: signal.signal(kind, lambda number, _: caught.append(number))
-        for kind in (signal.SIGTERM, signal.SIGINT)
-    }
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        stop_waiting.set()  # A stalled download must not delay the checkpoint.
+
+    before = {kind: signal.signal(kind, catch) for kind in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield caught
     finally:

@@ -13,6 +13,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from prep.dataset.window import DEFAULT_WINDOW
 from prep.errors import UsageError
 from trainer.model.base import Shape
 from trainer.timeline import STAGE_EXAMPLE, stage_flag, steps_before_decay, steps_or_share
@@ -99,6 +100,13 @@ class Settings:
     seq_len: int = flag(COUNT, "tokens in a row; by default the recipe's")
     document_mask: bool = flag(bool, "keep packed documents from attending to each other", False)
     shuffle: bool = flag(bool, "visit rows in a new order each epoch", True)
+    shuffle_window: int | None = flag(
+        WHOLE,
+        f"shards to draw rows from at a time, or 0 for all; by default all, or {DEFAULT_WINDOW} "
+        "from a URL",
+        None,
+        metavar="SHARDS",
+    )
     seed: int = flag(WHOLE, "for the order of rows and the first weights", 0)
     stage: list[str] | None = flag(
         stage_flag,
@@ -159,13 +167,23 @@ class Options:
 
     shards: list[str] | None = flag(
         os.path.expanduser,
-        "datasets or mixes; by default those of the run in --out, else the newest under data/",
+        "datasets or mixes, as folders or URLs; by default those of the run in --out, else the "
+        "newest under data/",
         None,
         nargs="*",
         metavar="DIR[@VERSION][=WEIGHT]",
     )
     out: Path | None = flag(
         local_path, "the run's folder; by default runs/DATASET", None, metavar="DIR"
+    )
+    cache_dir: Path | None = flag(
+        local_path, "where to keep the shards of a URL; by default ~/.cache", None, metavar="DIR"
+    )
+    cache_gb: float | None = flag(
+        POSITIVE,
+        "the most to keep there; by default 100, or half of the free space",
+        None,
+        metavar="N",
     )
     switch_data: bool = flag(bool, "continue on the data that --shards names now", False)
     extend: bool = flag(bool, "make a wsd or constant run longer, to the length given", False)
@@ -228,6 +246,8 @@ def parse(argv: Sequence[str]) -> tuple[dict[str, Any], Options]:
         raise UsageError("Give only one of --steps, --tokens and --epochs.")
     if given.get("stage") == []:  # A bare --stage asks for none.
         given["stage"] = None
+    if given.get("shuffle_window") == 0:  # All the shards, as a run without a window has it.
+        given["shuffle_window"] = None
     options = {key.name: given.pop(key.name) for key in fields(Options) if key.name in given}
     return given, Options(**options)
 

@@ -3,7 +3,6 @@
 import operator
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import cast
 
@@ -13,22 +12,33 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from prep.dataset import Batches, Rows
-from prep.dataset.batches import Weights, check_enough_rows, list_sources, make_order, read_samples
+from prep.dataset.batches import (
+    Weights,
+    check_enough_rows,
+    ending_at,
+    fetch_ahead,
+    list_sources,
+    make_order,
+    read_samples,
+    release_shards,
+)
 from prep.dataset.mix import MixedRows
 from prep.errors import ShardmillError, UsageError
+from prep.interrupts import thread_pool
 from prep.packing.layout import Batch
 
 Tensors = dict[str, Tensor]
 
 _HF_IGNORE = -100
 _READ_AHEAD = 2
+_LOADER_ROWS = 64  # A guess at a batch, since `RowDataset` is not told.
 
 
 class RowDataset(Dataset[Tensors]):
     """A map-style dataset. With `labels`, each item is what a Hugging Face model takes.
 
-    Of one dataset, item n is row n. Of a mix or a list, or with a `length`, it is sample n of
-    `Batches` with the same `weights` and `seed`. By default there are as many items as rows.
+    Of one dataset, item n is row n. Of a mix or a list, or with a `length` or a window, it is
+    sample n of `Batches` with the same arguments. By default there are as many items as rows.
     """
 
     def __init__(
@@ -39,15 +49,17 @@ class RowDataset(Dataset[Tensors]):
         weights: Weights | None = None,
         length: int | None = None,
         seed: int = 0,
+        shuffle_window: int | None = None,
     ) -> None:
         self.rows = rows
         self.labels = labels
         self._sources = list_sources(rows)
-        if isinstance(rows, Rows) and weights is None and length is None:
-            self._order, self._length = None, len(rows)
+        if isinstance(rows, Rows) and weights is None and length is None and not shuffle_window:
+            self._order, self._ahead, self._length = None, None, len(rows)
         else:
             check_enough_rows(self._sources, 1)
-            self._order = make_order(rows, weights, {}, seed, shuffle=True)
+            self._order = make_order(rows, weights, {}, seed, True, shuffle_window)
+            self._ahead = fetch_ahead(self._sources, self._order, _LOADER_ROWS)
             self._length = self._order.rows_per_epoch if length is None else operator.index(length)
             if self._length < 1:
                 raise UsageError(f"length is {length}; it must be 1 or more.")
@@ -62,9 +74,18 @@ class RowDataset(Dataset[Tensors]):
         if self._order is None:
             batch = self._sources[0].batch(indices)
         else:
-            samples = (range(self._length)[index] for index in indices)
-            datasets, rows = np.hstack([self._order.samples(n, n + 1) for n in samples])
+            samples = [range(self._length)[index] for index in indices]
+            datasets, rows, draws = np.hstack(
+                [self._order.samples_and_draws(n, n + 1) for n in samples]
+            )
+            # A sampler that jumps about gives no clue to the shards that come next.
+            in_order = 0 <= samples[-1] - samples[0] < _LOADER_ROWS * len(samples)
+            ahead = self._ahead if in_order and samples == sorted(samples) else None
+            if ahead:
+                ahead.before(samples[0], self._length, datasets, draws)
             batch = read_samples(self._sources, datasets, rows, positions=True)
+            if ahead:
+                ahead.after()
         if self.labels:
             batch = _with_labels(batch, self._sources)
         return [
@@ -82,7 +103,7 @@ def prefetch(
 ) -> Generator[Tensors, None, None]:
     """Batches `start` to `stop` on `device`, read ahead by a thread or by `workers` processes."""
     device = torch.device(device)
-    numbers = range(start, stop)
+    numbers, batches = range(start, stop), ending_at(batches, stop)
     loaded = _in_processes(batches, numbers, workers) if workers else _in_thread(batches, numbers)
     with closing(loaded):
         if device.type == "cuda":
@@ -93,7 +114,7 @@ def prefetch(
 
 
 def _in_thread(batches: Batches, numbers: range) -> Generator[Tensors, None, None]:
-    with ThreadPoolExecutor(1, "prefetch") as pool:
+    with thread_pool(1) as pool:
         pending = deque(
             pool.submit(batches.__getitem__, number) for number in numbers[:_READ_AHEAD]
         )
@@ -115,6 +136,7 @@ class _BatchDataset(Dataset[Tensors | ShardmillError]):
 
 
 def _in_processes(batches: Batches, numbers: range, workers: int) -> Generator[Tensors, None, None]:
+    release_shards(batches)  # The workers hold their own, and move on.
     # Without its own generator, DataLoader would disturb the caller's random numbers.
     loader = DataLoader(
         _BatchDataset(batches),

@@ -61,6 +61,22 @@ class World:
             raise result
         return result
 
+    def run_on_all(self, function: Callable[[], T]) -> T:
+        """Call `function` on every rank. If it fails on one, all raise that failure."""
+        failure = None
+        try:
+            result = function()
+        except ShardmillError as error:
+            failure = error
+        failed = self.all_reduce_max(self.size - self.rank if failure else 0)
+        if not failed:
+            return result
+        outcome = [failure]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, self.size - failed, device=torch.device("cpu"))
+        assert outcome[0] is not None
+        raise outcome[0]
+
     def report_failure(self, message: str, code: int) -> int:
         """Print `message`, unless another rank on this machine failed first. Returns `code`."""
         node, first = os.environ.get("GROUP_RANK", "0"), True

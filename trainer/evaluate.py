@@ -3,15 +3,20 @@
 import logging
 import math
 
+import numpy as np
 import torch
 
-from prep.dataset import Batches, Rows, each_row_once
+from prep.dataset import Batches, Rows
+from prep.dataset.batches import each_row_once_in
+from prep.dataset.remote.ahead import hold_if_room
 from prep.printable import some_of
 from trainer.learner import Learner, micro_batches
 from trainer.run.datasets import causal_rows, mix_weights
 from trainer.run.record import Run
 
 log = logging.getLogger(__name__)
+
+_WINDOWED_TOKENS = 2**25
 
 
 class Validation:
@@ -26,6 +31,7 @@ class Validation:
         all_rows = causal_rows(run.datasets, "val", settings.pack, settings.seq_len)
         sources = list(zip(run.stages[-1].names, all_rows, weights, strict=True))
         self.parts = [(name, rows, weight) for name, rows, weight in sources if len(rows)]
+        self._holds: dict[Rows, object] = {}
         self.missing = [name for name, rows, _ in sources if not len(rows)]
 
     def __bool__(self) -> bool:
@@ -72,12 +78,33 @@ class Validation:
         model, compute, world = self.learner.model, self.learner.compute, self.learner.world
         sums = torch.zeros(3, dtype=torch.float64, device=compute.device)
         size, masked = compute.micro_batch, self.learner.settings.document_mask
-        model.eval()
-        with compute.autocast():
+        shards = shards_to_read(rows, self.learner.settings.shuffle_window)
+        if rows not in self._holds:
+            self._holds[rows] = hold_if_room(rows, shards)
+
+        def add_own_rows() -> None:
             # Every batch has `size` rows, so a compiled model needs one more graph and no more.
-            for arrays in each_row_once(rows, size, world.rank, world.size, limit=max_rows):
+            for arrays in each_row_once_in(rows, shards, size, world.rank, world.size, max_rows):
                 batch = {key: torch.from_numpy(a).to(compute.device) for key, a in arrays.items()}
                 for part in micro_batches(batch, size, masked):
-                    sums += model.score(*part)
-        model.train()
+                    sums.add_(model.score(*part))
+
+        model.eval()
+        try:
+            with compute.autocast():
+                world.run_on_all(add_own_rows)
+        finally:
+            model.train()
         return world.all_reduce_sum(sums).tolist()
+
+
+def shards_to_read(rows: Rows, window: int | None) -> list[int]:
+    """All that have rows. With a window, only some of a large split, evenly spread.
+
+    Otherwise each evaluation could download more than all the steps before it did.
+    """
+    shards: list[int] = np.flatnonzero(np.diff(rows.first_rows)).tolist()
+    count = len(shards)
+    if window:
+        count = min(count, max(window, count * _WINDOWED_TOKENS // rows.split.tokens))
+    return [shards[number * len(shards) // count] for number in range(count)]

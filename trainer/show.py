@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prep.dataset.order import Order
+from prep.dataset.batches import PlacedStages, make_order
 from prep.errors import UsageError
 from trainer.cli import display_path, run_command
-from trainer.config import COUNT, Parser, local_path
+from trainer.config import COUNT, POSITIVE, Parser, local_path
+from trainer.run import stores
 from trainer.run.datasets import causal_rows
 from trainer.run.folder import RUN
 from trainer.run.record import Run, read_run
@@ -18,7 +19,8 @@ from trainer.run.stages import in_samples
 def documents_in(run: Run, step: int) -> Iterator[dict[str, Any]]:
     settings, stage = run.settings, run.stages[run.stage_number(step)]
     sources = causal_rows(stage.datasets, "train", settings.pack, settings.seq_len)
-    order = Order(list(map(len, sources)), [in_samples(stage, settings)], settings.shuffle)
+    stages = PlacedStages([in_samples(stage, settings)])
+    order = make_order(sources, None, stages, 0, settings.shuffle, settings.shuffle_window or 0)
     samples = order.samples((step - 1) * settings.global_batch, step * settings.global_batch)
     for place, (number, row) in enumerate(samples.T.tolist()):
         dataset, rows = stage.datasets[number], sources[number]
@@ -43,6 +45,8 @@ def _main(argv: Sequence[str] | None) -> int:
     parser.add_argument("run", type=local_path, help="a run's folder")
     parser.add_argument("--step", type=COUNT, required=True, help="as in metrics.jsonl")
     parser.add_argument("--json", action="store_true", help="one JSON object for each document")
+    parser.add_argument("--cache-dir", type=local_path, metavar="DIR", help="as in training")
+    parser.add_argument("--cache-gb", type=POSITIVE, metavar="N", help="as in training")
     args = parser.parse_args(argv)
 
     if not (args.run / RUN).is_file():
@@ -51,7 +55,8 @@ def _main(argv: Sequence[str] | None) -> int:
     if args.step > run.settings.steps:
         raise UsageError(f"The run in {args.run} has steps 1 to {run.settings.steps}.")
 
-    documents = list(documents_in(run, args.step))
+    with stores.using(stores.Stores(args.cache_dir, args.cache_gb)):
+        documents = list(documents_in(run, args.step))
     if args.json:
         print("\n".join(json.dumps(entry, default=vars) for entry in documents))
         return 0

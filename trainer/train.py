@@ -17,7 +17,9 @@ import trainer.threads  # noqa: F401
 
 import torch
 
-from prep.errors import DataError
+from prep.dataset import Batches, Dataset
+from prep.dataset.remote.fetcher import stop_waiting
+from prep.errors import DataError, ShardmillError
 from prep.printable import printable
 from trainer import config, hardware
 from trainer.banner import log_banner
@@ -26,7 +28,8 @@ from trainer.data import prefetch
 from trainer.distributed import World, init_world
 from trainer.evaluate import Validation
 from trainer.learner import Learner
-from trainer.run import checkpoint
+from trainer.run import checkpoint, stores
+from trainer.run.datasets import typed_urls
 from trainer.run.extend import set_aside_ending
 from trainer.run.finish import check_hub, finish
 from trainer.run.folder import has_progress, write_lock
@@ -50,6 +53,8 @@ def _main(argv: Sequence[str], world: World) -> int:
     device = hardware.select_device(options.device)
 
     with contextlib.ExitStack() as stack:
+        urls = typed_urls(options.shards or ())
+        stack.enter_context(stores.using(stores.Stores(options.cache_dir, options.cache_gb, urls)))
 
         def lock_and_plan() -> Plan:
             if options.push_to_hub:
@@ -81,8 +86,7 @@ def train(
 ) -> tuple[int, int]:
     """Take steps until `last` or a signal. Returns the step reached, and that signal or 0."""
     out, run, settings = plan.out, plan.run, plan.run.settings
-    dataset = run.datasets[0].open()
-    batches = training_batches(run, plan.steps_done, world.rank, world.size)
+    dataset, batches = world.run_on_all(lambda: _open_data(plan, world))
     model = starting_model(out, run, plan.steps_done)
     compute = hardware.choose_compute(device, model, settings, options, world.size)
     learner = Learner(model, settings, compute, world)
@@ -98,8 +102,11 @@ def train(
 
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
-        feed = prefetch(batches, plan.steps_done, last, device)
-        stack.callback(feed.close)
+        loaded = prefetch(batches, plan.steps_done, last, device)
+        stack.callback(loaded.close)
+        stack.callback(stop_waiting.set)  # Or closing would wait for the batches read ahead.
+        # Reading may fail on one rank alone, and the others must not start a step without it.
+        feed = (world.run_on_all(loaded.__next__) for _ in range(plan.steps_done, last))
         if world.is_main:
             if plan.extends:
                 set_aside_ending(out, plan.steps_done)
@@ -109,15 +116,32 @@ def train(
         checkpoints = checkpoint.Writer(out, run, learner, dataset)
         stack.callback(checkpoints.close)
 
+        step = saved = plan.steps_done
+
+        def record(metrics: Metrics) -> None:
+            _check_finite(metrics, checkpoints)
+            if world.is_main:
+                writer.write(metrics)
+
+        def save_checkpoint() -> None:
+            nonlocal saved
+            if world.is_main and step > saved:
+                writer.flush()
+                checkpoints.save(step)
+            saved = step
+
         unread: Step | None = None
-        for step in range(plan.steps_done + 1, last + 1):
-            current = Step(step, feed, learner)
+        failure: ShardmillError | None = None  # In reading data.
+        while step < last:
+            try:
+                current = Step(step + 1, feed, learner)
+            except ShardmillError as error:
+                failure = error
+                break
+            step += 1
             # Metrics are read one step late, so that a GPU always has work queued.
             if unread:
-                metrics = unread.metrics()
-                _check_finite(metrics, checkpoints)
-                if world.is_main:
-                    writer.write(metrics)
+                record(unread.metrics())
             checkpoints.raise_if_failed()
 
             caught = world.all_reduce_max(max(signals, default=0))
@@ -133,17 +157,40 @@ def train(
             if evaluate:
                 # Reading a quarter as many rows as were trained on takes under a tenth of the time.
                 trained = settings.global_batch * (step if step == settings.steps else eval_every)
-                metrics |= validation(run.options.eval_rows or max(trained // 4, 32))
-                _check_finite(metrics, checkpoints)
-            if world.is_main:
-                writer.write(metrics)
-                if save:
-                    writer.flush()
-                    checkpoints.save(step)
-            if caught:
+                try:
+                    metrics |= validation(run.options.eval_rows or max(trained // 4, 32))
+                except ShardmillError as error:
+                    failure = error
+            record(metrics)
+            if save:
+                save_checkpoint()
+            if caught or failure:
                 break
+
+        if failure:
+            if unread:
+                record(unread.metrics())
+            save_checkpoint()
+            caught = world.all_reduce_max(max(signals, default=0))
         checkpoints.wait()
+    if failure and not caught:
+        raise _stopped_by(failure, step)
     return step, caught
+
+
+def _open_data(plan: Plan, world: World) -> tuple[Dataset, Batches]:
+    dataset = plan.run.datasets[0].open()
+    batches = training_batches(plan.run, plan.steps_done, world.rank, world.size)
+    if world.is_main:
+        dataset.tokenizer_path  # noqa: B018 (fetched now, so that no checkpoint needs the store)
+    return dataset, batches
+
+
+def _stopped_by(failure: ShardmillError, step: int) -> ShardmillError:
+    kept = f"\nThe run is saved after step {step:,}, and the same command resumes it." * (step > 0)
+    stopped = ShardmillError(f"{failure}{kept}")
+    stopped.exit_code = failure.exit_code
+    return stopped
 
 
 def _check_finite(metrics: Metrics, checkpoints: checkpoint.Writer) -> None:

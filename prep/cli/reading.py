@@ -13,6 +13,7 @@ from typing import Any, get_args
 from prep.cli.arguments import Commands, large_count, positive
 from prep.cli.output import print_message, say
 from prep.dataset import Dataset, Mix, Split, open_dataset
+from prep.dataset.remote.urls import is_url
 from prep.errors import UsageError
 from prep.export import FORMATS, Job, export, export_mix
 from prep.packing.settings import Mode
@@ -55,7 +56,7 @@ def add_parsers(commands: Commands) -> None:
     parser.set_defaults(run=_search)
 
     parser = commands.add_parser("dropped", help="list the records that were dropped, and why")
-    _add_dataset(parser)
+    _add_dataset(parser, cached=False)
     parser.add_argument("--reason", metavar="R", help="only this step, or this STEP.RULE")
     parser.add_argument("--limit", type=positive, metavar="N", help="only the first N")
     parser.add_argument("--json", action="store_true", help="one object a line, with all the text")
@@ -75,18 +76,29 @@ def add_parsers(commands: Commands) -> None:
     parser.set_defaults(run=_export)
 
 
-def _add_dataset(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DIR[@VERSION]")
+def _add_dataset(parser: argparse.ArgumentParser, cached: bool = True) -> None:
+    parser.add_argument("dataset", metavar="DIR[@VERSION]", help="a folder or a URL")
     parser.add_argument("--source", metavar="NAME", help="only this source of a mix")
+    if cached:
+        parser.add_argument("--cache-dir", metavar="DIR", help="for a URL: where to keep its files")
+        parser.add_argument("--cache-gb", type=float, metavar="N", help="and the most to keep")
 
 
 def _open(args: argparse.Namespace) -> Dataset | Mix:
     from prep.maintenance.mix_folder import source_locations
 
+    if args.source is not None and not is_url(args.dataset):
+        with source_locations(args.dataset, args.source) as locations:
+            return open_dataset(locations[args.source])
+    opened = open_dataset(args.dataset, cache_dir=args.cache_dir, cache_gb=args.cache_gb)
     if args.source is None:
-        return open_dataset(args.dataset)
-    with source_locations(args.dataset, args.source) as locations:
-        return open_dataset(locations[args.source])
+        return opened
+    if not isinstance(opened, Mix):
+        raise UsageError(f"--source chooses among the sources of a mix, and {opened.path} is none.")
+    if args.source not in opened.sources:
+        names = ", ".join(opened.sources)
+        raise UsageError(f"{opened.path} has no source {args.source!r}. Its sources are: {names}.")
+    return opened.sources[args.source]
 
 
 def _each_source(opened: Dataset | Mix) -> list[tuple[str | None, Dataset]]:
@@ -127,7 +139,7 @@ def _inspect_mix(mix: Mix, args: argparse.Namespace) -> int:
     summaries = {
         n: summarize(each, args.seq_len, args.global_batch) for n, each in mix.sources.items()
     }
-    shares, name = budget.share_out(summaries, mix.weights, args.tokens), mix.path.resolve().name
+    shares, name = budget.share_out(summaries, mix.weights, args.tokens), mix.name
     if args.json:
         sources = {n: asdict(shares[n]) | {"dataset": summaries[n].as_table()} for n in shares}
         print(json.dumps({"name": name, "version": mix.version, "sources": sources}))

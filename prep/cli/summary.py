@@ -106,13 +106,10 @@ def _next_step(result: BuildResult, recipe: Recipe) -> str:
 
 def _train_command(path: str) -> str:
     """A command that works as printed, whether or not torch is installed or on the PATH."""
-    if "://" in path:
-        local = f"data/{path.rstrip('/').rpartition('/')[2]}"
-        return f"{_command('prep')} sync {shlex.join([path, local])} && {_train_command(local)}"
     checkout = Path(prep.__file__).parents[1]
     if (checkout / "Makefile").exists() and (checkout / "trainer").is_dir():
         elsewhere = [] if checkout == Path.cwd() else ["-C", str(checkout)]
-        shards = os.path.abspath(path) if elsewhere else path
+        shards = os.path.abspath(path) if elsewhere and "://" not in path else path
         return shlex.join(["make", *elsewhere, "train", f"DATASET={shards}"])
     train = f"{_command('torchrun')} -m trainer.train --shards {shlex.quote(path)}"
     missing = [name for name in ("torch", "safetensors") if not find_spec(name)]

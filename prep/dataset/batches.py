@@ -4,31 +4,39 @@ import copy
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 
 from prep.dataset.mix import MixedRows
 from prep.dataset.order import Order, Place, Stage, chain_stages
 from prep.dataset.reader import Rows
+from prep.dataset.remote.ahead import FetchAhead
+from prep.dataset.remote.reader import RemoteRows
+from prep.dataset.window import DEFAULT_WINDOW, window_over
 from prep.errors import DataError, UsageError
 from prep.packing import concat, pairs
-from prep.packing.layout import Array, Batch, blank_rows
+from prep.packing.layout import Array, Batch, blank_rows, locate
 from prep.printable import some_of
 
 Weights = Sequence[float] | Mapping[str, float]  # By name only for a mix.
 
 # The order is worked out this many samples at a time, which spreads NumPy's cost per call.
 _BLOCK_SAMPLES = 8192
-_NO_BLOCK = (0, np.empty((2, 0), np.int64))
+_NO_BLOCK = (0, np.empty((3, 0), np.int64))
+
+
+class PlacedStages(tuple[Stage, ...]):
+    """Private. For `stages`, and in place of `weights`: a resumed run's, with their places."""
 
 
 class Batches:
     """An endless run of samples, cut into global batches. `batches[k]` is this rank's share.
 
-    Sample n depends on the rows, the weights, the stages, the seed and n, and on nothing else.
-    Without `weights`, a mix has its own, and a list is mixed in proportion to its rows. `stages`
-    maps a sample's number to the weights from there on.
+    Sample n depends on the rows, the weights, the stages, the window, the seed and n, and on
+    nothing else. Without `weights`, a mix has its own, and a list is mixed in proportion to its
+    rows. `stages` maps a sample's number to the weights from there on. `shuffle_window` is how many
+    shards of each dataset to draw from at a time: 0 is all, the default unless one is at a URL.
     """
 
     def __init__(
@@ -37,9 +45,10 @@ class Batches:
         global_batch: int,
         *,
         weights: Weights | None = None,
-        stages: Mapping[int, Weights] | None = None,
+        stages: Mapping[int, Weights] | PlacedStages | None = None,
         seed: int = 0,
         shuffle: bool = True,
+        shuffle_window: int | None = None,
         positions: bool = True,
         rank: int = 0,
         world_size: int = 1,
@@ -52,18 +61,28 @@ class Batches:
                 f"none. Make it at least {world_size}."
             )
         check_enough_rows(self.sources, global_batch)
-        self._order = make_order(rows, weights, stages or {}, seed, shuffle)
+        self._order = make_order(rows, weights, stages or {}, seed, shuffle, shuffle_window)
+        self._ahead = fetch_ahead(self.sources, self._order, global_batch)
         self.global_batch = global_batch
         self.rows_per_epoch = self._order.rows_per_epoch
         self.batches_per_epoch = self.rows_per_epoch // global_batch
         self._positions = positions
         self._share = slice(*(global_batch * r // world_size for r in (rank, rank + 1)))
         self._first_sample = 0
+        self._stop_sample: int | None = None  # Nothing from here on is worth fetching ahead.
         self._block = _NO_BLOCK
 
     def __getitem__(self, batch: int) -> Batch:
-        sources, rows = (numbers[self._share] for numbers in self.samples(batch))
-        return read_samples(self.sources, sources, rows, self._positions)
+        start, (sources, rows, draws) = self._samples(batch)
+        if self._ahead:
+            stop = self._stop_sample
+            self._ahead.before(start, stop if stop and start < stop else None, sources, draws)
+        arrays = read_samples(
+            self.sources, sources[self._share], rows[self._share], self._positions
+        )
+        if self._ahead:
+            self._ahead.after()
+        return arrays
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, itertools.count())
@@ -73,15 +92,21 @@ class Batches:
         if position < 0:
             raise UsageError(f"The position is {position}; samples are counted from 0.")
         moved = copy.copy(self)
-        moved._first_sample = operator.index(position)
+        moved._first_sample, moved._stop_sample = operator.index(position), None
         return moved
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """One pass, counted from 0, with the last partial batch dropped."""
-        return itertools.islice(self.at(number * self.rows_per_epoch), self.batches_per_epoch)
+        batches = ending_at(self.at(number * self.rows_per_epoch), self.batches_per_epoch)
+        return itertools.islice(batches, self.batches_per_epoch)
 
     def samples(self, batch: int) -> tuple[Array, Array]:
         """The dataset and the row of each sample in the whole global batch."""
+        sources, rows, _ = self._samples(batch)[1].copy()
+        return sources, rows
+
+    def _samples(self, batch: int) -> tuple[int, Array]:
+        """The batch's first sample, and each sample's dataset, row and draw."""
         if batch < 0:
             raise IndexError(f"batches have no end, so there is no batch {batch}")
         start = self._first_sample + operator.index(batch) * self.global_batch
@@ -89,9 +114,29 @@ class Batches:
         if not first <= start <= first + block.shape[1] - self.global_batch:
             lookback = max(stage.interleave.lookback for stage in self._order.stages)
             size = max(_BLOCK_SAMPLES, self.global_batch, lookback)
-            first, block = self._block = start, self._order.samples(start, start + size)
-        sources, rows = block[:, start - first : start - first + self.global_batch].copy()
-        return sources, rows
+            first, block = self._block = start, self._order.samples_and_draws(start, start + size)
+        return start, block[:, start - first : start - first + self.global_batch]
+
+
+def ending_at(batches: Batches, stop: int) -> Batches:
+    """`batches` for a reader that stops before batch `stop`, so that no later shard is fetched."""
+    ending = copy.copy(batches)
+    ending._stop_sample = batches._first_sample + stop * batches.global_batch
+    return ending
+
+
+def release_shards(batches: Batches) -> None:
+    """Let the cache evict the shards that this process has been holding for `batches`."""
+    if batches._ahead:
+        batches._ahead.release()
+
+
+def fetch_ahead(sources: Sequence[Rows], order: Order, global_batch: int) -> FetchAhead | None:
+    return FetchAhead(sources, order, global_batch) if _in_a_store(sources) else None
+
+
+def _in_a_store(sources: Sequence[Rows]) -> bool:
+    return any(isinstance(rows, RemoteRows) for rows in sources)
 
 
 def list_sources(rows: Rows | Sequence[Rows] | MixedRows) -> tuple[Rows, ...]:
@@ -106,12 +151,25 @@ def list_sources(rows: Rows | Sequence[Rows] | MixedRows) -> tuple[Rows, ...]:
 def make_order(
     rows: Rows | Sequence[Rows] | MixedRows,
     weights: Weights | None,
-    stages: Mapping[int, Weights],
+    stages: Mapping[int, Weights] | PlacedStages,
     seed: int,
     shuffle: bool,
+    window: int | None,
 ) -> Order:
     """The order that these arguments of `Batches` describe."""
-    sizes = [len(source) for source in list_sources(rows)]
+    sources = list_sources(rows)
+    sizes = [len(source) for source in sources]
+    if window is None:
+        window = DEFAULT_WINDOW if shuffle and _in_a_store(sources) else 0
+    if isinstance(window, bool) or not isinstance(window, Integral) or window < 0:
+        raise UsageError(
+            f"shuffle_window is {window!r}; it must be a number of shards, or 0 for all."
+        )
+    if window and not shuffle:
+        raise UsageError("Without shuffling there is no window. Leave out shuffle_window.")
+    windows = [window_over(source.first_rows, int(window)) for source in sources] if window else []
+    if isinstance(stages, PlacedStages):
+        return Order(sizes, stages, shuffle, windows)
     names = list(rows.sources) if isinstance(rows, MixedRows) else []
     if not isinstance(stages, Mapping):
         raise UsageError("stages maps a first sample to weights, as in {8000: [0.3, 0.7]}.")
@@ -122,7 +180,7 @@ def make_order(
         raise UsageError(f"The weights are {first}; without stages, each must be above 0.")
     places = [Place(operator.index(seed), number) for number in range(len(sizes))]
     later = {start: _in_order(each, names) for start, each in stages.items()}
-    return Order(sizes, chain_stages(places, first, later), shuffle)
+    return Order(sizes, chain_stages(places, first, later), shuffle, windows)
 
 
 def _in_order(weights: Weights, names: Sequence[str]) -> list[float]:
@@ -132,14 +190,6 @@ def _in_order(weights: Weights, names: Sequence[str]) -> list[float]:
         advice = f"Choose from {some_of(names, 20)}" if names else "Give a list of weights"
         raise UsageError(f"There is no source named {some_of(unknown)}. {advice}.")
     return [weights.get(name, 0) for name in names]
-
-
-def with_stages(batches: Batches, stages: Sequence[Stage]) -> Batches:
-    """`batches` in stages whose places are given, as a resumed run's are."""
-    staged = copy.copy(batches)
-    staged._order = replace(batches._order, stages=stages)
-    staged._block = _NO_BLOCK
-    return staged
 
 
 def read_samples(sources: Sequence[Rows], datasets: Array, rows: Array, positions: bool) -> Batch:
@@ -164,16 +214,34 @@ def each_row_once(
     Rows whose targets are all ignored fill the last. `limit` takes that many rows, spread
     evenly over the split.
     """
+    return each_row_once_in(
+        rows, range(len(rows.split.shards)), batch_rows, rank, world_size, limit
+    )
+
+
+def each_row_once_in(
+    rows: Rows,
+    shards: Sequence[int],
+    batch_rows: int,
+    rank: int,
+    world_size: int,
+    limit: int | None,
+) -> Iterator[Batch]:
+    """`each_row_once`, for the rows that start in these shards."""
     _check_rank(rank, world_size)
     if batch_rows < 1 or (limit is not None and limit < 1):
         raise UsageError(
             "An evaluation needs at least one row in a batch, and at least one in all."
         )
-    count = min(len(rows), limit or len(rows))
+    firsts, counts = rows.first_rows[list(shards)], np.diff(rows.first_rows)[list(shards)]
+    before, total = np.cumsum([0, *counts]), int(counts.sum())
+    count = min(total, limit or total)
 
     def batch(first: int) -> Batch:
         places = range(first + rank * batch_rows, first + (rank + 1) * batch_rows)
-        arrays = rows.batch([min(place, count - 1) * len(rows) // count for place in places])
+        spread = np.array([min(place, count - 1) * total // count for place in places])
+        chosen, within = locate(before, spread)
+        arrays = rows.batch(firsts[chosen] + within)
         filler = np.array(places) >= count
         arrays["targets"][filler] = rows.pack.ignore if rows.causal else rows.split.pad_id
         if not rows.causal:

@@ -10,7 +10,7 @@ import os
 import weakref
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,18 +43,22 @@ class _Mapping:
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
 
+def map_file(file: BinaryIO) -> NDArray[np.uint8]:
+    size = os.fstat(file.fileno()).st_size
+    if size == 0:
+        return np.empty(0, np.uint8)
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Mapping(address, size))
+
+
 def _map(folder: str, name: str) -> NDArray[np.uint8]:
     try:
         with open(Path(folder, name), "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size == 0:
-                return np.empty(0, np.uint8)
-            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+            return map_file(file)
     except OSError as error:
         raise unreadable(folder, name, error.strerror) from error
-    if address == _MAP_FAILED:
-        raise unreadable(folder, name, os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(address, size))
 
 
 @lru_cache(_MOST_SHARDS)
@@ -81,9 +85,12 @@ def map_index(folder: str, name: str) -> tuple[NDArray[np.int32], NDArray[np.int
 def map_views(
     folder: str, ids: str, size: int, index: str, per_document: int
 ) -> tuple[memoryview, memoryview]:
-    # For `bisect`. The offsets are unaligned in the file, so NumPy's search would copy them all.
-    offsets = map_index(folder, index)[1].view(np.uint8).data.cast("q")
-    return map_bytes(folder, ids, size), offsets[::per_document]
+    return map_bytes(folder, ids, size), as_view(map_index(folder, index)[1])[::per_document]
+
+
+def as_view(offsets: NDArray[np.int64]) -> memoryview:
+    """For `bisect`. The offsets are unaligned in the file, so NumPy's search would copy them."""
+    return offsets.view(np.uint8).data.cast("q")
 
 
 @lru_cache(_MOST_SHARDS)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.dataset.manifest import MIX, TokenizerInfo, check_format, version_of
-from prep.dataset.reader import Dataset, Rows, Split, open_single
+from prep.dataset.reader import Dataset, Rows, Split
 from prep.dataset.versions import lock_version, split_version
 from prep.errors import DataError
 from prep.frozen import to_table
@@ -77,14 +77,6 @@ def is_mix(location: str | os.PathLike[str]) -> bool:
     return os.path.isfile(os.path.join(split_version(os.fspath(location))[0], MIX))
 
 
-def open_dataset(location: str | os.PathLike[str]) -> "Dataset | Mix":
-    """Open a dataset or a mix, as `DIR` or `DIR@VERSION`. Builds and gc do not disturb it."""
-    if not is_mix(location):
-        return open_single(location)
-    folder, version = split_version(os.fspath(location))
-    return Mix(Path(folder), version)
-
-
 class Mix:
     """One version of a mix: `sources` and `weights` by name, in the order of the recipe."""
 
@@ -93,10 +85,15 @@ class Mix:
         if lock is not None:
             weakref.finalize(self, lock.close)
         self._locked = lock is not None
-        self.path = folder.absolute()
+        self.path: Path | str = folder.absolute()  # A string only for a URL.
         self.version = manifest.version
         self.sources = {m.name: Dataset(folder / m.name, m.version) for m in manifest.sources}
         self.weights = {m.name: m.weight for m in manifest.sources}
+
+    @property
+    def name(self) -> str:
+        """The name of its folder."""
+        return Path(self.path).resolve().name
 
     @property
     def tokenizer(self) -> TokenizerInfo:

@@ -6,7 +6,6 @@ The dataset's own shuffle then turns the draw into a row. Neither half knows of 
 Checkpoints depend on these numbers, so they are part of the format.
 """
 
-import hashlib
 import heapq
 import math
 from array import array
@@ -17,12 +16,11 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from prep.dataset.permutation import shuffled as shuffled
+from prep.dataset.window import Window
 from prep.errors import UsageError
 from prep.packing.layout import Array
 
-_ROUNDS = 8
-_FEWEST_BITS = 6  # Halves narrower than three bits shuffle unevenly.
-_GOLDEN = 0x9E3779B97F4A7C15
 _RAREST = 1_000_000
 
 
@@ -89,6 +87,7 @@ class Order:
     sizes: Sequence[int]  # Each dataset's rows.
     stages: Sequence[Stage]
     shuffle: bool = True
+    windows: Sequence[Window | None] = ()  # For each dataset. None shuffles all its rows at once.
 
     @property
     def rows_per_epoch(self) -> int:
@@ -98,6 +97,10 @@ class Order:
 
     def samples(self, start: int, stop: int) -> Array:
         """Shape (2, stop - start): each sample's dataset, and its row."""
+        return self.samples_and_draws(start, stop)[:2]
+
+    def samples_and_draws(self, start: int, stop: int) -> Array:
+        """Shape (3, stop - start): each sample's dataset, row and draw."""
         if start < self.stages[0].start:
             raise IndexError(f"this order starts at sample {self.stages[0].start}, not {start}")
         parts = []
@@ -110,47 +113,22 @@ class Order:
                 for dataset in np.unique(datasets):
                     own = datasets == dataset
                     rows[own] = self._rows(dataset, stage.places[dataset], draws[own])
-                parts.append(np.stack([datasets, rows]))
+                parts.append(np.stack([datasets, rows, draws]))
         return np.concatenate(parts, axis=1)
 
+    def places_at(self, sample: int) -> tuple[Place, ...]:
+        return self.stages_from(sample)[0].places_at(sample)
+
+    def stages_from(self, sample: int) -> Sequence[Stage]:
+        """The stage that holds this sample, and those after it."""
+        return self.stages[sum(stage.start <= sample for stage in self.stages[1:]) :]
+
     def _rows(self, dataset: int, place: Place, draws: Array) -> Array:
+        """`draws` are consecutive."""
+        if self.windows and (window := self.windows[dataset]):
+            return window.rows(int(draws[0]), int(draws[-1]) + 1, place.seed, place.number)
         size = self.sizes[dataset]
         return shuffled(draws, size, place.seed, place.number) if self.shuffle else draws % size
-
-
-def shuffled(draws: Array, size: int, seed: int, dataset: int = 0) -> Array:
-    """The row of each draw. Every `size` draws are an epoch: all the rows, in a new order."""
-    epochs, places = np.divmod(draws.astype(np.uint64), np.uint64(size))
-    key = int.from_bytes(hashlib.sha256(f"{seed}/{dataset}".encode()).digest()[:8], "little")
-    keys = _scramble(epochs + np.uint64(key))
-    bits = max(_FEWEST_BITS, (size - 1).bit_length())
-
-    # Cycle walking: permuting again until a result is in range permutes the numbers below `size`.
-    rows = _feistel(places, keys, bits)
-    outside = np.flatnonzero(rows >= size)
-    while len(outside):
-        rows[outside] = _feistel(rows[outside], keys[outside], bits)
-        outside = outside[rows[outside] >= size]
-    return rows.astype(np.int64)
-
-
-def _feistel(numbers: Array, keys: Array, bits: int) -> Array:
-    high_bits, low_bits = bits - bits // 2, bits // 2
-    high, low = numbers >> low_bits, numbers & ((1 << low_bits) - 1)
-    for round_ in range(1, _ROUNDS + 1):
-        noise = _scramble(low + keys + (round_ * _GOLDEN) % 2**64)
-        high, low = low, high ^ (noise >> (64 - high_bits))
-        high_bits, low_bits = low_bits, high_bits
-    permuted: Array = (high << low_bits) | low
-    return permuted
-
-
-def _scramble(numbers: Array) -> Array:
-    """SplitMix64's finalizer."""
-    numbers = (numbers ^ (numbers >> 30)) * 0xBF58476D1CE4E5B9
-    numbers = (numbers ^ (numbers >> 27)) * 0x94D049BB133111EB
-    scrambled: Array = numbers ^ (numbers >> 31)
-    return scrambled
 
 
 class Interleave:

@@ -1,5 +1,6 @@
 """One version of a dataset, as splits of documents, and as rows through a packing layout."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from prep.dataset import mapping
 from prep.dataset.index import DOCS, DTYPES
 from prep.dataset.manifest import MANIFEST, Manifest, TokenizerInfo
-from prep.dataset.versions import lock_version, split_version
+from prep.dataset.versions import lock_version
 from prep.errors import UsageError
 from prep.packing import PackSettings, make_plan, needs_plan, unplanned_layout
 from prep.packing.layout import Array, Batch, Layout
@@ -41,16 +42,6 @@ class Origin:
         return f"{one_line(self.path)}, {self.kind} {self.number}"
 
 
-def open_single(location: str | os.PathLike[str]) -> "Dataset":
-    """`open_dataset`, for what is known not to be a mix."""
-    folder, version = split_version(os.fspath(location))
-    if "://" in folder:
-        raise UsageError(
-            f"Shards are memory-mapped, so they must be on a disk. Run `prep sync {folder} DIR`."
-        )
-    return Dataset(Path(folder), version)
-
-
 class Dataset:
     """One version of a dataset: its splits, by name."""
 
@@ -58,7 +49,7 @@ class Dataset:
         manifest, lock = lock_version(folder, version, MANIFEST, Manifest.parse)
         if lock is not None:
             weakref.finalize(self, lock.close)
-        self.path = folder.absolute()
+        self.path: Path | str = folder.absolute()  # A string only for a URL.
         self.manifest: Manifest = manifest
         self._locked = lock is not None
         self._check_files()
@@ -73,7 +64,7 @@ class Dataset:
     @property
     def name(self) -> str:
         """The name of its folder."""
-        return self.path.resolve().name
+        return Path(self.path).resolve().name
 
     @property
     def tokenizer(self) -> TokenizerInfo:
@@ -82,11 +73,14 @@ class Dataset:
     @property
     def tokenizer_path(self) -> Path:
         """A folder for `AutoTokenizer.from_pretrained`."""
-        return self.path / self.tokenizer.path
+        return Path(self.path, self.tokenizer.path)
 
     def __getitem__(self, name: str) -> "Split":
         if name not in self.manifest.splits:
             raise UsageError(f'{self.path} has no split "{name}". Choose {" or ".join(self)}.')
+        return self._split(name)
+
+    def _split(self, name: str) -> "Split":
         return Split(self, name)
 
     def __iter__(self) -> Iterator[str]:
@@ -100,10 +94,11 @@ class Dataset:
 
     @functools.cached_property
     def _origins(self) -> list[list[tuple[str, int, str]]]:
-        units: list[list[tuple[str, int, str]]] = json.loads(
-            mapping.map_bytes(str(self.path), self.manifest.origins).tobytes()
-        )
+        units: list[list[tuple[str, int, str]]] = json.loads(self._read_origins())
         return units
+
+    def _read_origins(self) -> bytes:
+        return mapping.map_bytes(str(self.path), self.manifest.origins).tobytes()
 
     def _check_files(self) -> None:
         for shard in self.manifest.shards():
@@ -164,7 +159,10 @@ class Split:
 
     def rows(self, **pack: Any) -> "Rows":
         """The split as rows. Takes the keys of [pack]; those left out come from the recipe."""
-        return open_rows(self, PackSettings.recorded(self.dataset.manifest.pack).changed(**pack))
+        return self.with_layout(PackSettings.recorded(self.dataset.manifest.pack).changed(**pack))
+
+    def with_layout(self, pack: PackSettings) -> "Rows":
+        return (Rows if is_causal(pack) else EncoderDecoderRows)(self, pack)
 
     def origin(self, document: int) -> Origin:
         shard, local = self.locate(document)
@@ -221,14 +219,24 @@ class Split:
         """For each `file` in the shard's `.docs`: its path, first line and kind of line."""
         return self.dataset._origins[self.shards[shard].unit]
 
+    @contextlib.contextmanager
+    def shard_path(self, shard: int) -> Iterator[str]:
+        """Where the shard's ids are, for a reader that would rather not map them."""
+        yield f"{self._folder}/{self.shards[shard].bin}"
+
+    def has_plans_for(self, pack: PackSettings) -> bool:
+        """Whether the build stored every shard's row plan for this layout."""
+        built = PackSettings.recorded(self.dataset.manifest.pack)
+        stored = all(shard.plan and shard.rows is not None for shard in self.shards)
+        return stored and needs_plan(pack) and replace(pack, ignore=built.ignore) == built
+
     def stored_plan(self, shard: int) -> Plan:
         entry = self.shards[shard]
         return mapping.map_plan(self._folder, entry.plan, entry.rows)
 
 
-def open_rows(split: Split, pack: PackSettings) -> "Rows":
-    kind = EncoderDecoderRows if pack.mode == "pairs" and not pack.causal else Rows
-    return kind(split, pack)
+def is_causal(pack: PackSettings) -> bool:
+    return pack.mode != "pairs" or bool(pack.causal)
 
 
 class Rows:
@@ -252,12 +260,17 @@ class Rows:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_rows, (self.split, self.pack)
+        return type(self), (self.split, self.pack)
 
     def __repr__(self) -> str:
         # grain checks a resumed source by its repr, so this holds all that decides the rows.
         dataset = self.split.dataset
         return f"<{len(self):,} rows of {self.split.name}@{dataset.version}: {self.pack}>"
+
+    @functools.cached_property
+    def first_rows(self) -> Array:
+        """Private. The first row that starts in each shard, and a last entry for the end."""
+        return self._layout.first_rows
 
     def batch(self, indices: Sequence[int] | Array, *, positions: bool = True) -> Batch:
         """These rows, stacked in new arrays. Leaving out the position ids is quicker."""
@@ -285,11 +298,8 @@ class EncoderDecoderRows(Rows):
 
 
 def _planned(split: Split, pack: PackSettings) -> Layout:
-    dataset = split.dataset
-    built = PackSettings.recorded(dataset.manifest.pack)
-    counts = [shard.rows for shard in split.shards if shard.plan and shard.rows is not None]
-    if replace(pack, ignore=built.ignore) == built and len(counts) == len(split.shards):
-        return Planned(split, pack, counts, split.stored_plan)
+    if split.has_plans_for(pack):
+        return Planned(split, pack, [shard.rows or 0 for shard in split.shards], split.stored_plan)
 
     if len(split) >= _MANY_DOCUMENTS:
         log.info(

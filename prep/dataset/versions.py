@@ -64,12 +64,10 @@ def lock_version(
 
 def pin(folder: Path, version: str, holder: Path) -> bool:
     """Keep `version` until `unpin`, or a week after `holder` is gone. False on failure."""
-    path = _pin_path(folder, version, holder)
+    path = folder / pin_name(version, holder)
     try:
         path.parent.mkdir(exist_ok=True)
-        path.write_text(
-            json.dumps({"holder": str(holder.resolve()), "host": platform.node()}) + "\n"
-        )
+        path.write_bytes(pin_record(holder))
     except OSError:
         return False
     return True
@@ -77,12 +75,16 @@ def pin(folder: Path, version: str, holder: Path) -> bool:
 
 def unpin(folder: Path, version: str, holder: Path) -> None:
     with contextlib.suppress(OSError):
-        _pin_path(folder, version, holder).unlink()
+        (folder / pin_name(version, holder)).unlink()
 
 
-def _pin_path(folder: Path, version: str, holder: Path) -> Path:
-    name = hashlib.sha256(os.fsencode(holder.resolve())).hexdigest()[:16]
-    return folder / PINS / f"{version}.{name}.json"
+def pin_name(version: str, holder: Path, holder_id: bytes = b"") -> str:
+    name = hashlib.sha256(os.fsencode(holder.resolve()) + holder_id).hexdigest()[:16]
+    return f"{PINS}/{version}.{name}.json"
+
+
+def pin_record(holder: Path) -> bytes:
+    return json.dumps({"holder": str(holder.resolve()), "host": platform.node()}).encode() + b"\n"
 
 
 def _read_current(path: Path, parse: Callable[[bytes, object], M]) -> M:

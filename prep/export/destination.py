@@ -18,12 +18,12 @@ _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
-def resolve(to: str | os.PathLike[str], dataset: Path) -> Path:
+def resolve(to: str | os.PathLike[str], dataset: Path | str) -> Path:
     """The real path of a folder that an export may replace."""
     if "://" in os.fspath(to):
         raise UsageError(f"Exports go to a disk. Export to a folder, then upload that to {to}.")
     folder = Path(os.path.realpath(to))
-    if folder.is_relative_to(dataset.resolve()):
+    if isinstance(dataset, Path) and folder.is_relative_to(dataset.resolve()):
         raise UsageError(f"{to} is in the dataset's own folder. Export to one outside it.")
     if os.path.ismount(folder) or folder == Path.cwd():
         raise UsageError(

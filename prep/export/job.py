@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.dataset import Dataset, Split
-from prep.dataset.order import shuffled
+from prep.dataset.permutation import shuffled
+from prep.dataset.remote.reader import RemoteDataset
 from prep.errors import DataError, UsageError
 from prep.packing.layout import locate
 
@@ -72,6 +73,12 @@ def files(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Itera
 
 def in_order(job: Job, count: int, places: range, block: int) -> Iterator[NDArray[np.int64]]:
     """The document or row, out of `count`, at each of these places, `block` at a time."""
+    if job.shuffle is not None and isinstance(dataset := job.dataset, RemoteDataset):
+        # Each block of a shuffle reads from every shard.
+        manifest = dataset.manifest
+        sizes = (shard.sizes(manifest.dtype, 1 + manifest.pairs) for shard in manifest.shards())
+        size = sum(sum(each.values()) for each in sizes)
+        dataset.fetcher.cache.require(size, f"Shuffling {dataset.path}", ", or leave out --shuffle")
     for start in places[::block]:
         numbers = np.arange(start, min(start + block, places.stop))
         yield numbers if job.shuffle is None else shuffled(numbers, count, job.shuffle)
@@ -128,7 +135,8 @@ def _read(
     runs = np.stack([shards[firsts], offsets[firsts], borders[:-1], borders[1:]], axis=1)
     in_disk_order = runs[np.lexsort((runs[:, 1], runs[:, 0]))].tolist()
     for shard, group in itertools.groupby(in_disk_order, key=itemgetter(0)):
-        _fill(buffer, f"{split.dataset.path}/{split.shards[shard].bin}", group)
+        with split.shard_path(shard) as path:
+            _fill(buffer, path, group)
     return ids
 
 

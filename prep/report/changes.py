@@ -3,15 +3,14 @@
 import json
 import logging
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from prep import runlog
 from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, SplitInfo, version_path
-from prep.errors import DataError
+from prep.errors import ShardmillError
 from prep.packing import PackSettings
-from prep.storage import open_storage
+from prep.storage import Storage, open_storage
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +36,23 @@ class Changes:
 
 
 def find_changes(dataset: Dataset) -> Changes | None:
+    if isinstance(dataset.path, str) and not dataset.path.startswith("s3://"):
+        return None  # Nothing builds there, so it is a copy of one version.
     try:
-        previous = _previous_version(dataset)
+        storage = open_storage(str(dataset.path))
+        previous = _previous_version(dataset, storage)
         if previous is None:
             return None
-        path = dataset.path / version_path(previous)
-        return _compare(Manifest.parse(path.read_bytes(), path), dataset.manifest, dataset.path)
-    except (OSError, ValueError, DataError) as error:
+        name = version_path(previous)
+        old = Manifest.parse(_read(storage, name), f"{storage.url}/{name}")
+        return _compare(old, dataset.manifest, storage)
+    except (OSError, ValueError, ShardmillError) as error:
         # gc may be removing it just now, and the rest of the report holds without it.
         log.warning(f"Cannot compare with the previous version: {error}")
         return None
 
 
-def _previous_version(dataset: Dataset) -> str | None:
-    storage = open_storage(str(dataset.path))
+def _previous_version(dataset: Dataset, storage: Storage) -> str | None:
     kept = runlog.history(storage)
     earlier = kept[: kept.index(dataset.version)] if dataset.version in kept else []
     # Without the run log, as in a bare copy, the versions have no known order.
@@ -58,9 +60,9 @@ def _previous_version(dataset: Dataset) -> str | None:
     return next((version for version in reversed(earlier) if version in logged), None)
 
 
-def _compare(old: Manifest, new: Manifest, folder: Path) -> Changes:
+def _compare(old: Manifest, new: Manifest, storage: Storage) -> Changes:
     dropped_before, dropped = old.records.dropped, new.records.dropped
-    files_before, files = _source_files(old, folder), _source_files(new, folder)
+    files_before, files = _source_files(old, storage), _source_files(new, storage)
     settings_before, settings = _settings(old), _settings(new)
     return Changes(
         previous=old.version,
@@ -90,8 +92,13 @@ def _compare_split(old: SplitInfo, new: SplitInfo) -> SplitChange:
     )
 
 
-def _source_files(manifest: Manifest, folder: Path) -> set[str]:
-    units = json.loads((folder / manifest.origins).read_bytes())
+def _read(storage: Storage, name: str) -> bytes:
+    with storage.open(name) as file:
+        return file.read()
+
+
+def _source_files(manifest: Manifest, storage: Storage) -> set[str]:
+    units = json.loads(_read(storage, manifest.origins))
     return {path for unit in units for path, _, _ in unit}
 
 

@@ -28,11 +28,11 @@ def find(url: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
     scheme, _, rest = url.partition("://")
     if "@" in rest.partition("/")[0] or re.match(r"[^/]*:.*@", rest):
         raise UsageError(f"A {scheme}:// URL cannot hold credentials. Set them in the environment.")
-    store, path = _open(url)
+    store, path = open_driver(url)
 
     def look() -> tuple[str, dict[str, Any], bool]:
         """The root, the entries found, and whether they are all that a folder holds."""
-        with _translate_errors(url):
+        with translate_errors(url):
             store.invalidate_cache()
             if store.exists(path):  # Checked first, since a literal name may hold brackets.
                 info = store.info(path)
@@ -63,7 +63,7 @@ def find(url: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
         for folder in delta.log_folders(name for name in found if name not in logs):
             # A folder's listing has any log inside it, but a pattern's or a partition's does not.
             if not (root == path and folder.startswith(root)):
-                with _translate_errors(url), suppress(FileNotFoundError, PermissionError):
+                with translate_errors(url), suppress(FileNotFoundError, PermissionError):
                     logs |= store.find(folder, detail=True)
         return logs
 
@@ -80,10 +80,10 @@ def _read(file: SourceFile) -> bytes:
 
 
 def fetch(file: SourceFile, start: int, end: int) -> Chunks:
-    store, path = _open(file.url)
+    store, path = open_driver(file.url)
     for offset in range(start, end, _REQUEST_BYTES):
         stop = min(end, offset + _REQUEST_BYTES)
-        with _translate_errors(file.shown):
+        with translate_errors(file.shown):
             data = store.cat_file(path, start=offset, end=stop)
         if len(data) != stop - offset:
             raise Transient("the store sent less than was asked for")
@@ -92,10 +92,10 @@ def fetch(file: SourceFile, start: int, end: int) -> Chunks:
 
 
 def is_unchanged(file: SourceFile) -> bool:
-    store, path = _open(file.url)
+    store, path = open_driver(file.url)
 
     def look() -> bool:
-        with _translate_errors(file.shown):
+        with translate_errors(file.shown):
             store.invalidate_cache()
             try:
                 info = store.info(path)
@@ -106,10 +106,10 @@ def is_unchanged(file: SourceFile) -> bool:
     return retried(look, file.shown)
 
 
-def _open(url: str) -> tuple[Any, str]:
+def open_driver(url: str, **options: Any) -> tuple[Any, str]:
     scheme = url.partition("://")[0]
     try:
-        store, path = fsspec.core.url_to_fs(url)
+        store, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         if scheme in _EXTRAS:
             raise MissingExtra(f"{scheme}://", _EXTRAS[scheme]) from None
@@ -120,7 +120,7 @@ def _open(url: str) -> tuple[Any, str]:
 
 
 @contextmanager
-def _translate_errors(shown: str) -> Iterator[None]:
+def translate_errors(shown: str) -> Iterator[None]:
     """Drivers raise their own kinds of error, whose text may quote a signed request."""
     try:
         yield

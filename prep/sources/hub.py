@@ -57,7 +57,7 @@ class Repository:
             except web.Refused as refusal:
                 if refusal.status == 404 and not entries:
                     return []
-                raise _translate_error(refusal, self.name, self.commit) from None
+                raise translate_error(refusal, self.name, self.commit) from None
             entries += [
                 Entry(item["path"], item["size"], (item.get("lfs") or item)["oid"])
                 for item in page
@@ -85,7 +85,7 @@ class Repository:
         except web.Refused as refusal:
             if refusal.status == 404:
                 return None
-            raise _translate_error(refusal, self.name, self.commit) from None
+            raise translate_error(refusal, self.name, self.commit) from None
 
     def file(self, entry: Entry) -> SourceFile:
         return SourceFile(
@@ -104,13 +104,18 @@ class Repository:
         return f"{self.endpoint}/datasets/{self.name}/resolve/{self.commit}/{quote(path)}"
 
 
-def find(url: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
-    """The files that an hf:// URL names: one file, a folder or a pattern."""
+def split_url(url: str) -> tuple[str, str, str]:
+    """The repository, the revision and the path that an hf:// URL names."""
     parts = _URL.fullmatch(url)
     if not parts:
         raise UsageError("Write a Hub URL as hf://datasets/OWNER/NAME[@REVISION]/PATH.")
-    name, pattern = parts["name"], (parts["path"] or "").strip("/")
-    repository = open_repository(name, parts["revision"] and unquote(parts["revision"]))
+    return parts["name"], unquote(parts["revision"] or "main"), (parts["path"] or "").strip("/")
+
+
+def find(url: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
+    """The files that an hf:// URL names: one file, a folder or a pattern."""
+    name, revision, pattern = split_url(url)
+    repository = open_repository(name, revision)
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
     listed = repository.entries(root)
     visible = [one for one in listed if not folders.is_hidden(one.path.removeprefix(root))]
@@ -142,21 +147,21 @@ def find_model_file(url: str) -> SourceFile:
     parts = _URL.fullmatch(url.replace("hf://", "hf://datasets/", 1))
     if not (parts and parts["path"]):
         raise UsageError("Write a model on the Hub as hf://OWNER/NAME[@REVISION]/FILE.")
-    endpoint, token = _endpoint_and_token(url)
+    endpoint, token = endpoint_and_token(url)
     revision = quote(unquote(parts["revision"] or "main"), safe="")
     address = f"{endpoint}/{parts['name']}/resolve/{revision}/{quote(parts['path'])}"
     try:
         return replace(retried_briefly(lambda: web.stat(address, token), url), shown=url)
     except web.Refused as refusal:
         if refusal.code == "BadToken":
-            raise _translate_error(refusal, url, revision) from None
+            raise translate_error(refusal, url, revision) from None
         raise UsageError(
             f"The Hub does not offer {url} (HTTP {refusal.status}). Check the spelling; for a "
             "private or gated model, set HF_TOKEN."
         ) from None
 
 
-def _endpoint_and_token(name: str) -> tuple[str, str | None]:
+def endpoint_and_token(name: str) -> tuple[str, str | None]:
     from huggingface_hub import get_token
 
     if _is_set("HF_HUB_OFFLINE"):
@@ -166,7 +171,7 @@ def _endpoint_and_token(name: str) -> tuple[str, str | None]:
 
 
 def open_repository(name: str, revision: str | None) -> Repository:
-    endpoint, token = _endpoint_and_token(name)
+    endpoint, token = endpoint_and_token(name)
     revision = revision or "main"
     url = f"{endpoint}/api/datasets/{quote(name)}/revision/{quote(revision, safe='')}"
     shown = f"{name} at {web.redacted(endpoint)}"
@@ -174,7 +179,7 @@ def open_repository(name: str, revision: str | None) -> Repository:
         info, _ = _get_json(f"{url}?expand=sha", shown, token)
     except web.Refused as refusal:
         if refusal.code or refusal.status == 401:
-            raise _translate_error(refusal, name, revision) from None
+            raise translate_error(refusal, name, revision) from None
         # Without an error code the answer is not the Hub's, but a proxy's or a mirror's.
         raise TryLater(f"Cannot reach {shown}: HTTP {refusal.status}.") from None
     if not (isinstance(info, dict) and info.get("sha")):
@@ -209,7 +214,7 @@ def _log_in() -> str:
     return f"unset {_NO_TOKEN}, and " * _is_set(_NO_TOKEN) + "set HF_TOKEN or run `hf auth login`"
 
 
-def _translate_error(refusal: web.Refused, name: str, revision: str) -> Exception:
+def translate_error(refusal: web.Refused, name: str, revision: str) -> Exception:
     log_in = _log_in()
     if refusal.code == "BadToken":
         return UsageError(

@@ -106,7 +106,7 @@ def find(url: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
 
 
 def fetch(file: SourceFile, start: int, end: int) -> Chunks:
-    with get(file.url, file.shown, file.token, _range(start, end)) as response:
+    with get(file.url, file.shown, file.token, byte_range(start, end)) as response:
         validated = not (file.pinned or file.signature.startswith(_NO_VALIDATOR))
         if _size(response) not in (None, file.size) or (
             validated and _signature(file.url, response) not in (None, file.signature)
@@ -134,7 +134,7 @@ def is_unchanged(file: SourceFile) -> bool:
 
 def stat(url: str, token: str | None = None) -> SourceFile:
     shown = redacted(url)
-    with get(url, shown, token, _range(0, 1)) as response:  # A presigned URL refuses HEAD.
+    with get(url, shown, token, byte_range(0, 1)) as response:  # A presigned URL refuses HEAD.
         size = _size(response)
         return SourceFile(
             url=url,
@@ -150,7 +150,7 @@ def stat(url: str, token: str | None = None) -> SourceFile:
 
 
 def _count_bytes(url: str, shown: str) -> int:
-    with get(url, shown, headers=_range(0, 1)) as response:
+    with get(url, shown, headers=byte_range(0, 1)) as response:
         return sum(map(len, response.raw.stream(CHUNK_BYTES, decode_content=False)))
 
 
@@ -164,7 +164,7 @@ def _session(process: int) -> requests.Session:
     return session
 
 
-def _range(start: int, end: int) -> dict[str, str]:
+def byte_range(start: int, end: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
 
 

@@ -103,26 +103,67 @@ def best_fit_decreasing(lengths, seq_len):
     return sorted(map(sorted, rows))
 
 
-def shuffled_row(draw, size, seed, source=0):
-    def scramble(x):
-        x %= 2**64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        return x ^ x >> 31
+GOLDEN = 0x9E3779B97F4A7C15
 
-    epoch, x = divmod(draw, size)
+
+def scramble(x):
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def epoch_key(epoch, seed, source):
     digest = hashlib.sha256(f"{seed}/{source}".encode()).digest()
-    key = scramble(int.from_bytes(digest[:8], "little") + epoch)
+    return scramble(int.from_bytes(digest[:8], "little") + epoch)
+
+
+def permuted(x, size, key):
     bits = max(6, (size - 1).bit_length())
     while True:
         for turn in range(1, 9):
             low_bits = bits // 2 if turn % 2 else bits - bits // 2
             high_bits = bits - low_bits
             high, low = divmod(x, 2**low_bits)
-            noise = scramble(low + key + turn * 0x9E3779B97F4A7C15) >> (64 - high_bits)
+            noise = scramble(low + key + turn * GOLDEN) >> (64 - high_bits)
             x = low << high_bits | high ^ noise
         if x < size:
             return x
+
+
+def shuffled_row(draw, size, seed, source=0):
+    epoch, x = divmod(draw, size)
+    return permuted(x, size, epoch_key(epoch, seed, source))
+
+
+def windowed_epoch(counts, window, key):
+    """An epoch's rows, in order. `counts[n]` rows start in shard n."""
+
+    def shuffled(items, kind, number):
+        own_key = scramble(key + (4 * number + kind) * GOLDEN)
+        return [items[permuted(x, len(items), own_key)] for x in range(len(items))]
+
+    shards = [shard for shard, count in enumerate(counts) if count]
+    turns = shuffled(range(window), 0, 0)
+    givers = [turns[place % window] for place in range(len(shards))]
+    stretches = [[] for _ in range(window)]
+    for shard, stretch in zip(shards, sorted(givers), strict=True):
+        stretches[stretch].append(shard)
+    stretches = [shuffled(stretch, 1, number) for number, stretch in enumerate(stretches)]
+    line = [stretches[stretch].pop(0) for stretch in givers]
+
+    half = (window + 1) // 2
+    ticks = [half, *[1] * (len(line) - window - 1), half]
+    phases = [[] for _ in ticks]
+    for place, shard in enumerate(line):
+        first = sum(counts[:shard])
+        rows = shuffled(range(first, first + counts[shard]), 3, shard)
+        own = range(max(0, place - window + 1), min(place + 1, len(ticks)))
+        stay, elapsed = sum(ticks[phase] for phase in own), 0
+        for phase in own:
+            start, elapsed = elapsed, elapsed + ticks[phase]
+            phases[phase] += rows[len(rows) * start // stay : len(rows) * elapsed // stay]
+    return [row for number, rows in enumerate(phases) for row in shuffled(rows, 2, number)]
 
 
 def mixed_draws(weights, samples):

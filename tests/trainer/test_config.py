@@ -77,7 +77,7 @@ def test_a_bad_file_is_named(tmp_path, text, said):
         ("--shards nowhere", 1, "No dataset in"),
         ("--shards a=1 b", 2, "every dataset"),
         ("--shards a=-1", 2, "above 0"),
-        ("--shards s3://bucket/data", 2, "prep sync"),
+        ("--shards ftp://host/data", 2, "Cannot read a dataset at ftp://"),
         ("--config none.toml", 2, "Cannot read"),
         ("--push-to-hub a/b/c", 2, "a/b/c"),
     ],

@@ -3,18 +3,20 @@
 import logging
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from prep.dataset import Dataset, Mix, Rows, open_dataset
 from prep.dataset.manifest import MANIFEST, MIX, version_path
-from prep.dataset.mix import is_mix
-from prep.dataset.reader import open_single
+from prep.dataset.remote.opening import current_version, has_version
+from prep.dataset.remote.urls import Url, is_url
 from prep.dataset.versions import split_version
-from prep.errors import ShardmillError, UsageError
+from prep.errors import DataError, ShardmillError, UsageError
 from trainer.cli import display_path
 from trainer.model.base import IGNORE
+from trainer.run import stores
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +25,25 @@ log = logging.getLogger(__name__)
 class DatasetRef:
     """One `DIR[@VERSION][=WEIGHT]` of `--shards`, or one source of a mix that it names."""
 
-    path: str
+    path: str  # A folder, or a URL without its credentials.
     version: str = ""  # Until `resolve_shards`, a prefix, or empty for the current version.
     weight: float | None = None
     name: str = field(default="", compare=False)  # The folder's, as typed: it may be a link.
     mix: "DatasetRef | None" = None  # The mix that this is a source of.
 
     def open(self) -> Dataset:
-        return open_single(f"{self.path}@{self.version}" if self.version else self.path)
+        if isinstance(opened := self.open_dataset_or_mix(), Mix):
+            raise DataError(f"{self} was a dataset, and is now a mix.")
+        return opened
+
+    def open_dataset_or_mix(self) -> Dataset | Mix:
+        if is_url(self.path):
+            return stores.current.open(self.path, self.version)
+        return open_dataset(f"{self.path}@{self.version}" if self.version else self.path)
 
     def exists(self) -> bool:
+        if is_url(self.path):
+            return has_version(stores.current.url(self.path, self.version))
         return Path(self.path, version_path(self.version)).exists() or (
             self.current_version() == self.version
         )
@@ -40,6 +51,8 @@ class DatasetRef:
     def current_version(self) -> str | None:
         """The version that the folder serves now. None if it holds no readable dataset."""
         try:
+            if is_url(self.path):
+                return current_version(stores.current.url(self.path))
             return open_dataset(self.path).version
         except ShardmillError:
             return None
@@ -59,41 +72,59 @@ def parse_shards(arguments: Sequence[str]) -> list[DatasetRef]:
 
 
 def _parse_ref(text: str) -> DatasetRef:
+    if is_url(text):
+        url, weight = _parse_url(text)
+        return DatasetRef(url.address, url.version or "", weight, url.name)
     location, weight = text, None
     if "=" in text and not Path(split_version(text)[0]).is_dir():
         location, _, number = text.rpartition("=")
-        try:
-            weight = float(number)
-        except ValueError:
-            weight = math.nan
-        if not 0 <= weight < math.inf:
-            raise UsageError(
-                f"--shards {text}: the weight after = must be a number above 0, "
-                "or 0 for a dataset that only a --stage reads."
-            )
+        weight = _parse_weight(number, text)
     folder, version = split_version(location)
-    path = folder if "://" in folder else str(Path(folder).resolve())
+    path = str(Path(folder).resolve())
     return DatasetRef(path, version or "", weight, Path(os.path.abspath(folder)).name)
+
+
+def _parse_url(text: str) -> tuple[Url, float | None]:
+    """A query's last key has an `=` of its own, and so may a folder such as `lang=en`."""
+    found = re.fullmatch(r"([^?]*|.*[?&][^&=]*=[^&]*)=([-+]?[\d.,]+(?:e[-+]?\d+)?%?)", text)
+    url = Url.parse(found[1] if found else text)
+    return url, _parse_weight(found[2], url.address) if found else None
+
+
+def _parse_weight(number: str, shown: str) -> float:
+    try:
+        weight = float(number)
+    except ValueError:
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise UsageError(
+            f"--shards {shown}: the weight after = must be a number above 0, "
+            "or 0 for a dataset that only a --stage reads."
+        )
+    return weight
+
+
+def typed_urls(arguments: Sequence[str]) -> list[Url]:
+    return [_parse_url(text)[0] for text in arguments if is_url(text)]
 
 
 def resolve_shards(requested: Sequence[DatasetRef]) -> tuple[DatasetRef, ...]:
     """The datasets, with each version in full, so that a rebuild cannot change their meaning."""
     datasets = []
     for ref in requested:
-        if not is_mix(ref.path):
-            datasets.append(replace(ref, version=ref.open().version))
+        if not isinstance(opened := ref.open_dataset_or_mix(), Mix):
+            datasets.append(replace(ref, version=opened.version))
         elif ref.weight is None and len(requested) > 1:
             raise UsageError(
                 f"{display_path(ref.path)} is a mix, with weights of its own. To read other data "
                 "beside it, give everything in --shards a weight: DIR=WEIGHT."
             )
         else:
-            datasets += _sources_of_mix(ref)
+            datasets += _sources_of_mix(ref, opened)
     return tuple(datasets)
 
 
-def _sources_of_mix(ref: DatasetRef) -> list[DatasetRef]:
-    mix = Mix(Path(ref.path), ref.version or None)
+def _sources_of_mix(ref: DatasetRef, mix: Mix) -> list[DatasetRef]:
     named = replace(ref, version=mix.version)
     scale = 1 if ref.weight is None else ref.weight / sum(mix.weights.values())
     return [

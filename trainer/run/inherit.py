@@ -52,4 +52,6 @@ def _flags_for_same_rows(parent: Settings, child: Settings, ref: DatasetRef | No
         flags.append(f"--seq-len {parent.seq_len}")
     if parent.shuffle != child.shuffle:
         flags.append("--shuffle" if parent.shuffle else "--no-shuffle")
+    elif parent.shuffle_window != child.shuffle_window:
+        flags.append(f"--shuffle-window {parent.shuffle_window or 0}")
     return flags

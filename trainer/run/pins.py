@@ -1,25 +1,46 @@
 """Keeping `prep gc` away from the versions that an unfinished run reads."""
 
 import logging
+import uuid
 from pathlib import Path
 
-from prep.dataset.versions import pin, unpin
+from prep.dataset.remote.opening import open_store
+from prep.dataset.remote.urls import is_url
+from prep.dataset.versions import pin, pin_name, pin_record, unpin
+from trainer.run import stores
 from trainer.run.folder import RUN, write_text
 from trainer.run.record import Run, read_run
 
 log = logging.getLogger(__name__)
+
+# Runs on different machines may have the same path, so a pin in a bucket is named for this too.
+_RUN_ID = ".id"
 
 
 def write_run(out: Path, run: Run) -> None:
     """Write `run.json`, and pin the dataset versions that it names."""
     pinned_before = read_run(out / RUN).versions() if (out / RUN).exists() else set()
     write_text(out / RUN, run.to_json())
-    for folder, version in run.versions():
-        if not pin(Path(folder), version, out):
-            log.warning(f"Cannot write to {folder}, so `prep gc` may remove version {version}.")
+    for place, version in sorted(run.versions()):
+        if is_url(place) and not (out / _RUN_ID).exists():
+            write_text(out / _RUN_ID, uuid.uuid4().hex)
+        if is_url(place):
+            pinned = _write_pin(place, version, out, pin_record(out))
+        else:
+            pinned = pin(Path(place), version, out)
+        if not pinned:
+            log.warning(f"Cannot write to {place}, so `prep gc` may remove version {version}.")
     unpin_all(out, pinned_before - run.versions())
 
 
 def unpin_all(out: Path, versions: set[tuple[str, str]]) -> None:
-    for folder, version in versions:
-        unpin(Path(folder), version, out)
+    for place, version in versions:
+        if not is_url(place):
+            unpin(Path(place), version, out)
+        elif (out / _RUN_ID).exists():
+            _write_pin(place, version, out, None)
+
+
+def _write_pin(address: str, version: str, out: Path, record: bytes | None) -> bool:
+    name = pin_name(version, out, (out / _RUN_ID).read_bytes())
+    return open_store(stores.current.url(address)).write(name, record)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from prep.dataset.remote.urls import is_url
+from prep.dataset.window import DEFAULT_WINDOW
 from prep.errors import DataError, UsageError
 from trainer.cli import display_path
 from trainer.config import DEFAULT_KEEP, LENGTH_FLAGS, Options, Settings, flag_name
@@ -65,10 +67,23 @@ def plan_new_run(
         raise UsageError(f"There is no run in {out} to extend. Name its folder with --out.")
     datasets = resolve_shards(requested)
     settings = complete_settings(given, datasets, gpu_memory, world_size)
+    settings = _with_window(settings, given, datasets)
     saved_options = SavedOptions(keep=DEFAULT_KEEP).updated(options)
     inherited = inherited_places(settings, datasets)
     run = Run(settings, datasets[0].open().tokenizer, (), saved_options, inherited)
     return Plan(out, plan_stages(run, datasets, 0), 0)
+
+
+def _with_window(
+    settings: Settings, given: dict[str, Any], datasets: Sequence[DatasetRef]
+) -> Settings:
+    """The window is saved with the run, so that it keeps its order wherever its data moves."""
+    if settings.shuffle_window and not settings.shuffle:
+        raise UsageError("With --no-shuffle there is no window. Leave out --shuffle-window.")
+    in_a_store = any(is_url(ref.path) for ref in datasets)
+    if in_a_store and settings.shuffle and "shuffle_window" not in given:
+        return replace(settings, shuffle_window=DEFAULT_WINDOW)
+    return settings
 
 
 def plan_resume(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from prep.dataset import Batches, order
-from prep.dataset.batches import with_stages
+from prep.dataset.batches import PlacedStages
 from prep.dataset.order import Place
 from prep.errors import UsageError
 from prep.printable import some_of
@@ -22,17 +22,17 @@ log = logging.getLogger(__name__)
 def training_batches(run: Run, steps_done: int, rank: int = 0, world_size: int = 1) -> Batches:
     """Step `n` trains on batch `n - 1`, for every step after `steps_done`."""
     settings = run.settings
-    batches = Batches(
+    remaining = run.stages[run.stage_number(steps_done + 1) :]
+    return Batches(
         causal_rows(run.datasets, "train", settings.pack, settings.seq_len),
         settings.global_batch,
-        weights=[1] * len(run.datasets),  # The stages replace these.
+        stages=PlacedStages(in_samples(stage, settings) for stage in remaining),
         shuffle=settings.shuffle,
+        shuffle_window=settings.shuffle_window or 0,
         positions=settings.document_mask,
         rank=rank,
         world_size=world_size,
     )
-    remaining = run.stages[run.stage_number(steps_done + 1) :]
-    return with_stages(batches, [in_samples(stage, settings) for stage in remaining])
 
 
 def in_samples(stage: Stage, settings: Settings) -> order.Stage:

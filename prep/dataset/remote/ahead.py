@@ -1,0 +1,160 @@
+"""Fetching ahead of `Batches`: the order is known, so the shards to come are too."""
+
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from prep.dataset.order import Order, Place
+from prep.dataset.reader import Rows
+from prep.dataset.remote.fetcher import Fetcher, Hold
+from prep.dataset.remote.reader import RemoteRows, RemoteSplit
+from prep.packing.layout import Array, locate
+
+_UNSHUFFLED_WINDOW = 2
+# Ranks and loader workers are a little apart, and each holds the shards for its own place.
+_SLACK_SHARDS, _SLACK_BATCHES = 2, 8
+_ENDLESS = 2**62
+
+
+class FetchAhead:
+    """Holds each dataset's window of shards in the cache, and as many of those after it."""
+
+    def __init__(self, sources: Sequence[Rows], order: Order, global_batch: int) -> None:
+        self._sources, self._order, self._global_batch = sources, order, global_batch
+        self._followers = {
+            number: _Follower(rows, order, number, global_batch)
+            for number, rows in enumerate(sources)
+            if isinstance(rows, RemoteRows) and any(stage.weights[number] for stage in order.stages)
+        }
+        self._batch = range(0)
+        self._stop: tuple[int | None, Sequence[Place]] = None, ()
+        needed: dict[Fetcher, int] = {}
+        for follower in self._followers.values():
+            hold = follower.hold
+            needed[hold.fetcher] = needed.get(hold.fetcher, 0) + hold.reserved
+        for fetcher, size in needed.items():
+            fetcher.cache.require(size, self._purpose(), ", or a smaller --shuffle-window")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FetchAhead, (self._sources, self._order, self._global_batch)
+
+    def _purpose(self) -> str:
+        paths = [each.rows.split.dataset.path for each in self._followers.values()]
+        data = paths[0] if len(paths) == 1 else f"each of {len(paths)} datasets"
+        sizes = [window.size for window in self._order.windows if window]
+        if not self._order.shuffle:
+            return f"Reading {data} in order"
+        if not sizes:
+            return f"Shuffling all of {data} at once"
+        return f"A window of {sizes[0]:,} shards of {data}, with those that come next,"
+
+    def before(self, start: int, stop: int | None, datasets: Array, draws: Array) -> None:
+        """Hold the windows of the batch that starts at sample `start` and has these draws.
+
+        No sample from `stop` on will be read.
+        """
+        if stop != self._stop[0]:
+            self._stop = stop, () if stop is None else self._order.places_at(stop)
+        stages = self._order.stages_from(start)
+        # Datasets that are not in this batch stay where they were, unless the reader has jumped.
+        jumped = start not in self._batch
+        places = self._order.places_at(start) if jumped else stages[0].places
+        self._batch = range(start, start + 64 * self._global_batch)
+        for number, follower in self._followers.items():
+            own = draws[datasets == number]
+            last = self._stop[1][number].taken if self._stop[1] else _ENDLESS
+            if not any(stage.weights[number] for stage in stages):
+                follower.release()
+            elif len(own) or jumped:
+                first = int(own[0]) if len(own) else places[number].taken
+                follower.move_to(range(first, last), places[number], in_batch=bool(len(own)))
+
+    def after(self) -> None:
+        """Look further ahead. This comes second, so that the first batch has the link to itself."""
+        for follower in self._followers.values():
+            follower.look_ahead()
+
+    def release(self) -> None:
+        self._batch = range(0)
+        for follower in self._followers.values():
+            follower.release()
+
+
+def hold_if_room(rows: Rows, shards: Sequence[int]) -> Hold | None:
+    """Keep shards that are read again and again, as evaluation's are, if the windows leave room."""
+    if not isinstance(rows, RemoteRows):
+        return None
+    size = int(rows.shard_sizes[list(shards)].sum())
+    if size > rows.split.fetcher.spare:
+        return None
+    hold = Hold(rows.split.fetcher, size)
+    hold.set(rows.files(shards))
+    return hold
+
+
+class _Follower:
+    """One dataset's place in its order."""
+
+    def __init__(self, rows: RemoteRows, order: Order, number: int, global_batch: int) -> None:
+        self.rows = rows
+        self._window = order.windows[number] if order.windows else None
+        self._shuffle = order.shuffle
+        everything = len(rows.split.shards) if order.shuffle else _UNSHUFFLED_WINDOW
+        self._size = self._window.size if self._window else everything
+        self.hold = Hold(rows.split.fetcher, self._bytes_needed(global_batch))
+        self._draws = range(0)  # While reading is within these, the same shards are needed.
+        self._stop = 0
+        self._coming: list[int] | None = None  # Shards that are not held yet.
+
+    def _bytes_needed(self, global_batch: int) -> int:
+        rows, dataset = self.rows, self.rows.split.dataset
+        sizes = np.sort(rows.shard_sizes)[::-1]
+        slack = _SLACK_BATCHES * global_batch * int(sizes.sum()) // len(rows)
+        window = min(sizes[: 2 * self._size + _SLACK_SHARDS].sum() + slack, sizes.sum())
+        # Evaluation reads beside the window, a shard or two at a time.
+        others = (RemoteSplit(dataset, name) for name in dataset if name != rows.split.name)
+        beside = [sum(each.sizes(n).values()) for each in others for n in range(len(each.shards))]
+        return int(window) + sum(sorted(beside)[-_SLACK_SHARDS:])
+
+    def move_to(self, draws: range, place: Place, in_batch: bool) -> None:
+        forked = self.hold.process != os.getpid()
+        if draws.start in self._draws and draws.stop == self._stop and not forked:
+            return
+        self._draws, shards = self._shards_from(draws, place) if draws else (range(0), ())
+        self._stop, self._coming = draws.stop, list(itertools.islice(shards, 2 * self._size))
+        if self.hold.files and not forked:
+            self.look_ahead()
+        elif in_batch:
+            self.hold.set(self.rows.files(self._coming[: self._size]))
+
+    def look_ahead(self) -> None:
+        if self._coming is not None:
+            self.hold.set(self.rows.files(self._coming))
+            self._coming = None
+
+    def release(self) -> None:
+        if self._draws:
+            self._draws, self._coming = range(0), None
+            self.hold.set(())
+
+    def _shards_from(self, draws: range, place: Place) -> tuple[range, Iterable[int]]:
+        """The draws that need the same shards as the first, and all the shards in order of need."""
+        first_rows, first = self.rows.first_rows, draws.start
+        if window := self._window:
+            return (
+                window.draws_in_phase(first, place.seed, place.number),
+                window.shards(first, draws.stop, place.seed, place.number),
+            )
+        if self._shuffle:
+            return range(_ENDLESS), np.flatnonzero(np.diff(first_rows)).tolist()
+        shards: list[int] = []
+        ends, end = [], first
+        while end < draws.stop and len(shards) < 2 * self._size:
+            shard, row = map(int, locate(first_rows, np.array(end % len(self.rows))))
+            end += int(first_rows[shard + 1] - first_rows[shard]) - row
+            shards.append(shard)
+            ends.append(end)
+        return range(first, ends[0]), shards

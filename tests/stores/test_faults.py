@@ -1,0 +1,164 @@
+import base64
+import logging
+import shutil
+
+import pytest
+
+import prep
+from prep.dataset.remote import fetcher
+from prep.errors import TryLater
+from tests.support.corpus import manifest_of
+from tests.support.served import assert_same, bins, cached_bytes, serve
+
+pytestmark = pytest.mark.slow
+
+
+def first_document(location):
+    return prep.open_dataset(location)["train"][0].tolist()
+
+
+def damage(hub, name, change):
+    hub.put(f"counting/{name}", change(hub.web[f"counting/{name}"][0]))
+
+
+@pytest.mark.parametrize("how", [500, 502, 503, 429, "drop"])
+def test_passing_failures_of_any_request_are_retried(hub, url, folder, how):
+    for pattern in "manifest", r"\.bin", r"\.idx":
+        hub.fail(pattern, how, times=3)
+    assert first_document(url) == first_document(folder)
+    assert not any(fault.times for fault in hub.faults)
+
+
+def test_a_dropped_download_goes_on_from_where_it_was(hub, url, folder, monkeypatch):
+    monkeypatch.setattr("prep.sources.stores.CHUNK_BYTES", 100)
+    hub.fail(r"\.bin", "drop", times=2)
+    assert first_document(url) == first_document(folder)
+    assert hub.bytes_sent(r"\.bin") < (folder / bins(folder)[0]).stat().st_size + 200
+
+
+def test_a_request_that_gets_no_answer_is_made_again(hub, url, folder, monkeypatch):
+    monkeypatch.setattr("prep.sources.web._TIMEOUTS_S", (5, 0.3))
+    hub.fail(r"\.bin", "hang")
+    assert first_document(url) == first_document(folder)
+
+
+def test_a_store_that_stays_down_says_to_try_later_and_a_later_read_works(hub, url, folder):
+    split = prep.open_dataset(url)["train"]
+    hub.fail(r"\.bin", 503, times=100)
+    with pytest.raises(TryLater, match=f"Cannot reach {url}/{bins(folder)[0]}: .*503"):
+        split[0]
+    hub.faults.clear()
+    assert split[0].tolist() == first_document(folder)
+
+
+def test_a_store_that_is_too_slow_is_given_up_on(hub, url, monkeypatch):
+    monkeypatch.setattr(fetcher, "WAIT_FOR_FILE_S", 0.2)
+    hub.fail(r"\.idx", "hang")
+    with pytest.raises(TryLater, match="the store is too slow"):
+        first_document(url)
+
+
+@pytest.mark.parametrize("kind", ["bin", "idx", "docs"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: data[:-2], lambda data: b""],
+    ids=["flipped", "short", "empty"],
+)
+def test_a_damaged_file_is_named_and_never_cached(hub, url, folder, kind, change):
+    name = manifest_of(folder)["splits"]["train"]["shards"][0][kind]
+    damage(hub, name, change)
+    split = prep.open_dataset(url)["train"]
+    with pytest.raises(prep.DataError, match=f"{name} failed its checksum"):
+        split[0], split.origin(0)
+    serve(hub, folder)
+    assert (split[0].tolist(), split.origin(0).number) == (first_document(folder), 1)
+
+
+def test_a_download_that_was_damaged_on_its_way_is_fetched_again(hub, url, folder):
+    name = f"counting/{bins(folder)[0]}"
+    good, answers = hub.web[name], iter([(bytes(len(hub.web[name][0])), True, True, True)])
+
+    class DamagedOnce(dict):
+        def get(self, path):
+            return next(answers, good) if path == name else super().get(path)
+
+    hub.web = DamagedOnce(hub.web)
+    assert first_document(url) == first_document(folder)
+    assert hub.bytes_sent(r"\.bin") == 2 * len(good[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.replace(b'"eos_id":256', b'"eos_id":255'),
+        lambda data: data[:100],
+        lambda data: b"<html>Sign in</html>",
+        lambda data: b"[]",
+        lambda data: b"\xff\xfe",
+        lambda data: b"",
+    ],
+)
+def test_a_manifest_that_does_not_match_its_version_is_refused(hub, url, change):
+    damage(hub, "manifest.json", change)
+    with pytest.raises(prep.DataError, match=r"manifest.json is damaged or is not a shardmill"):
+        prep.open_dataset(url)
+
+
+def test_a_version_that_gc_removed_is_named(hub, url, folder):
+    split, version = prep.open_dataset(url)["train"], manifest_of(folder)["version"]
+    hub.web.clear()
+    with pytest.raises(prep.DataError, match=f"gone. `prep gc` may have removed version {version}"):
+        split[0]
+    with pytest.raises(prep.DataError, match=f"has no version {version}"):
+        prep.open_dataset(f"{url}@{version}")
+    with pytest.raises(prep.DataError, match=f"No dataset at {url}"):
+        prep.open_dataset(url)
+
+
+def test_the_cache_may_be_deleted_while_it_is_in_use(url, folder, tmp_path):
+    here, there = (
+        prep.Batches(prep.open_dataset(place)["train"].rows(seq_len=32), 20, shuffle_window=3)
+        for place in (folder, url)
+    )
+    for number in range(60):
+        assert_same(there[number], here[number])
+        if number % 20 == 10:
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    assert cached_bytes(tmp_path / "cache")
+
+
+def test_credentials_reach_the_server_and_no_message(hub, url, folder, caplog):
+    caplog.set_level(logging.DEBUG, "prep")
+    secret = f"{url.replace('://', '://me:SECRET@')}?sig=SECRET"
+    dataset = prep.open_dataset(secret)
+    assert dataset["train"][0].tolist() == first_document(folder)
+    login = f"Basic {base64.b64encode(b'me:SECRET').decode()}"
+    assert {(r.headers["Authorization"], r.path[-11:]) for r in hub.requests} == {
+        (login, "?sig=SECRET")
+    }
+    shown = [repr(dataset), dataset.path, repr(dataset["train"].rows())]
+    for status in 403, 404, 503:
+        hub.faults.clear()
+        hub.fail("", status, times=100)
+        for read in (lambda: dataset["train"][-1]), (lambda: prep.open_dataset(secret)):
+            with pytest.raises(prep.ShardmillError, match=url) as failure:
+                read()
+            shown.append(str(failure.value))
+    assert "SECRET" not in " ".join([*shown, caplog.text])
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("ftp://me:SECRET@127.0.0.1/data", "Cannot read a dataset at ftp://"),
+        ("s3://key:SECRET@bucket/data", "cannot hold credentials"),
+        ("s3://key:12/SECRET@bucket/data", "cannot hold credentials"),
+        ("http://me:12/SECRET@127.0.0.1/data", "Percent-encode"),
+        ("s3://", "malformed"),
+        ("hf://SECRET", "hf://datasets/OWNER/NAME"),
+    ],
+)
+def test_a_malformed_url_is_refused_and_not_quoted(hub, url, message):
+    with pytest.raises(prep.UsageError, match=message) as refusal:
+        prep.open_dataset(url)
+    assert "SECRET" not in str(refusal.value)
