@@ -1,4 +1,4 @@
-# Trains from shards. No Ray, and no tokenizer library.
+# Trains from shards, on a disk or behind s3:// or https://. No Ray, and no tokenizer library.
 #   docker build -f docker/trainer.Dockerfile -t shardmill-trainer .
 # The torch wheel brings its own CUDA libraries; the host needs NVIDIA's driver and container toolkit.
 FROM python:3.11-slim
@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 
 WORKDIR /src
 COPY constraints.txt ./
-RUN pip install --no-cache-dir -c constraints.txt torch numpy safetensors
+RUN pip install --no-cache-dir -c constraints.txt torch numpy safetensors s3fs requests tenacity
 COPY pyproject.toml README.md ./
 COPY prep prep
 COPY trainer trainer

@@ -3,7 +3,7 @@
 import logging
 
 from prep.dataset import Batches
-from prep.dataset.remote.cache import GB
+from prep.dataset.remote.cache import gigabytes
 from prep.dataset.remote.reader import RemoteRows
 from trainer import hardware
 from trainer.learner import Learner
@@ -45,7 +45,7 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
     for rows in batches.sources:
         if isinstance(rows, RemoteRows):
             cache = rows.split.fetcher.cache
-            lines["cache"] = f"{cache.folder}, up to {cache.limit / GB:.3g} GB"
+            lines["cache"] = f"{cache.folder}, up to {gigabytes(cache.limit, up=False)} GB"
     for name, text in lines.items():
         log.info(f"{name:<8}{text}")
     _log_mix(plan.run, batches)

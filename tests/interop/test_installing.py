@@ -107,13 +107,22 @@ def test_the_images_and_the_compose_file_go_from_text_to_a_model(tmp_path):
     prep_env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "DATASET": "demo"}
     # `ray start --address` refuses Ray's loopback mode; the namespace has no other address anyway.
     prep_env = on_loopback(prep_env) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    assert "on Ray" in shell(private_tmp(script), tmp_path, prep_env, sealed_off())
 
     trainer_env, entry = follow_dockerfile("trainer", tmp_path)
     assert not {"ray", "tokenizers", "pyarrow"} & installed(trainer_env, tmp_path)
-    train = [*entry, *services["trainer"]["command"], "--steps", "3", "--global-batch", "64"]
-    shell(" ".join(train), tmp_path, trainer_env | {"PET_LOCAL_ADDR": "127.0.0.1"}, sealed_off())
-    assert '"val_loss"' in (tmp_path / "runs/demo/metrics.jsonl").read_text()
+    train = " ".join([*entry, *services["trainer"]["command"], "--steps 3 --global-batch 64"])
+    train = train.replace("/work/", "")
+    script += f"""
+        mkdir gpu && cd gpu
+        PATH={shlex.quote(trainer_env["PATH"])} PET_LOCAL_ADDR=127.0.0.1 {train}
+    """
+    (tmp_path / "s3").mkdir()
+    with_bucket = ["env", "-C", ROOT, sys.executable, "-m", "tests.support.s3", tmp_path / "s3"]
+    prefix = [*sealed_off(), *with_bucket, "env", "-C", tmp_path]
+    prep_env |= {"SHARDS": "s3://bucket/demo"}
+    assert "on Ray" in shell(private_tmp(script), tmp_path, prep_env, prefix)
+    assert '"val_loss"' in (tmp_path / "gpu/runs/demo/metrics.jsonl").read_text()
+    assert list(tmp_path.glob("gpu/cache/*/*.shard"))
 
 
 def test_this_environment_has_the_oldest_ray_that_is_admitted():

@@ -1,7 +1,6 @@
 import gzip
 import json
 import time
-import uuid
 
 import pytest
 import xxhash
@@ -20,27 +19,11 @@ from tests.support.corpus import (
     write_jsonl,
 )
 from tests.support.faults import Trap
-from tests.support.s3 import SECRET, s3_server
+from tests.support.s3 import SECRET
 
 pytestmark = pytest.mark.interop
 
 SETTINGS = ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit", "--val-fraction", 0.1)
-
-
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    with (
-        s3_server(tmp_path_factory.mktemp("s3")) as (env, client),
-        pytest.MonkeyPatch.context() as m,
-    ):
-        for name, value in env.items():
-            m.setenv(name, value)
-        yield client
-
-
-@pytest.fixture
-def remote(client):
-    return f"s3://bucket/{uuid.uuid4().hex}"
 
 
 def key(url):

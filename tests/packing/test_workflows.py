@@ -40,7 +40,8 @@ def stories(count, longest, seed=0):
 
 
 def tokenizer_files(name):
-    return [Path(hf_hub_download(name, f)) for f in ("tokenizer.json", "tokenizer_config.json")]
+    files = ("tokenizer.json", "tokenizer_config.json", "config.json")
+    return [Path(hf_hub_download(name, file)) for file in files]
 
 
 def encoder(name):

@@ -270,8 +270,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def route(self):
         url = urlsplit(self.path)
-        if url.path.startswith("/web/"):
-            found = self.hub.web.get(unquote(url.path[5:]))
+        # Google Cloud Storage serves the same files, from a bucket named "web".
+        if plain := re.fullmatch(r"/(?:web|download/storage/v1/b/web/o)/(.*)", url.path):
+            found = self.hub.web.get(unquote(plain[1]))
             return self.send_file(*found) if found else self.send(404, b"")
         api = re.fullmatch(
             r"/api/(datasets|models)/([^/]+/[^/]+)(?:/([a-z-]+)/([^/]+)(?:/(.*))?)?", url.path

@@ -1,10 +1,16 @@
-"""A real S3-compatible server on loopback."""
+"""A real S3-compatible server on loopback.
+
+`python -m tests.support.s3 FOLDER COMMAND...` runs a command with one, as a namespace needs.
+"""
 
 import contextlib
 import json
+import os
 import shutil
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,20 +21,21 @@ SECRET = "a-secret-for-tests"
 
 @contextlib.contextmanager
 def s3_server(folder):
-    """Yields the environment that reaches it, and a client. It has one bucket, "bucket"."""
+    """Yields the environment that reaches it, and a client. It has one bucket, "bucket".
+
+    The key "reader" has the same secret, and may only read objects: not list or write them.
+    """
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS on the PATH: micromamba install -c conda-forge seaweedfs")
     import botocore.config
     import botocore.session
     from botocore.exceptions import BotoCoreError, ClientError
 
-    keys = {"accessKey": "tests", "secretKey": SECRET}
-    identity = {
-        "name": "tests",
-        "credentials": [keys],
-        "actions": ["Admin", "Read", "Write", "List"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    identities = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": SECRET}], "actions": may}
+        for name, may in {"tests": ["Admin", "Read", "Write", "List"], "reader": ["Read"]}.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     names = [
         f"{part}.port{kind}"
         for part in ("master", "volume", "filer", "s3")
@@ -72,3 +79,8 @@ def _free_ports(count):
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
         ]
         return [each.getsockname()[1] for each in sockets]
+
+
+if __name__ == "__main__":
+    with s3_server(Path(sys.argv[1])) as (env, _):
+        sys.exit(subprocess.call(sys.argv[2:], env=os.environ | env))

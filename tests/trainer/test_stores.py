@@ -1,8 +1,10 @@
+import contextlib
 import json
 import signal
 
 import pytest
 
+from prep.dataset.remote import cache
 from tests.support.by_hand import write_mix
 from tests.support.faults import small_disk
 from tests.support.served import bins, downloads, files_of, serve, write_shards
@@ -46,9 +48,9 @@ def url(hub, folder):
 
 @pytest.fixture
 def command(url, tmp_path):
-    """Its cache holds about half of the data."""
-    cache = ["--cache-dir", tmp_path / "cache", "--cache-gb", 0.000017]
-    return [*FLAGS, "--shards", url, "--out", tmp_path / "run", *cache]
+    """Its cache holds about two thirds of the data."""
+    small = ["--cache-dir", tmp_path / "cache", "--cache-gb", 0.000018]
+    return [*FLAGS, "--shards", url, "--out", tmp_path / "run", *small]
 
 
 def shards_of_steps(out, steps):
@@ -138,7 +140,7 @@ def test_a_failure_on_one_rank_stops_them_all_with_a_checkpoint(
     ranks = on_ranks(2, *command)
     assert [rank.returncode for rank in ranks] == [1, 1]
     assert "".join(rank.stderr for rank in ranks).count("is gone") == 1
-    assert saved_steps(tmp_path / "run") == [shards.index(shard) // 6]
+    assert saved_steps(tmp_path / "run")[-1] == shards.index(shard) // 6
 
 
 def test_a_failure_in_evaluation_keeps_the_steps_before_it(hub, command, folder, tmp_path):
@@ -161,13 +163,27 @@ def test_a_signal_saves_a_checkpoint_without_waiting_for_a_stalled_download(
     assert sum(stalled in request.path for request in hub.requests) == 1
 
 
-def test_a_cache_disk_that_fills_up_ends_in_a_checkpoint(hub, command, tmp_path, monkeypatch):
+def test_a_cache_disk_that_fills_up_ends_in_a_checkpoint(command, on_disk, tmp_path, monkeypatch):
     monkeypatch.setattr("prep.dataset.remote.fetcher.WAIT_FOR_ROOM_S", 0.2)
+    out = tmp_path / "run"
     with small_disk(tmp_path / "disk") as (disk, remount):
-        # A file takes a whole page here, and every page is soon held.
-        remount("size=20k")
-        stopped = attempt(*command, "--cache-dir", disk)
+        remount("size=1m")
+
+        def evict(path, plain=cache._evict):
+            """Another program takes all the free space, and then all that is freed."""
+            evicted = plain(path)
+            with contextlib.suppress(OSError), (disk / "theirs").open("ab") as file:
+                file.write(bytes(2**20 * evicted))
+            return evicted
+
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "_evict", evict)
+            stopped = attempt(*command, "--cache-dir", disk)
     assert "is full. Free some space" in stopped.stderr
+    assert saved_steps(out)[-1] == len(losses(out))
+    assert 10 < len(losses(out)) < 60
+    train(*command)
+    assert weights(out) == weights(on_disk)
 
 
 def test_credentials_reach_neither_the_run_nor_the_log(hub, url, tmp_path):

@@ -63,12 +63,13 @@ class Cache:
             available = _available(self.folder)
         if size > available:
             raise UsageError(
-                f"{needs}, and the disk of {self.folder} has room for {available / GB:.3g}. "
-                f"Free some space, or choose another --cache-dir{advice}."
+                f"{needs}, and the disk of {self.folder} has room for "
+                f"{gigabytes(available, up=False)}. Free some space, or choose another "
+                f"--cache-dir{advice}."
             )
         if size > self.limit:
             raise UsageError(
-                f"{needs}, and the cache may hold {self.limit / GB:.3g}. "
+                f"{needs}, and the cache may hold {gigabytes(self.limit, up=False)}. "
                 f"Pass --cache-gb {gigabytes(size)} or more (cache_gb in Python){advice}."
             )
 
@@ -149,16 +150,17 @@ class Cache:
             raise _disk_full(self.folder)
         if room < size:
             raise NoRoom(
-                f"The cache in {self.folder} may hold {self.limit / GB:.3g} GB, and files that are "
-                f"in use leave no room for another {gigabytes(size)}. Raise --cache-gb (cache_gb "
-                "in Python). If another job shares this cache, it needs room for both."
+                f"The cache in {self.folder} may hold {gigabytes(self.limit, up=False)} GB, and "
+                f"files in use leave no room for another {gigabytes(size)}. Raise --cache-gb "
+                "(cache_gb in Python). If another job shares this cache, it needs room for both."
             )
 
 
-def gigabytes(size: int) -> str:
-    """To two digits, and rounded up, so that passing it as `cache_gb` is enough."""
-    unit = 10 ** max(0, len(str(size)) - 2)
-    return f"{-(-size // unit) * unit / GB:.9f}".rstrip("0").rstrip(".")
+def gigabytes(size: int, up: bool = True) -> str:
+    """To three digits. A need is rounded up, so that passing it as `cache_gb` is enough."""
+    unit = 10 ** max(0, len(str(size)) - 3)
+    units = -(-size // unit) if up else size // unit
+    return f"{units * unit / GB:.9f}".rstrip("0").rstrip(".")
 
 
 @contextlib.contextmanager

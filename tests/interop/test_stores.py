@@ -1,0 +1,131 @@
+"""Reading and training from buckets. tests/stores has the cache and the faults, over HTTP."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import prep
+from tests.support.commands import run_prep
+from tests.support.corpus import build_small, sentences, write_jsonl
+from tests.support.faults import without_network
+from tests.support.paths import ROOT
+from tests.support.s3 import SECRET
+from tests.support.served import assert_same, files_of, write_shards
+from tests.support.training import SMALL, attempt, train, weights
+from trainer.data import prefetch
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def publish(remote, tmp_path):
+    """Builds a night's data on a disk, copies it to the bucket, and returns its version."""
+
+    def publish(night):
+        source = write_jsonl(tmp_path / "in.jsonl", sentences(600, night))
+        version = build_small(source, tmp_path / "local", "--val-fraction", 0.05)["version"]
+        assert run_prep("sync", tmp_path / "local", remote).returncode == 0
+        return version
+
+    return publish
+
+
+def kept_versions(remote):
+    assert run_prep("gc", remote, "--keep", 1).returncode == 0
+    return [entry["version"] for entry in json.loads(run_prep("versions", remote, "--json").stdout)]
+
+
+def test_forked_workers_read_from_a_bucket_the_batches_of_a_disk(remote, publish, tmp_path):
+    publish(0)
+    here, there = (
+        prep.Batches(prep.open_dataset(place)["train"].rows(seq_len=64), 16, shuffle_window=2)
+        for place in (tmp_path / "local", remote)
+    )
+    assert_same(there[0], here[0])
+    for number, batch in enumerate(prefetch(there, 0, here.batches_per_epoch, workers=2)):
+        assert_same(batch, here[number])
+
+
+def test_a_version_in_a_bucket_is_found_by_its_first_digits(remote, publish):
+    old, new = publish(0), publish(1)
+    assert prep.open_dataset(f"{remote}/").version == new
+    assert prep.open_dataset(f"{remote}@{old[:6]}").version == old
+    assert json.loads(run_prep("inspect", remote, "--json").stdout)["changes"]["previous"] == old
+
+
+def test_a_run_pins_its_version_in_the_bucket_until_it_finishes(remote, publish, tmp_path):
+    first = publish(0)
+    flags = [*SMALL, "--steps", 30, "--shuffle-window", 2, "--out"]
+    train(*flags, tmp_path / "here", "--shards", tmp_path / "local")
+    log = train(*flags, tmp_path / "there", "--shards", remote, "--stop-at", 5).stderr
+    assert "may remove" not in log
+    second = publish(1)
+    assert kept_versions(remote) == [first, second]
+    log += train("--out", tmp_path / "there", "--cache-dir", tmp_path / "empty").stderr
+    assert weights(tmp_path / "there") == weights(tmp_path / "here")
+    assert kept_versions(remote) == [second]
+    assert SECRET not in log
+    assert not any(SECRET.encode() in data for data in files_of(tmp_path / "there").values())
+
+
+def test_a_key_that_may_only_read_trains_with_a_warning_and_is_told_of_gc(
+    remote, publish, tmp_path, monkeypatch
+):
+    first = publish(0)
+    command = [*SMALL, "--steps", 30, "--shards", remote, "--out", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "reader")
+        assert f"`prep gc` may remove version {first}" in train(*command, "--stop-at", 5).stderr
+    second = publish(1)
+    assert kept_versions(remote) == [second]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    stopped = attempt(*command)
+    assert stopped.returncode != 0
+    assert first in stopped.stderr
+    assert "--switch-data" in stopped.stderr
+    train(*command, "--switch-data")
+
+
+def test_a_wrong_key_bucket_or_name_is_explained(remote, publish, monkeypatch):
+    publish(0)
+    for url in f"{remote}/misspelt", "s3://absent/tokens":
+        with pytest.raises(prep.DataError, match=f"No dataset at {url}"):
+            prep.open_dataset(url)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"not-{SECRET}")
+    with pytest.raises(prep.DataError, match="Check the credentials") as failure:
+        prep.open_dataset(remote)
+    assert SECRET not in str(failure.value)
+
+
+def test_gcsfs_reads_from_a_stand_in_for_google_cloud_storage(tmp_path):
+    script = f"""
+import os, pathlib, prep
+from tests.support.hub import StandInHub
+from tests.support.served import assert_same, serve
+
+folder = pathlib.Path({str(write_shards(tmp_path / "counting", train=5))!r})
+with StandInHub() as hub:
+    serve(hub, folder)
+    os.environ["STORAGE_EMULATOR_HOST"] = hub.url
+    here, there = (
+        prep.Batches(prep.open_dataset(place)["train"].rows(seq_len=32), 20, shuffle_window=2)
+        for place in (folder, "gs://web/counting")
+    )
+    for number in range(here.batches_per_epoch):
+        assert_same(there[number], here[number])
+    print(number + 1)
+"""
+    # The second keeps gcsfs from asking Google, over gRPC, what kind of bucket this is.
+    env = {"FSSPEC_GS_TOKEN": "anon", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
+    command = [*without_network(), sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 10
