@@ -23,7 +23,7 @@ def keys(cache):
 
 
 def test_the_file_that_was_used_longest_ago_makes_room(tmp_path):
-    cache = Cache.open(tmp_path, 3 * KB)
+    cache = Cache.open(tmp_path, 3.5 * KB)
     for age, key in enumerate((A, B, C)):
         add(cache, key).close()
         os.utime(cache.path(key), (age, age))

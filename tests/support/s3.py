@@ -44,7 +44,7 @@ def s3_server(folder):
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
     command = ["weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", "-s3"]
     command += ["-s3.ip.bind=127.0.0.1", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"]
-    command += ["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=64"]
+    command += ["-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=512"]
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=32"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"

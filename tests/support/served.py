@@ -1,5 +1,7 @@
 """Datasets on the stand-in web server, and what was fetched from it."""
 
+import contextlib
+import fcntl
 from collections import Counter
 
 import numpy as np
@@ -46,12 +48,13 @@ def downloads(hub, folder, split="train"):
 
 
 def cached_bytes(parent):
-    total = 0
-    for path in (parent / "shardmill-shards").glob("*.*"):
-        try:
-            total += path.stat().st_size
-        except FileNotFoundError:  # Evicted or renamed meanwhile.
-            continue
+    """Counted under the cache's lock, while no file is evicted, grown or renamed."""
+    total, folder = 0, parent / "shardmill-shards"
+    with contextlib.suppress(FileNotFoundError), (folder / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for path in folder.glob("*.*"):
+            with contextlib.suppress(FileNotFoundError):  # A download that failed.
+                total += path.stat().st_size
     return total
 
 

@@ -1,10 +1,11 @@
 """A bounded folder of downloaded files, which all the processes of a machine share.
 
-The files and their `flock`s are its only state, so a process that is killed leaves nothing stale.
+Every claim on a file is an `flock`, so a process that is killed leaves none behind.
 
     KEY.shard   A whole, checked file. Whoever uses it holds a shared lock, which stops eviction.
     KEY.part    A download, at its final size. Its one writer holds an exclusive lock.
-    lock        Held for a moment, to make room or to rename.
+    lock        Held for a moment, to make room or to rename. It holds a count of the bytes here,
+                which a failed download leaves too high until the next eviction counts again.
 """
 
 import contextlib
@@ -52,7 +53,8 @@ class Cache:
         folder = Path(os.path.abspath(os.path.expanduser(parent or home)), _FOLDER)
         with translate_cache_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            with _exclusive(folder / "lock", wait=True):  # So a disk with no locks fails here.
+            with _exclusive(folder / "lock", wait=True) as lock:
+                lock.truncate(0)  # A power cut may have left its count too low.
                 limit = round(gb * GB) if gb else min(_DEFAULT_LIMIT, _available(folder) // 2)
         return cls(folder, limit)
 
@@ -92,7 +94,7 @@ class Cache:
             return file
 
     def add(self, key: str, size: int | None, fill: Callable[[BinaryIO], None]) -> BinaryIO | None:
-        """As `get`, after `fill` has written the file. None while someone else is writing it.
+        """As `get`, once `fill` has written the file. None means try again: another has it.
 
         `size` is None only for a small file, which is counted once it has been written.
         """
@@ -117,8 +119,10 @@ class Cache:
                     os.fsync(file.fileno())  # It is never checked again, even after a power cut.
                 stack.enter_context(self._locked())
                 if size is None:
-                    self._make_room(0)
+                    self._make_room(part.stat().st_size)
                 part.rename(self.path(key))
+            except FileNotFoundError:  # The cache was deleted meanwhile.
+                return None
             except BaseException:
                 part.unlink(missing_ok=True)
                 raise
@@ -136,13 +140,25 @@ class Cache:
         return _exclusive(self.folder / "lock", wait=True)
 
     def _make_room(self, size: int) -> None:
+        """Count `size` more bytes. The folder is listed only when the count reaches a limit."""
+        disk = shutil.disk_usage(self.folder)
+        headroom = min(_HEADROOM, disk.total // 20)
+        with open(self.folder / "lock", "r+b", buffering=0) as count:
+            used = int.from_bytes(count.read(8))
+            if not used or used + size > self.limit or disk.free < size + headroom:
+                used = self._evict_for(size, headroom)
+            os.pwrite(count.fileno(), (used + size).to_bytes(8), 0)
+
+    def _evict_for(self, size: int, headroom: int) -> int:
+        """Evict the files that were used longest ago, and return the bytes of those left."""
         # A part that nobody has locked was left by a process that died.
         files = [(p, s) for p, s in _files(self.folder) if not (p.suffix == ".part" and _evict(p))]
-        disk = shutil.disk_usage(self.folder)
-        room, free = self.limit - sum(s.st_size for _, s in files), disk.free
-        headroom = min(_HEADROOM, disk.total // 20)
+        room = self.limit - sum(status.st_size for _, status in files)
+        free = shutil.disk_usage(self.folder).free
+        # A tenth more than is needed, so that the next downloads need no listing.
+        wanted = size + self.limit // 10 if room < size else size
         for path, status in sorted(files, key=lambda file: file[1].st_mtime_ns):
-            if room >= size and free >= size + headroom:
+            if room >= wanted and free >= size + headroom:
                 break
             if _evict(path):
                 room, free = room + status.st_size, free + status.st_size
@@ -154,6 +170,7 @@ class Cache:
                 f"files in use leave no room for another {gigabytes(size)}. Raise --cache-gb "
                 "(cache_gb in Python). If another job shares this cache, it needs room for both."
             )
+        return self.limit - room
 
 
 def gigabytes(size: int, up: bool = True) -> str:
