@@ -6,7 +6,7 @@ release that wrote them did.
 
 `run-switched` (format 1) changed its weights and the order of its list with `--switch-data` at step
 5, before places were kept. `run-in-stages` (format 2) switched at step 3, and has a stage to come.
-Both were stopped after step 6.
+Both were stopped after step 6, as was `run-in-a-window` (format 3), which reads `counts`.
 """
 
 import json
@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import prep
-from tests.support.plain_rows import shuffled_row
+from tests.support.plain_rows import epoch_key, shuffled_row, windowed_epoch
 from tests.support.training import attempt, call, losses, metrics, train
 from trainer import sample, show
 from trainer.run.checkpoint import saved_steps
@@ -77,6 +77,17 @@ def test_a_run_with_several_stages_keeps_its_batches(frozen, run):
     train(*command)
     assert losses(frozen / run) == pytest.approx(expected["losses"], abs=1e-4)
     assert [documents(frozen / run, step) for step in range(1, 13)] == expected["documents"]
+
+
+def test_a_run_with_a_window_keeps_its_batches(frozen):
+    out = frozen / "run-in-a-window"
+    expected = json.loads((frozen / "expected-run-in-a-window.json").read_text())
+    train(*resume(frozen, out.name), "--shards", frozen / "counts")
+    assert losses(out) == pytest.approx(expected["losses"], abs=1e-4)
+    rows = [row for n in range(2) for row in windowed_epoch([6] * 4, 2, epoch_key(n, 3, 0))]
+    found = " ".join(documents(out, step) for step in range(1, 13))
+    assert found.split() == [f"counts:{row}" for row in rows]
+    assert json.loads((out / "run.json").read_text())["format"] == 3
 
 
 def test_a_run_that_switched_under_the_old_rule_repeats_nothing_after_its_next_switch(frozen):

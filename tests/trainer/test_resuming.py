@@ -223,7 +223,7 @@ def test_a_run_remembers_keep_and_its_intervals_until_they_are_given_again(flags
 def test_a_checkpoint_from_a_later_release_is_refused(flags, tmp_path):
     train(*flags, "--out", tmp_path, "--stop-at", 1)
     record = checkpoint.folder_for(tmp_path, 1) / "checkpoint.json"
-    record.write_text(record.read_text().replace('"format": 1', '"format": 3'))
+    record.write_text(record.read_text().replace('"format": 1', '"format": 99'))
     assert "Upgrade shardmill" in attempt(*flags, "--out", tmp_path).stderr
 
 

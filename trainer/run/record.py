@@ -13,7 +13,7 @@ from trainer.config import Options, Settings
 from trainer.run.datasets import DatasetRef, source_names
 from trainer.run.folder import unreadable
 
-FORMAT = 2  # A run that a reader of format 1 would read correctly still declares format 1.
+FORMAT = 3  # A run declares the oldest format whose readers would read it correctly.
 _SOURCE_KEYS = ("path", "version", "weight")
 
 
@@ -93,7 +93,7 @@ class Run:
         return {(ref.path, ref.version) for stage in self.stages for ref in stage.datasets}
 
     def to_json(self, **more: Any) -> str:
-        table = {"format": 1 if self._fits_format_1() else FORMAT, **more, **asdict(self)}
+        table = {"format": self._format(), **more, **asdict(self)}
         table["settings"] = to_table(self.settings)
         for stage in table["stages"]:
             # Format 1 has `sources`, and refuses any key in them but these three.
@@ -101,6 +101,11 @@ class Run:
             stage["sources"] = [{key: ref.pop(key) for key in _SOURCE_KEYS} for ref in datasets]
             stage["named"] = datasets
         return json.dumps(table, indent=2) + "\n"
+
+    def _format(self) -> int:
+        if self.settings.shuffle_window:
+            return 3
+        return 1 if self._fits_format_1() else 2
 
     def _fits_format_1(self) -> bool:
         settings = self.settings
