@@ -2,7 +2,7 @@
 
     python -m benchmarks.stores [--peers PYTHON]
 
-It needs SeaweedFS's `weed` on the PATH, and scratch space for four times the data. Each measurement
+It needs SeaweedFS's `weed` on the PATH, and scratch space for eight times the data. Each measurement
 has new processes and an empty cache, which may hold a tenth of the data.
 """
 
@@ -27,7 +27,7 @@ from tests.support.served import cached_bytes
 from trainer.data import prefetch
 
 ROWS, SEQ_LEN = 256, 1024  # A step of the 124m model.
-RANKS, TOKENS_PER_SECOND = 8, 4e6
+RANKS, TOKENS_PER_SECOND, WINDOW = 8, 4e6, 32
 CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -67,6 +67,7 @@ class Job:
     ranks: int = 1
     steps: int | None = None  # By default an epoch.
     step_seconds: float = 0  # How long a GPU would work on each batch.
+    window: int = WINDOW
 
 
 def read(job: Job, rank: int, env: dict[str, str], cache_gb: float, barrier: Any, out: Any) -> None:
@@ -75,7 +76,9 @@ def read(job: Job, rank: int, env: dict[str, str], cache_gb: float, barrier: Any
     barrier.wait()
     began = time.perf_counter()
     rows = prep.open_dataset(job.url, cache_gb=cache_gb)["train"].rows(seq_len=SEQ_LEN)
-    batches = prep.Batches(rows, ROWS, positions=False, rank=rank, world_size=job.ranks)
+    batches = prep.Batches(
+        rows, ROWS, shuffle_window=job.window, positions=False, rank=rank, world_size=job.ranks
+    )
     steps = job.steps or batches.batches_per_epoch
     feed = prefetch(batches, 0, steps)
     next(feed)
@@ -124,12 +127,55 @@ def upload(client: Any, folder: Path) -> str:
     for path in filter(Path.is_file, folder.rglob("*")):
         key = str(path.relative_to(folder.parent))
         client.put_object(Bucket="bucket", Key=key, Body=path.read_bytes())
+    os.sync()  # No measurement pays for these writes.
     return f"s3://bucket/{folder.name}"
 
 
-def litdata(python: str, *arguments: object, env: dict[str, str] | None = None) -> str:
-    command = [python, Path(__file__).parent / "peers/litdata_tokens.py", *arguments]
-    return subprocess.check_output(list(map(str, command)), env=os.environ | (env or {}), text=True)
+@dataclass(frozen=True)
+class Bench:
+    scratch: Path
+    env: dict[str, str]
+    client: Any
+    sent: list[int]
+    cache: int  # Bytes.
+
+    def dataset(self, shards: int, shard_mb: float) -> tuple[Path, str, int]:
+        """Its folder, its URL, and the bytes of its ids."""
+        size = shards * int(shard_mb * 1e6)
+        folder = random_dataset(self.scratch / f"{shards}-of-{shard_mb:g}", size // 2, shards)
+        return folder, upload(self.client, folder), size
+
+    def measure(self, job: Job) -> dict[str, float]:
+        return measure(job, self.env, self.cache, self.sent)
+
+    def epoch(self, job: Job, size: int) -> str:
+        got = self.measure(job)
+        speed = got["tokens"] / (got["first"] + got["seconds"])
+        return f"{figures(speed, got['bytes'] / size)}, a cache of {got['peak'] / 1e6:.0f} MB"
+
+    def race(self, python: str, folder: Path, job: Job, size: int, repeats: int) -> None:
+        """Whole epochs in turn, from the same ids in files of the same size."""
+        script = [python, Path(__file__).parent / "peers/litdata_tokens.py"]
+        chunk_bytes = next(folder.rglob("*.bin")).stat().st_size
+        copy = self.scratch / f"litdata-{chunk_bytes}"
+        subprocess.run([*script, "write", folder, copy, str(chunk_bytes)], check=True)
+        url = upload(self.client, copy)
+        print(f"Files of {chunk_bytes / 1e6:g} MB; shardmill's window is {job.window}")
+        for _ in range(repeats):
+            print(f"  shardmill: {self.epoch(job, size)}")
+            for workers in "0", "2":
+                self.sent.clear()
+                command = [*script, "read", url, str(self.cache), workers]
+                done = subprocess.run(command, env=os.environ | self.env, capture_output=True)
+                if done.returncode:  # Its eviction can race with its reader.
+                    result = f"failed with {done.stderr.decode().strip().splitlines()[-1]}"
+                else:
+                    result = figures(float(done.stdout.split()[-1]), sum(self.sent) / size)
+                print(f"  litdata with {workers} workers: {result}")
+
+
+def figures(speed: float, share: float) -> str:
+    return f"{speed / 1e6:.1f}M tokens a second, {share:.3f} of the bytes"
 
 
 def main() -> None:
@@ -139,6 +185,7 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, default=30)
     parser.add_argument("--paced-seconds", type=float, default=60)
     parser.add_argument("--peers", metavar="PYTHON", help="an environment with litdata")
+    parser.add_argument("--repeats", type=int, default=3, help="of the race with litdata")
     args = parser.parse_args()
     CONTEXT.set_forkserver_preload(["trainer.data", "prep.sources.stores", "s3fs"])
 
@@ -148,47 +195,24 @@ def main() -> None:
         env, client = stack.enter_context(s3_server(scratch / "s3"))
         proxy, sent = stack.enter_context(delayed(env["AWS_ENDPOINT_URL"], args.delay_ms / 1000))
         env |= {"AWS_ENDPOINT_URL": proxy, "AWS_EC2_METADATA_DISABLED": "true"}
-        urls, shard_tokens = {}, int(args.shard_mb * 1e6 / 2)
-        for shards in args.shards // 8, args.shards:
-            folder = random_dataset(scratch / f"shards-{shards}", shards * shard_tokens, shards)
-            urls[shards] = upload(client, folder)
-        size = sum(
-            path.stat().st_size for kind in ("bin", "idx") for path in folder.rglob(f"*.{kind}")
-        )
-        url, cache = urls[args.shards], size // 10
-        print(f"{size / 1e6:,.0f} MB in {args.shards} shards; a cache of {cache / 1e6:,.0f} MB")
-        os.sync()
+        bench = Bench(scratch, env, client, sent, int(args.shards * args.shard_mb * 1e6) // 10)
 
-        for shards, each in urls.items():
-            got = measure(Job(each, steps=1), env, cache, sent)
-            windows = got["bytes"] / (32 * size / args.shards)
+        for shards in args.shards // 8, args.shards:
+            folder, url, size = bench.dataset(shards, args.shard_mb)
+            got = bench.measure(Job(url, steps=1))
+            windows = got["bytes"] / (WINDOW * args.shard_mb * 1e6)
             print(f"First batch of {shards} shards: {got['first']:.2f} s, {windows:.2f} windows")
 
         step_seconds = ROWS * SEQ_LEN / TOKENS_PER_SECOND
-        job = Job(url, RANKS, round(args.paced_seconds / step_seconds), step_seconds)
-        got = measure(job, env, cache, sent)
+        got = bench.measure(Job(url, RANKS, round(args.paced_seconds / step_seconds), step_seconds))
         print(f"{RANKS} ranks at 4M tokens a second wait {got['waited'] / got['seconds']:.2%}")
+        print(f"An epoch on {RANKS} ranks: {bench.epoch(Job(url, RANKS), size)}")
 
-        for ranks in 1, RANKS:
-            got = measure(Job(url, ranks), env, cache, sent)
-            speed = got["tokens"] / (got["first"] + got["seconds"])
-            print(
-                f"An epoch on {ranks} ranks: {speed / 1e6:.1f}M tokens a second, "
-                f"{got['bytes'] / size:.3f} of the bytes, a peak of {got['peak'] / 1e6:.0f} MB"
-            )
-
-        for chunk_mb in (args.shard_mb, 64) if args.peers else ():
-            copy = scratch / f"litdata-{chunk_mb:g}"
-            litdata(args.peers, "write", folder, copy, int(chunk_mb * 1e6))
-            url = upload(client, copy)
-            os.sync()
-            for workers in 0, 2:
-                sent.clear()
-                speed = float(litdata(args.peers, "read", url, cache, workers, env=env).split()[-1])
-                print(
-                    f"litdata, {chunk_mb:g} MB chunks, {workers} workers: {speed / 1e6:.1f}M "
-                    f"tokens a second, {sum(sent) / size:.3f} of the bytes"
-                )
+        if args.peers:
+            bench.race(args.peers, folder, Job(url), size, args.repeats)
+            # Both tools' default files are about this large. litdata shuffles within one of them.
+            folder, url, size = bench.dataset(args.shards // 16, args.shard_mb * 16)
+            bench.race(args.peers, folder, Job(url, window=1), size, args.repeats)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+from litdata.streaming import downloader
 from litdata.streaming.cache import Cache
 
 ROWS, SEQ_LEN = 256, 1024
@@ -28,6 +29,7 @@ def write(dataset: str, folder: str, chunk_bytes: str) -> None:
 
 def read(url: str, cache_bytes: str, workers: str) -> None:
     torch.set_num_threads(1)
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no setting for this.
     with tempfile.TemporaryDirectory() as cache:
         began, tokens = time.perf_counter(), 0
         dataset = StreamingDataset(

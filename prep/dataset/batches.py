@@ -62,7 +62,7 @@ class Batches:
             )
         check_enough_rows(self.sources, global_batch)
         self._order = make_order(rows, weights, stages or {}, seed, shuffle, shuffle_window)
-        self._ahead = fetch_ahead(self.sources, self._order, global_batch)
+        self._ahead = fetch_ahead(self.sources, self._order, global_batch, positions)
         self.global_batch = global_batch
         self.rows_per_epoch = self._order.rows_per_epoch
         self.batches_per_epoch = self.rows_per_epoch // global_batch
@@ -131,8 +131,10 @@ def release_shards(batches: Batches) -> None:
         batches._ahead.release()
 
 
-def fetch_ahead(sources: Sequence[Rows], order: Order, global_batch: int) -> FetchAhead | None:
-    return FetchAhead(sources, order, global_batch) if _in_a_store(sources) else None
+def fetch_ahead(
+    sources: Sequence[Rows], order: Order, global_batch: int, positions: bool = True
+) -> FetchAhead | None:
+    return FetchAhead(sources, order, global_batch, positions) if _in_a_store(sources) else None
 
 
 def _in_a_store(sources: Sequence[Rows]) -> bool:

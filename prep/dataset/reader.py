@@ -114,7 +114,8 @@ class Dataset:
 class Split:
     """The documents of `train` or `val`, in source order.
 
-    The `shard_*` methods are private: they serve packing, reports and exports.
+    The `shard_*` methods are private: they serve packing, reports and exports. With `head`, the
+    caller reads at most that many of the shard's first tokens, so a store need send no more.
     """
 
     def __init__(self, dataset: Dataset, name: str) -> None:
@@ -182,7 +183,7 @@ class Split:
     def shard_tokens(self, shard: int) -> NDArray[Any]:
         return np.frombuffer(self.shard_bytes(shard), self.dtype)
 
-    def shard_bytes(self, shard: int) -> memoryview:
+    def shard_bytes(self, shard: int, head: int | None = None) -> memoryview:
         entry = self.shards[shard]
         return mapping.map_bytes(self._folder, entry.bin, entry.tokens * self.dtype.itemsize)
 
@@ -190,16 +191,12 @@ class Split:
         """Each sequence's length in tokens and offset in bytes."""
         return mapping.map_index(self._folder, self.shards[shard].idx)
 
-    def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
+    def shard_views(self, shard: int, head: int | None = None) -> tuple[memoryview, memoryview]:
         """The shard's bytes, and each document's offset in them."""
         return mapping.map_views(*self._view_keys[shard])
 
-    def shard_head(self, shard: int, tokens: int) -> tuple[memoryview, memoryview]:
-        """As `shard_views`, for a row that reads at most the shard's first `tokens` tokens."""
-        return self.shard_views(shard)
-
     def shard_mask(self, shard: int, head: int | None = None) -> NDArray[np.uint8]:
-        """A bit for each token, lowest first. With `head`, only that many need be there."""
+        """A bit for each token, lowest first."""
         entry = self.shards[shard]
         data = mapping.map_bytes(self._folder, entry.mask, -(-entry.tokens // 8))
         return np.frombuffer(data, np.uint8)

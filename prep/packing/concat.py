@@ -72,21 +72,21 @@ class Concat:
         views = []
         borders = [0]
         for shard, start in zip(shards.tolist(), (starts * size).tolist(), strict=True):
-            missing = width * size
-            data, offsets = split.shard_views(shard)
-            while True:
-                views.append(view := data[start : start + missing])
-                if cut:
+            missing, head = width * size, None
+            while missing:
+                if not cut:  # The index is left alone, so a store need not send it.
+                    view = split.shard_bytes(shard, head)[start : start + missing]
+                else:
+                    data, offsets = split.shard_views(shard, head)
+                    view = data[start : start + missing]
                     shift, stop = borders[-1] - start, start + len(view)
                     for offset in offsets[bisect_right(offsets, start) :]:
                         if offset >= stop:
                             break
                         borders.append(offset + shift)
                     borders.append(stop + shift)
-                shard, start, missing = shard + 1, 0, missing - len(view)
-                if not missing:
-                    break
-                data, offsets = split.shard_head(shard, width)
+                views.append(view)
+                shard, start, missing, head = shard + 1, 0, missing - len(view), width
         places = np.array(borders, np.int64) // size
         windows = np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
         return windows, places[1:] - places[:-1]

@@ -1,5 +1,7 @@
 import base64
+import gc
 import logging
+import os
 import shutil
 
 import pytest
@@ -113,6 +115,24 @@ def test_a_version_that_gc_removed_is_named(hub, url, folder):
         prep.open_dataset(f"{url}@{version}")
     with pytest.raises(prep.DataError, match=f"No dataset at {url}"):
         prep.open_dataset(url)
+
+
+def test_after_a_power_cut_only_the_files_that_it_damaged_are_fetched_again(
+    hub, url, folder, tmp_path
+):
+    def read(place):
+        return [ids.tolist() for ids in prep.open_dataset(place)["train"]]
+
+    assert read(url) == read(folder)
+    gc.collect()  # As the end of the process would, this drops its maps.
+    lost = (folder / bins(folder)[3]).read_bytes()
+    for path in tmp_path.glob("cache/*/*.shard"):
+        if path.read_bytes() == lost:
+            path.write_bytes(bytes(len(lost)))
+        os.utime(path, (0, 0))  # Last used before the machine started.
+    hub.requests.clear()
+    assert read(url) == read(folder)
+    assert hub.bytes_sent("shards/") == len(lost)
 
 
 def test_the_cache_may_be_deleted_while_it_is_in_use(url, folder, tmp_path):

@@ -52,7 +52,17 @@ def test_a_url_gives_the_batches_of_a_disk(url, folder, pack):
         assert_same(there[number], here[number])
 
 
-def test_so_does_a_built_dataset_with_its_plans_origins_and_tokenizer(hub, tmp_path):
+def test_concat_rows_without_positions_fetch_no_index(hub, url, folder):
+    pack = {"mode": "concat", "seq_len": 32}
+    here, there = (batches_of(place, pack, positions=False) for place in (folder, url))
+    for number in range(here.batches_per_epoch):
+        assert_same(there[number], here[number])
+    assert not hub.bytes_sent(r"\.idx")
+
+
+def test_a_url_gives_the_same_of_a_built_dataset_with_its_plans_origins_and_tokenizer(
+    hub, tmp_path
+):
     out = tmp_path / "built"
     build_small(
         write_jsonl(tmp_path / "in.jsonl", sentences(600)), out, "--set", "pack.mode=best_fit"
@@ -68,7 +78,7 @@ def test_so_does_a_built_dataset_with_its_plans_origins_and_tokenizer(hub, tmp_p
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_so_do_pairs(hub, tmp_path, causal):
+def test_a_url_gives_the_same_pairs(hub, tmp_path, causal):
     shards = [list(zip(shard[::2], shard[1::2], strict=True)) for shard in numbered([[5] * 12] * 5)]
     folder = write_dataset(tmp_path / "pairs", shards, pairs=True, pack={"mode": "pairs"})
     pack = {"mode": "pairs", "causal": causal, "seq_len": 16}
@@ -77,7 +87,7 @@ def test_so_do_pairs(hub, tmp_path, causal):
         assert_same(there[number], here[number])
 
 
-def test_so_does_a_mix_which_fetches_a_later_stages_first_window_early(hub, tmp_path):
+def test_a_mix_gives_the_same_batches_and_fetches_a_later_stages_first_window_early(hub, tmp_path):
     for seed, name in enumerate(("web", "code", "late")):
         write_shards(tmp_path / "mix" / name, train=8, seed=seed)
     folder = write_mix(tmp_path / "mix", web=3, code=1, late=1)
@@ -123,7 +133,7 @@ def test_the_ranks_of_a_machine_fetch_each_shard_once_between_them(hub, url, fol
     assert downloads(hub, folder) == dict.fromkeys(range(40), 1)
 
 
-def test_so_do_loader_workers(hub, url, folder):
+def test_loader_workers_fetch_each_shard_once_between_them(hub, url, folder):
     here, there = batches_of(folder), batches_of(url, cache_gb=SMALL_CACHE / 1e9)
     there[0]  # So that the workers are forked with threads at work, and shards held.
     for number, batch in enumerate(prefetch(there, 0, 120, workers=2)):
@@ -131,7 +141,7 @@ def test_so_do_loader_workers(hub, url, folder):
     assert downloads(hub, folder) == dict.fromkeys(range(40), 1)
 
 
-def test_so_does_a_row_dataset_that_is_read_in_order(hub, url, folder):
+def test_a_row_dataset_that_is_read_in_order_fetches_each_shard_once(hub, url, folder):
     here, there = (
         RowDataset(
             prep.open_dataset(place, cache_gb=1e-4)["train"].rows(**ONE_DOCUMENT), shuffle_window=3

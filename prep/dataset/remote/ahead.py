@@ -22,10 +22,13 @@ _ENDLESS = 2**62
 class FetchAhead:
     """Holds each dataset's window of shards in the cache, and as many of those after it."""
 
-    def __init__(self, sources: Sequence[Rows], order: Order, global_batch: int) -> None:
+    def __init__(
+        self, sources: Sequence[Rows], order: Order, global_batch: int, positions: bool
+    ) -> None:
         self._sources, self._order, self._global_batch = sources, order, global_batch
+        self._positions = positions
         self._followers = {
-            number: _Follower(rows, order, number, global_batch)
+            number: _Follower(rows, order, number, global_batch, positions)
             for number, rows in enumerate(sources)
             if isinstance(rows, RemoteRows) and any(stage.weights[number] for stage in order.stages)
         }
@@ -39,7 +42,7 @@ class FetchAhead:
             fetcher.cache.require(size, self._purpose(), ", or a smaller --shuffle-window")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FetchAhead, (self._sources, self._order, self._global_batch)
+        return FetchAhead, (self._sources, self._order, self._global_batch, self._positions)
 
     def _purpose(self) -> str:
         paths = [each.rows.split.dataset.path for each in self._followers.values()]
@@ -98,8 +101,10 @@ def hold_if_room(rows: Rows, shards: Sequence[int]) -> Hold | None:
 class _Follower:
     """One dataset's place in its order."""
 
-    def __init__(self, rows: RemoteRows, order: Order, number: int, global_batch: int) -> None:
-        self.rows = rows
+    def __init__(
+        self, rows: RemoteRows, order: Order, number: int, global_batch: int, positions: bool
+    ) -> None:
+        self.rows, self._positions = rows, positions
         self._window = order.windows[number] if order.windows else None
         self._shuffle = order.shuffle
         everything = len(rows.split.shards) if order.shuffle else _UNSHUFFLED_WINDOW
@@ -128,11 +133,11 @@ class _Follower:
         if self.hold.files and not forked:
             self.look_ahead()
         elif in_batch:
-            self.hold.set(self.rows.files(self._coming[: self._size]))
+            self.hold.set(self.rows.files(self._coming[: self._size], self._positions))
 
     def look_ahead(self) -> None:
         if self._coming is not None:
-            self.hold.set(self.rows.files(self._coming))
+            self.hold.set(self.rows.files(self._coming, self._positions))
             self._coming = None
 
     def release(self) -> None:

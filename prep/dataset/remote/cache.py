@@ -15,6 +15,7 @@ import math
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
@@ -78,14 +79,22 @@ class Cache:
     def path(self, key: str) -> Path:
         return self.folder / f"{key}.shard"
 
-    def get(self, key: str, size: int | None) -> BinaryIO | None:
-        """The file, if it is here. It cannot be evicted while it is open or mapped."""
+    def get(
+        self, key: str, size: int | None, check: Callable[[BinaryIO], bool] = lambda _: True
+    ) -> BinaryIO | None:
+        """The file, if it is here. It cannot be evicted while it is open or mapped.
+
+        Downloads are not synced to the disk, so a power cut may damage one. Each must therefore
+        pass `check` the first time that it is used after the machine has started again.
+        """
         with translate_cache_errors(self.folder):
             try:
                 file = lock_file(self.path(key), shared=True, wait=True)
             except FileNotFoundError:
                 return None
-            if size not in (None, os.fstat(file.fileno()).st_size):  # Something else changed it.
+            status = os.fstat(file.fileno())
+            before_boot = status.st_mtime < time.time() - time.monotonic()
+            if size not in (None, status.st_size) or (before_boot and not check(file)):
                 with file:
                     self.path(key).unlink(missing_ok=True)
                 return None
@@ -115,8 +124,6 @@ class Cache:
                         self._make_room(size or 0)
                         file.truncate(size or 0)
                     fill(file)
-                    file.flush()
-                    os.fsync(file.fileno())  # It is never checked again, even after a power cut.
                 stack.enter_context(self._locked())
                 if size is None:
                     self._make_room(part.stat().st_size)

@@ -65,6 +65,13 @@ class RemoteFile:
         else:
             self.store.download(self.checksum, to)
 
+    def check(self, copy: BinaryIO) -> bool:
+        """Whether a copy passes the checksum. Only a whole file can."""
+        digest = hashlib.sha256(self.checksum.prefix.encode())
+        while chunk := copy.read(1 << 20):
+            digest.update(chunk)
+        return digest.hexdigest().startswith(self.checksum.sha256)
+
     def __str__(self) -> str:
         return f"{self.store.url}/{self.checksum.name}"
 
@@ -239,7 +246,7 @@ class Fetcher:
         return mapped
 
     def _from_cache(self, file: RemoteFile) -> Mapped | None:
-        opened = self.cache.get(file.key, file.size)
+        opened = self.cache.get(file.key, file.size, file.check)
         return self._map(opened, file) if opened else None
 
     def _map(self, opened: BinaryIO, file: RemoteFile) -> Mapped:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import io
-import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -87,18 +86,17 @@ class RemoteSplit(Split):
     def with_layout(self, pack: PackSettings) -> Rows:
         return RemoteRows(self, pack) if is_causal(pack) else RemoteEncoderDecoderRows(self, pack)
 
-    def shard_bytes(self, shard: int) -> memoryview:
-        return self._get(shard, "bin").data
+    def shard_bytes(self, shard: int, head: int | None = None) -> memoryview:
+        return self._get(shard, "bin", head).data
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         return self._get(shard, "idx").index
 
-    def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
-        return self._get(shard, "bin").data, self._get(shard, "idx").offsets[:: self.per_document]
-
-    def shard_head(self, shard: int, tokens: int) -> tuple[memoryview, memoryview]:
-        ids, index = (self._get(shard, kind, tokens) for kind in ("bin", "idx"))
-        lengths = first_lengths(index.array, self._head_sequences(shard, tokens))
+    def shard_views(self, shard: int, head: int | None = None) -> tuple[memoryview, memoryview]:
+        ids, index = self._get(shard, "bin", head), self._get(shard, "idx", head)
+        if head is None:
+            return ids.data, index.offsets[:: self.per_document]
+        lengths = first_lengths(index.array, self._head_sequences(shard, head))
         offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * self.dtype.itemsize
         return ids.data, mapping.as_view(offsets)[:: self.per_document]
 
@@ -170,13 +168,17 @@ class RemoteRows(Rows):
         self._kinds = ["bin", *["mask"] * split.masked]
         self._kinds += ["plan"] if stored else [] if needs_plan(pack) else ["idx"]
 
-    def files(self, shards: Iterable[int]) -> Iterator[RemoteFile]:
+    def files(self, shards: Iterable[int], positions: bool = True) -> Iterator[RemoteFile]:
         """All that the rows which start in these shards are read from."""
-        split, width = self.split, self.pack.seq_len + 1
+        split, width, kinds = self.split, self.pack.seq_len + 1, self._kinds_read(positions)
         for shard in shards:
-            yield from (split.file(shard, kind) for kind in self._kinds)
+            yield from (split.file(shard, kind) for kind in kinds)
             if self.pack.mode == "concat" and shard + 1 < len(split.shards):
-                yield from (split.file(shard + 1, kind, width) for kind in self._kinds)
+                yield from (split.file(shard + 1, kind, width) for kind in kinds)
+
+    def _kinds_read(self, positions: bool) -> list[str]:
+        needs_index = positions or self.pack.mode != "concat"
+        return [kind for kind in self._kinds if kind != "idx" or needs_index]
 
     @functools.cached_property
     def shard_sizes(self) -> Array:
@@ -197,7 +199,8 @@ class RemoteRows(Rows):
         rows, fetcher = self._checked(indices), self.split.fetcher
         shards = locate(self.first_rows, rows)[0]
         distinct = np.unique(shards).tolist()
-        needed = (self.split.file(shard, kind) for shard in distinct for kind in self._kinds)
+        kinds = self._kinds_read(positions)
+        needed = (self.split.file(shard, kind) for shard in distinct for kind in kinds)
         if all(file.key in fetcher.maps for file in needed):
             return self._layout.batch(rows, positions)
 
@@ -206,8 +209,8 @@ class RemoteRows(Rows):
         hold = Hold(fetcher)
         try:
             for place, shard in enumerate(distinct):
-                later = within(fetcher.spare // 2, self.files(distinct[place + 1 :][:_SCAN_AHEAD]))
-                hold.set(itertools.chain(self.files([shard]), later))
+                later = self.files(distinct[place + 1 :][:_SCAN_AHEAD], positions)
+                hold.set([*self.files([shard], positions), *within(fetcher.spare // 2, later)])
                 for name, part in self._layout.batch(rows[shards == shard], positions).items():
                     batch.setdefault(name, np.empty((len(rows), part.shape[1]), part.dtype))
                     batch[name][shards == shard] = part
