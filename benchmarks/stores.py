@@ -2,8 +2,8 @@
 
     python -m benchmarks.stores [--peers PYTHON]
 
-It needs SeaweedFS's `weed` on the PATH, and scratch space for eight times the data. Each measurement
-has new processes and an empty cache, which may hold a tenth of the data.
+It needs SeaweedFS's `weed` on the PATH, and scratch space for eight times the data. Each
+measurement has new processes and an empty cache, which may hold a tenth of the data.
 """
 
 import argparse

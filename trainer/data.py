@@ -1,6 +1,9 @@
 """Rows and batches as tensors."""
 
 import operator
+import os
+import sys
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -54,6 +57,8 @@ class RowDataset(Dataset[Tensors]):
         self.rows = rows
         self.labels = labels
         self._sources = list_sources(rows)
+        self._last_sample = sys.maxsize
+        _row_datasets.add(self)
         if isinstance(rows, Rows) and weights is None and length is None and not shuffle_window:
             self._order, self._ahead, self._length = None, None, len(rows)
         else:
@@ -78,9 +83,7 @@ class RowDataset(Dataset[Tensors]):
             datasets, rows, draws = np.hstack(
                 [self._order.samples_and_draws(n, n + 1) for n in samples]
             )
-            # A sampler that jumps about gives no clue to the shards that come next.
-            in_order = 0 <= samples[-1] - samples[0] < _LOADER_ROWS * len(samples)
-            ahead = self._ahead if in_order and samples == sorted(samples) else None
+            ahead = self._ahead if self._ahead and self._moves_forward(samples) else None
             if ahead:
                 ahead.before(samples[0], self._length, datasets, draws)
             batch = read_samples(self._sources, datasets, rows, positions=True)
@@ -92,6 +95,27 @@ class RowDataset(Dataset[Tensors]):
             {name: torch.from_numpy(array[place]) for name, array in batch.items()}
             for place in range(len(indices))
         ]
+
+    def _moves_forward(self, samples: list[int]) -> bool:
+        """A sampler that jumps about gives no clue to the shards that come next."""
+        steps = np.diff(samples if len(samples) > 1 else [self._last_sample, *samples])
+        self._last_sample = samples[-1]
+        return bool(((steps > 0) & (steps <= _LOADER_ROWS)).all())
+
+    def __getstate__(self) -> dict[str, object]:
+        _release_shards_of([self])
+        return vars(self)
+
+
+def _release_shards_of(datasets: Iterable[RowDataset]) -> None:
+    """Workers are about to take over, and this process would otherwise hold its place for good."""
+    for dataset in datasets:
+        if dataset._ahead:
+            dataset._ahead.release()
+
+
+_row_datasets = weakref.WeakSet[RowDataset]()
+os.register_at_fork(before=lambda: _release_shards_of(_row_datasets))
 
 
 def _as_tensors(batch: Batch) -> Tensors:

@@ -10,7 +10,7 @@ from prep.errors import UsageError
 from trainer.cli import display_path, run_command
 from trainer.config import COUNT, POSITIVE, Parser, local_path
 from trainer.run import stores
-from trainer.run.datasets import causal_rows
+from trainer.run.datasets import causal_rows, typed_urls
 from trainer.run.folder import RUN
 from trainer.run.record import Run, read_run
 from trainer.run.stages import in_samples
@@ -45,6 +45,9 @@ def _main(argv: Sequence[str] | None) -> int:
     parser.add_argument("run", type=local_path, help="a run's folder")
     parser.add_argument("--step", type=COUNT, required=True, help="as in metrics.jsonl")
     parser.add_argument("--json", action="store_true", help="one JSON object for each document")
+    parser.add_argument(
+        "--shards", nargs="+", default=[], metavar="URL", help="again, if it holds credentials"
+    )
     parser.add_argument("--cache-dir", type=local_path, metavar="DIR", help="as in training")
     parser.add_argument("--cache-gb", type=POSITIVE, metavar="N", help="as in training")
     args = parser.parse_args(argv)
@@ -55,7 +58,7 @@ def _main(argv: Sequence[str] | None) -> int:
     if args.step > run.settings.steps:
         raise UsageError(f"The run in {args.run} has steps 1 to {run.settings.steps}.")
 
-    with stores.using(stores.Stores(args.cache_dir, args.cache_gb)):
+    with stores.using(stores.Stores(args.cache_dir, args.cache_gb, typed_urls(args.shards))):
         documents = list(documents_in(run, args.step))
     if args.json:
         print("\n".join(json.dumps(entry, default=vars) for entry in documents))

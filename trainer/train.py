@@ -1,6 +1,7 @@
 """Train a language model on shards: `torchrun trainer/train.py --shards`."""
 
 import contextlib
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,8 @@ import trainer.threads  # noqa: F401
 
 import torch
 
-from prep.dataset import Batches, Dataset
+from prep.dataset import Batches
+from prep.dataset.remote.cache import TooSmall
 from prep.dataset.remote.fetcher import stop_waiting
 from prep.errors import DataError, ShardmillError
 from prep.printable import printable
@@ -33,12 +35,20 @@ from trainer.run.datasets import typed_urls
 from trainer.run.extend import set_aside_ending
 from trainer.run.finish import check_hub, finish
 from trainer.run.folder import has_progress, write_lock
-from trainer.run.metrics import Metrics, MetricsWriter
+from trainer.run.metrics import (
+    EVALUATION_FAILED,
+    Metrics,
+    MetricsWriter,
+    add_evaluation,
+    lacks_evaluation,
+)
 from trainer.run.pins import write_run
 from trainer.run.plan import Plan, folder_and_datasets, plan_new_run, plan_resume
 from trainer.run.stages import training_batches
 from trainer.run.weights import starting_model
 from trainer.step import Step
+
+log = logging.getLogger("trainer.train")  # Run as a script, this module is `__main__`.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -71,6 +81,11 @@ def _main(argv: Sequence[str], world: World) -> int:
         step, last, caught = plan.steps_done, min(options.stop_at or steps, steps), 0
         if step < last:
             step, caught = train(plan, last, options, device, world)
+        elif step == steps and world.run_on_main(lambda: lacks_evaluation(plan.out)):
+            try:
+                train(plan, last, options, device, world)
+            except DataError as error:  # Waiting would not cure it, and the model is whole.
+                log.warning(f"The last step goes without its evaluation. {error}")
         if not world.is_main:
             return 0
         if step < steps:
@@ -86,17 +101,28 @@ def train(
 ) -> tuple[int, int]:
     """Take steps until `last` or a signal. Returns the step reached, and that signal or 0."""
     out, run, settings = plan.out, plan.run, plan.run.settings
-    dataset, batches = world.run_on_all(lambda: _open_data(plan, world))
+    tokenizer_files, batches = world.run_on_all(lambda: _open_data(plan, world))
     model = starting_model(out, run, plan.steps_done)
     compute = hardware.choose_compute(device, model, settings, options, world.size)
     learner = Learner(model, settings, compute, world)
     if plan.steps_done:
         checkpoint.restore_optimizer(checkpoint.folder_for(out, plan.steps_done), learner)
-    validation = Validation(run, batches, learner)
+    validation = world.run_on_all(lambda: Validation(run, batches, learner))
 
     interval = min(max(settings.steps // 10, 50), 1000)
     eval_every = run.options.eval_every or interval
     save_every = run.options.checkpoint_every or interval
+
+    def evaluate_at(step: int) -> Metrics:
+        # Reading a quarter as many rows as were trained on takes under a tenth of the time.
+        trained = settings.global_batch * (step if step == settings.steps else eval_every)
+        return validation(run.options.eval_rows or max(trained // 4, 32))
+
+    if plan.steps_done == settings.steps:  # A store failed in the last evaluation.
+        evaluation = evaluate_at(settings.steps)
+        world.run_on_main(lambda: add_evaluation(out, evaluation))
+        return settings.steps, 0
+
     log_banner(plan, learner, batches)
     validation.log_missing()
 
@@ -113,7 +139,7 @@ def train(
             write_run(out, run)
             writer = MetricsWriter(out, run, plan.steps_done, batches)
             stack.callback(writer.close)
-        checkpoints = checkpoint.Writer(out, run, learner, dataset)
+        checkpoints = checkpoint.Writer(out, run, learner, tokenizer_files)
         stack.callback(checkpoints.close)
 
         step = saved = plan.steps_done
@@ -155,12 +181,10 @@ def train(
             unread, metrics = None, current.metrics()
             _check_finite(metrics, checkpoints)
             if evaluate:
-                # Reading a quarter as many rows as were trained on takes under a tenth of the time.
-                trained = settings.global_batch * (step if step == settings.steps else eval_every)
                 try:
-                    metrics |= validation(run.options.eval_rows or max(trained // 4, 32))
+                    metrics |= evaluate_at(step)
                 except ShardmillError as error:
-                    failure = error
+                    failure, metrics[EVALUATION_FAILED] = error, True
             record(metrics)
             if save:
                 save_checkpoint()
@@ -173,17 +197,21 @@ def train(
             save_checkpoint()
             caught = world.all_reduce_max(max(signals, default=0))
         checkpoints.wait()
-    if failure and not caught:
+    if failure and (step == settings.steps or not caught):
         raise _stopped_by(failure, step)
     return step, caught
 
 
-def _open_data(plan: Plan, world: World) -> tuple[Dataset, Batches]:
+def _open_data(plan: Plan, world: World) -> tuple[dict[str, bytes], Batches]:
+    """The tokenizer's files, read now so that no checkpoint depends on a store, and the batches."""
     dataset = plan.run.datasets[0].open()
-    batches = training_batches(plan.run, plan.steps_done, world.rank, world.size)
-    if world.is_main:
-        dataset.tokenizer_path  # noqa: B018 (fetched now, so that no checkpoint needs the store)
-    return dataset, batches
+    try:
+        batches = training_batches(plan.run, plan.steps_done, world.rank, world.size)
+    except TooSmall as error:
+        advice = "\nA run keeps its window. For another, start a new run with --init-from this one."
+        raise TooSmall(f"{error}{advice * (plan.steps_done > 0)}") from None
+    names = dataset.tokenizer.files if world.is_main else {}
+    return {name: (dataset.tokenizer_path / name).read_bytes() for name in names}, batches
 
 
 def _stopped_by(failure: ShardmillError, step: int) -> ShardmillError:

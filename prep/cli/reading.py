@@ -77,7 +77,8 @@ def add_parsers(commands: Commands) -> None:
 
 
 def _add_dataset(parser: argparse.ArgumentParser, cached: bool = True) -> None:
-    parser.add_argument("dataset", metavar="DIR[@VERSION]", help="a folder or a URL")
+    places = "a URL" if cached else "s3://..."
+    parser.add_argument("dataset", metavar="DIR[@VERSION]", help=f"a folder or {places}")
     parser.add_argument("--source", metavar="NAME", help="only this source of a mix")
     if cached:
         parser.add_argument("--cache-dir", metavar="DIR", help="for a URL: where to keep its files")

@@ -127,7 +127,7 @@ def translate_errors(shown: str) -> Iterator[None]:
     except FileNotFoundError:
         raise UsageError(f"{shown} does not exist.") from None
     except Exception as error:
-        status = _http_status(error)
+        status = http_status(error)
         name = f"HTTP {status}" if status else type(error).__name__
         denied = isinstance(error, PermissionError) or status in (401, 403)
         if denied or "Credential" in name or name == "RefreshError":  # The last is Google's.
@@ -143,7 +143,7 @@ def translate_errors(shown: str) -> Iterator[None]:
         raise Transient(name) from None
 
 
-def _http_status(error: Exception) -> int | None:
+def http_status(error: Exception) -> int | None:
     if isinstance(answer := getattr(error.__cause__, "response", None), dict):  # s3fs
         return int(answer["ResponseMetadata"]["HTTPStatusCode"])
     # gcsfs gives these as built-in errors, and the rest with a `code`.

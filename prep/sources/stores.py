@@ -14,7 +14,7 @@ from prep.dataset.checksums import Checksum
 from prep.dataset.remote.urls import Url
 from prep.errors import DataError, ShardmillError, UsageError
 from prep.sources import cloud, hub, web
-from prep.sources.retry import FEW_ATTEMPTS, Transient, retried
+from prep.sources.retry import FEW_ATTEMPTS, MANY_ATTEMPTS, Transient, retried
 from prep.sources.stream import CHUNK_BYTES
 
 _DOWNLOADS = 3  # Of a file that fails its checksum.
@@ -50,7 +50,7 @@ class Store(ABC):
         except Missing:
             return None
 
-    def read_head(self, name: str, size: int) -> bytes:
+    def read_head(self, name: str, size: int, patient: bool) -> bytes:
         """A file's first bytes. The manifest has no checksum for those, so two reads must agree."""
 
         def read_twice() -> bytes:
@@ -60,11 +60,11 @@ class Store(ABC):
             return first
 
         try:
-            return retried(read_twice, self._shown(name))
+            return retried(read_twice, self._shown(name), _attempts(patient))
         except Missing:
             raise self._gone(name) from None
 
-    def download(self, checksum: Checksum, to: BinaryIO) -> None:
+    def download(self, checksum: Checksum, to: BinaryIO, patient: bool = True) -> None:
         """Write a file that passes its checksum. A dropped connection costs only what is left."""
         digest = hashlib.sha256()
 
@@ -80,7 +80,7 @@ class Store(ABC):
         for _ in range(_DOWNLOADS):
             to.seek(0)
             try:
-                retried(go_on, self._shown(checksum.name))
+                retried(go_on, self._shown(checksum.name), _attempts(patient))
             except Missing:
                 raise self._gone(checksum.name) from None
             if digest.hexdigest().startswith(checksum.sha256):
@@ -88,8 +88,8 @@ class Store(ABC):
                 return
         raise DataError(
             f"{self._shown(checksum.name)} failed its checksum in {_DOWNLOADS} downloads, so the "
-            "store's copy is damaged. Run `prep verify` on the dataset, then build or upload it "
-            "again."
+            "store's copy is damaged. Build or upload the dataset again; for S3, run `prep verify` "
+            "first."
         )
 
     def _bytes(self, name: str, end: int | None) -> bytes:
@@ -103,6 +103,10 @@ class Store(ABC):
             f"{self._shown(name)} is gone. `prep gc` may have removed version {self.url.version}, "
             "or the upload was not whole. Put that version back, or use the current one."
         )
+
+
+def _attempts(patient: bool) -> int:
+    return MANY_ATTEMPTS if patient else 3
 
 
 class Bucket(Store):
@@ -141,7 +145,12 @@ class Bucket(Store):
         settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
         driver = _driver(self.url.scheme, os.getpid(), settings)
         with cloud.translate_errors(self._shown(name)), suppress(FileNotFoundError):
-            return getattr(driver, method)(self._shown(name), *arguments, **options)
+            try:
+                return getattr(driver, method)(self._shown(name), *arguments, **options)
+            except OSError as error:
+                if cloud.http_status(error) != 416:
+                    raise
+                return b""  # The object ends before the range starts.
         raise Missing
 
 
@@ -164,7 +173,11 @@ class WebServer(Store):
         return self.url.with_credentials(quote(name)), None
 
     def _refused(self, refusal: web.Refused) -> Exception:
-        return Missing() if refusal.status in (404, 410) else DataError(str(refusal))
+        if refusal.status in (404, 410):
+            return Missing()
+        if refusal.status in (401, 403) and not (self.url.login or self.url.query):
+            return DataError(f"{refusal} If the URL has a password or a query, give all of it.")
+        return DataError(str(refusal))
 
     def _stream(self, name: str, start: int, end: int | None) -> Iterator[bytes]:
         url, token = self._request(name)

@@ -105,6 +105,14 @@ def test_a_wrong_key_bucket_or_name_is_explained(remote, publish, monkeypatch):
     assert SECRET not in str(failure.value)
 
 
+def test_an_object_that_was_emptied_is_named_as_damaged(client, remote, publish):
+    publish(0)
+    split = prep.open_dataset(remote)["train"]
+    client.put_object(Bucket="bucket", Key=f"{remote.rpartition('/')[2]}/{split.shards[0].bin}")
+    with pytest.raises(prep.DataError, match="the store's copy is damaged"):
+        split[0]
+
+
 def test_gcsfs_reads_from_a_stand_in_for_google_cloud_storage(tmp_path):
     script = f"""
 import os, pathlib, prep

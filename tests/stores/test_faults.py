@@ -3,6 +3,8 @@ import gc
 import logging
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +12,8 @@ import prep
 from prep.dataset.remote import fetcher
 from prep.errors import TryLater
 from tests.support.corpus import manifest_of
-from tests.support.served import assert_same, bins, cached_bytes, serve
+from tests.support.plain_rows import epoch_key, windowed_epoch
+from tests.support.served import assert_same, bins, cached_bytes, downloads, serve
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +54,28 @@ def test_a_store_that_stays_down_says_to_try_later_and_a_later_read_works(hub, u
         split[0]
     hub.faults.clear()
     assert split[0].tolist() == first_document(folder)
+
+
+def test_readers_do_not_each_wait_out_a_dead_store_in_turn(hub, url, monkeypatch):
+    monkeypatch.setattr("prep.sources.retry.FIRST_WAIT_S", 0.01)
+    splits = [prep.open_dataset(url)["train"] for _ in range(4)]
+    hub.requests.clear()
+    hub.fail("", 503, times=1000)
+    with ThreadPoolExecutor(4) as pool:
+        reads = [pool.submit(split.shard_bytes, 0) for split in splits]
+    assert [type(read.exception()) for read in reads] == [TryLater] * 4
+    assert len(hub.requests) < 4 * 8
+
+
+def test_a_damaged_shard_is_warned_of_early_and_not_fetched_over_and_over(hub, url, folder, caplog):
+    late = windowed_epoch([60] * 40, 8, epoch_key(0, 0, 0))[-1] // 60
+    damage(hub, bins(folder)[late], lambda data: data[::-1])
+    rows = prep.open_dataset(url)["train"].rows(mode="document")
+    with pytest.raises(prep.DataError, match="failed its checksum"):
+        for _ in prep.Batches(rows, 10, shuffle_window=8):
+            time.sleep(0.002)
+    assert caplog.text.count("will soon be needed") == 1
+    assert downloads(hub, folder)[late] <= 9
 
 
 def test_a_store_that_is_too_slow_is_given_up_on(hub, url, monkeypatch):
@@ -174,6 +199,7 @@ def test_credentials_reach_the_server_and_no_message(hub, url, folder, caplog):
         ("s3://key:SECRET@bucket/data", "cannot hold credentials"),
         ("s3://key:12/SECRET@bucket/data", "cannot hold credentials"),
         ("http://me:12/SECRET@127.0.0.1/data", "Percent-encode"),
+        ("s3://bucket/data?X-Amz-Signature=SECRET", "has no query"),
         ("s3://", "malformed"),
         ("hf://SECRET", "hf://datasets/OWNER/NAME"),
     ],

@@ -6,8 +6,10 @@ import sys
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 import prep
+from prep.dataset.batches import release_shards
 from tests.support.by_hand import write_dataset, write_mix
 from tests.support.corpus import build_small, manifest_of, sentences, write_jsonl
 from tests.support.faults import wait_for
@@ -152,6 +154,45 @@ def test_a_row_dataset_that_is_read_in_order_fetches_each_shard_once(hub, url, f
         numbers = list(range(first, first + 20))
         assert_same(there.__getitems__(numbers)[-1], here[numbers[-1]])
     assert downloads(hub, folder) == dict.fromkeys(range(40), 1)
+
+
+def windowed_items(url, cache_gb):
+    rows = prep.open_dataset(url, cache_gb=cache_gb)["train"].rows(**ONE_DOCUMENT)
+    return RowDataset(rows, shuffle_window=3)
+
+
+def test_items_that_are_read_at_random_fetch_only_their_own_shards(hub, url, folder):
+    items = windowed_items(url, 1)
+    for number in 2000, 100, 1200, 700:
+        items[number]
+    assert len(downloads(hub, folder)) <= 4
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_parent_that_looked_at_some_items_holds_no_shard_while_its_workers_read(url, start):
+    items = windowed_items(url, 1)
+    items.__getitems__([0, 1, 2])
+    wait_for(lambda: len(items._ahead._followers[0].hold.maps) == 12)
+    for _ in DataLoader(items, 800, num_workers=1, multiprocessing_context=start):
+        pass
+    (cache := items.rows.split.fetcher.cache).clear()
+    assert not list(cache.folder.glob("*.shard"))
+
+
+def test_an_idle_forked_process_does_not_keep_its_parents_window(url, tmp_path):
+    batches = batches_of(url)
+    batches[0]
+    wait_for(lambda: len(list(tmp_path.glob("cache/*/*.shard"))) == 12)
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(2)
+    child = context.Process(target=lambda: (barrier.wait(), barrier.wait()), daemon=True)
+    child.start()
+    barrier.wait()
+    release_shards(batches)
+    batches.sources[0].split.fetcher.cache.clear()
+    left = list(tmp_path.glob("cache/*/*.shard"))
+    barrier.wait()
+    assert len(left) <= 2  # A thread that is gone in the child may have had one in hand.
 
 
 def test_the_shards_to_come_are_fetched_unasked_and_none_behind(hub, url, folder):

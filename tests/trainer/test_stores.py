@@ -1,11 +1,14 @@
 import contextlib
 import json
+import re
+import shutil
 import signal
 
 import pytest
 
 from prep.dataset.remote import cache
 from tests.support.by_hand import write_mix
+from tests.support.corpus import build_small, sentences, write_jsonl
 from tests.support.faults import small_disk
 from tests.support.served import bins, downloads, files_of, serve, write_shards
 from tests.support.training import (
@@ -22,6 +25,7 @@ from tests.support.training import (
 )
 from trainer import show
 from trainer.run.checkpoint import saved_steps
+from trainer.step import Step
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +107,16 @@ def test_a_mix_at_a_url_trains_in_stages_as_on_a_disk(hub, tmp_path):
     assert weights(tmp_path / "there") == weights(tmp_path / "here")
 
 
+def test_evaluation_says_how_large_a_cache_would_keep_its_shards(hub, tmp_path):
+    folder = write_shards(tmp_path / "much", val=3, documents=15)
+    flags = [*FLAGS, "--steps", 30, "--shards", serve(hub, folder), "--cache-gb"]
+    log = train(*flags, 0.000018, "--out", tmp_path / "a", "--stop-at", 10).stderr
+    advised = re.search(r"--cache-gb (\S+) would keep them", log)[1]
+    hub.requests.clear()
+    train(*flags, advised, "--out", tmp_path / "b", "--cache-dir", tmp_path / "empty")
+    assert downloads(hub, folder, "val") == dict.fromkeys(range(3), 1)
+
+
 def test_a_cache_too_small_is_refused_and_leaves_no_run(hub, command, tmp_path):
     refused = attempt(*command, "--cache-gb", 0.000005)
     assert refused.returncode == 2
@@ -139,7 +153,7 @@ def test_a_failure_on_one_rank_stops_them_all_with_a_checkpoint(
     hub.fail(bins(folder)[shard], 404, times=10_000)
     ranks = on_ranks(2, *command)
     assert [rank.returncode for rank in ranks] == [1, 1]
-    assert "".join(rank.stderr for rank in ranks).count("is gone") == 1
+    assert "".join(rank.stderr for rank in ranks).count("error: ") == 1
     assert saved_steps(tmp_path / "run")[-1] == shards.index(shard) // 6
 
 
@@ -147,6 +161,55 @@ def test_a_failure_in_evaluation_keeps_the_steps_before_it(hub, command, folder,
     hub.fail(bins(folder, "val")[1], 404, times=10_000)
     assert "is gone" in attempt(*command).stderr
     assert saved_steps(tmp_path / "run") == [10]
+
+
+def test_a_last_evaluation_that_failed_is_made_on_resuming(hub, command, folder, on_disk, tmp_path):
+    hub.fail(bins(folder, "val")[1], 503, times=10_000)
+    assert attempt(*command, "--eval-every", 100).returncode == 75
+    assert saved_steps(tmp_path / "run")[-1] == 60
+    hub.faults.clear()
+    assert "val loss" in train(*command).stdout
+    last = metrics(tmp_path / "run")[-1]
+    assert (last.keys(), last["val_loss"]) == (
+        (expected := metrics(on_disk)[-1]).keys(),
+        expected["val_loss"],
+    )
+
+
+def test_a_checkpoint_has_its_tokenizer_though_the_cache_was_deleted(hub, tmp_path, monkeypatch):
+    build_small(write_jsonl(tmp_path / "in.jsonl", sentences(300)), built := tmp_path / "built")
+
+    def step(number, *rest):
+        if number == 2:
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        return Step(number, *rest)
+
+    monkeypatch.setattr("trainer.train.Step", step)
+    train(*SMALL, "--steps", 3, "--shards", serve(hub, built), "--out", tmp_path / "run")
+    [original] = built.glob("tokenizers/*/tokenizer.json")
+    assert (tmp_path / "run/model/tokenizer.json").read_bytes() == original.read_bytes()
+
+
+def test_a_run_switches_away_from_a_store_that_is_down(hub, command, folder, tmp_path):
+    train(*command, "--stop-at", 5)
+    hub.fail("", 503, times=10_000)
+    other = write_shards(tmp_path / "other", train=2, seed=1)
+    train(*command, "--switch-data", "--shards", f"{folder}=1", f"{other}=1", "--stop-at", 7)
+
+
+def test_a_run_with_no_window_is_told_how_to_move_to_a_large_store(url, tmp_path):
+    flags = [*SMALL, "--steps", 4, "--cache-gb", 0.000021, "--out"]
+    train(*flags, tmp_path / "a", "--shards", write_shards(tmp_path / "few", 2), "--stop-at", 2)
+    refused = attempt(*flags, tmp_path / "a", "--shards", url, "--switch-data")
+    assert "start a new run with --init-from" in refused.stderr
+    start = ["--init-from", tmp_path / "a", "--shuffle-window", 2, "--seq-len", 32]
+    train(*start, *flags[len(SMALL) :], tmp_path / "b", "--shards", url, "--global-batch", 6)
+
+
+def test_a_window_that_holds_every_shard_goes_on_from_a_run_with_none(url, folder, tmp_path):
+    train(*SMALL, "--steps", 2, "--shards", folder, "--out", tmp_path / "a")
+    child = ["--init-from", tmp_path / "a", "--seq-len", 32, "--global-batch", 6, "--steps", 2]
+    assert "goes on from where" in train(*child, "--shards", url, "--out", tmp_path / "b").stderr
 
 
 def test_a_signal_saves_a_checkpoint_without_waiting_for_a_stalled_download(
@@ -192,5 +255,7 @@ def test_credentials_reach_neither_the_run_nor_the_log(hub, url, tmp_path):
     done = [train(*flags, "--stop-at", 2), train(*flags), attempt(*flags, "--seed", 5)]
     assert all(r.path.endswith("?sig=SECRET") for r in hub.requests)
     assert url in done[0].stderr
+    done.append(call(show.main, tmp_path / "run", "--step", 1, "--shards", secret))
+    assert (done[-1].returncode, hub.requests[-1].path[-11:]) == (0, "?sig=SECRET")
     assert "SECRET" not in "".join(each.stdout + each.stderr for each in done)
     assert [name for name, data in files_of(tmp_path / "run").items() if b"SECRET" in data] == []

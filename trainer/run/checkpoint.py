@@ -11,7 +11,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from prep.dataset import Dataset
 from trainer.data import Tensors
 from trainer.learner import Learner
 from trainer.run.folder import CHECKPOINTS, atomic_folder, remove_folder, unreadable
@@ -35,8 +34,11 @@ def saved_steps(out: Path) -> list[int]:
 class Writer:
     """Writes checkpoints in a thread of rank 0, one at a time, while training goes on."""
 
-    def __init__(self, out: Path, run: Run, learner: Learner, dataset: Dataset) -> None:
-        self.out, self.run, self.learner, self.dataset = out, run, learner, dataset
+    def __init__(
+        self, out: Path, run: Run, learner: Learner, tokenizer_files: dict[str, bytes]
+    ) -> None:
+        self.out, self.run, self.learner = out, run, learner
+        self._tokenizer_files = tokenizer_files
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
@@ -67,10 +69,10 @@ class Writer:
 
     def _write(self, step: int, weights: Tensors, state: Tensors) -> None:
         """Write a checkpoint, then delete those that `--keep` has no room for."""
-        out, run, dataset = self.out, self.run, self.dataset
+        out, run = self.out, self.run
         with atomic_folder(folder_for(out, step)) as folder:
-            for name in dataset.tokenizer.files:
-                shutil.copyfile(dataset.tokenizer_path / name, folder / name)
+            for name, data in self._tokenizer_files.items():
+                (folder / name).write_bytes(data)
             self.learner.model.save(folder, weights, run.tokenizer, run.settings.seq_len)
             save_file(state, folder / OPTIMIZER)
             (folder / RECORD).write_text(run.to_json(step=step))

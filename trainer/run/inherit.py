@@ -1,6 +1,7 @@
 """`--init-from` one of our runs: go on from where it stopped in the data that both read."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,6 +53,12 @@ def _flags_for_same_rows(parent: Settings, child: Settings, ref: DatasetRef | No
         flags.append(f"--seq-len {parent.seq_len}")
     if parent.shuffle != child.shuffle:
         flags.append("--shuffle" if parent.shuffle else "--no-shuffle")
-    elif parent.shuffle_window != child.shuffle_window:
+    elif _window(parent, ref) != _window(child, ref):
         flags.append(f"--shuffle-window {parent.shuffle_window or 0}")
     return flags
+
+
+def _window(settings: Settings, ref: DatasetRef | None) -> int | None:
+    """A window that holds every shard is the same as none."""
+    shards = len(ref.open()["train"].shards) if ref else math.inf
+    return settings.shuffle_window if (settings.shuffle_window or 0) < shards else None

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
 
+EVALUATION_FAILED = "evaluation_failed"
+
 
 def read_metrics(out: Path) -> list[Metrics]:
     """Every whole line. A crash can leave the last one cut short."""
@@ -37,11 +40,26 @@ def read_metrics(out: Path) -> list[Metrics]:
     return lines
 
 
+def lacks_evaluation(out: Path) -> bool:
+    """Whether the last step's evaluation could not read its data."""
+    return any(EVALUATION_FAILED in line for line in read_metrics(out)[-1:])
+
+
+def add_evaluation(out: Path, evaluation: Metrics) -> None:
+    """Put an evaluation in the last line, in place of the note that it failed."""
+    *lines, last = read_metrics(out)
+    del last[EVALUATION_FAILED]
+    _write_all(out, [*lines, last | evaluation])
+
+
+def _write_all(out: Path, lines: Iterable[Metrics]) -> None:
+    write_text(out / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
+
+
 class MetricsWriter:
     def __init__(self, out: Path, run: Run, step: int, batches: Batches) -> None:
         # Steps after the checkpoint are about to be taken again.
-        kept = (line for line in read_metrics(out) if line["step"] <= step)
-        write_text(out / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        _write_all(out, (line for line in read_metrics(out) if line["step"] <= step))
         self.path = out / METRICS
         self.file = self.path.open("ab", buffering=0)
         self.tensorboard = _open_tensorboard(out / "tensorboard", step)

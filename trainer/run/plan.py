@@ -121,7 +121,9 @@ def plan_resume(
     if switching:
         _check_tokenizers(run, datasets)
         pairs = itertools.product(run.datasets, datasets)
-        moves = {a.path: b.path for a, b in pairs if a.version == b.version and not a.exists()}
+        # A store is not asked whether it still has the version, since it may be down.
+        same = ((a, b) for a, b in pairs if a.version == b.version)
+        moves = {a.path: b.path for a, b in same if is_url(a.path) or not a.exists()}
         run = _update_paths(run, moves)
     elif (found := _find_moves(run, requested)) is None:
         advice = "" if finished else " To carry this run on with other data, add --switch-data."

@@ -1,6 +1,7 @@
 """Fetching ahead of `Batches`: the order is known, so the shards to come are too."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,9 +10,12 @@ import numpy as np
 
 from prep.dataset.order import Order, Place
 from prep.dataset.reader import Rows
+from prep.dataset.remote.cache import gigabytes
 from prep.dataset.remote.fetcher import Fetcher, Hold
 from prep.dataset.remote.reader import RemoteRows, RemoteSplit
 from prep.packing.layout import Array, locate
+
+log = logging.getLogger(__name__)
 
 _UNSHUFFLED_WINDOW = 2
 # Ranks and loader workers are a little apart, and each holds the shards for its own place.
@@ -39,7 +43,8 @@ class FetchAhead:
             hold = follower.hold
             needed[hold.fetcher] = needed.get(hold.fetcher, 0) + hold.reserved
         for fetcher, size in needed.items():
-            fetcher.cache.require(size, self._purpose(), ", or a smaller --shuffle-window")
+            advice = ", or draw from fewer shards with --shuffle-window" * order.shuffle
+            fetcher.cache.require(size, self._purpose(), advice)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FetchAhead, (self._sources, self._order, self._global_batch, self._positions)
@@ -91,7 +96,12 @@ def hold_if_room(rows: Rows, shards: Sequence[int]) -> Hold | None:
     if not isinstance(rows, RemoteRows):
         return None
     size = int(rows.shard_sizes[list(shards)].sum())
-    if size > rows.split.fetcher.spare:
+    if (lacking := size - rows.split.fetcher.spare) > 0:
+        log.warning(
+            f"The cache has no room to keep the {rows.split.name} shards of "
+            f"{rows.split.dataset.path}, so each evaluation downloads {gigabytes(size)} GB again. "
+            f"--cache-gb {gigabytes(rows.split.fetcher.cache.limit + lacking)} would keep them."
+        )
         return None
     hold = Hold(rows.split.fetcher, size)
     hold.set(rows.files(shards))

@@ -32,6 +32,10 @@ _FOLDER = "shardmill-shards"
 _OURS = re.compile(r"[0-9a-f]{32}\.(shard|part)")
 
 
+class TooSmall(UsageError):
+    """The work could never fit in the cache."""
+
+
 class NoRoom(DataError):
     """Files that are in use fill the cache."""
 
@@ -63,15 +67,16 @@ class Cache:
         """Refuse work that needs `size` bytes in the cache at once, if they cannot fit."""
         needs = f"{purpose} needs a cache of {gigabytes(size)} GB"
         with translate_cache_errors(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
             available = _available(self.folder)
         if size > available:
-            raise UsageError(
+            raise TooSmall(
                 f"{needs}, and the disk of {self.folder} has room for "
                 f"{gigabytes(available, up=False)}. Free some space, or choose another "
                 f"--cache-dir{advice}."
             )
         if size > self.limit:
-            raise UsageError(
+            raise TooSmall(
                 f"{needs}, and the cache may hold {gigabytes(self.limit, up=False)}. "
                 f"Pass --cache-gb {gigabytes(size)} or more (cache_gb in Python){advice}."
             )

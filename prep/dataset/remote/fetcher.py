@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -59,11 +59,11 @@ class RemoteFile:
     def size(self) -> int | None:
         return self.head or self.checksum.size
 
-    def download(self, to: BinaryIO) -> None:
+    def download(self, patient: bool, to: BinaryIO) -> None:
         if self.head:
-            to.write(self.store.read_head(self.checksum.name, self.head))
+            to.write(self.store.read_head(self.checksum.name, self.head, patient))
         else:
-            self.store.download(self.checksum, to)
+            self.store.download(self.checksum, to, patient)
 
     def check(self, copy: BinaryIO) -> bool:
         """Whether a copy passes the checksum. Only a whole file can."""
@@ -116,14 +116,16 @@ class Fetcher:
         self.maps = weakref.WeakValueDictionary[str, Mapped]()
         self._holds = weakref.WeakSet[Hold]()
         self._recent = deque[Mapped](maxlen=4)  # Read on demand: about one shard's files.
-        self.forget_threads()
+        self._unavailable: set[str] = set()  # Damaged, gone or denied: not fetched ahead again.
+        self.start_afresh()
 
-    def forget_threads(self) -> None:
-        """A forked process has none of its parent's."""
+    def start_afresh(self) -> None:
+        """A forked process has none of its parent's threads, and must not keep its windows."""
         self._lock = threading.Lock()
         self._queue = deque[RemoteFile]()
         self._fetching: set[str] = set()
         self._threads = 0
+        self._release(everything=True)
 
     @property
     def spare(self) -> int:
@@ -137,7 +139,7 @@ class Fetcher:
 
     def get(self, file: RemoteFile) -> Mapped:
         """The file, mapped. This waits for its download."""
-        mapped = self.maps.get(file.key) or self._from_cache(file) or self._wait_for(file)
+        mapped = self.maps.get(file.key) or self._from_cache(file) or self.wait_for(file)
         if not self._share(file, mapped):
             self.remember(mapped)
         return mapped
@@ -166,8 +168,12 @@ class Fetcher:
         for file in self._take_queued():
             try:
                 self._share(file, self.maps.get(file.key) or self._fetch(file))
-            except Exception as error:  # The read that needs the file tries again, and reports it.
+            except (NoRoom, TryLater) as error:  # The read that needs it tries again.
                 log.debug("Could not fetch %s ahead: %s", file, error)
+            except Exception as error:
+                if not self._unavailable:
+                    log.warning("A file that will soon be needed cannot be read. %s", error)
+                self._unavailable.add(file.key)
 
     def _take_queued(self) -> Iterator[RemoteFile]:
         while True:
@@ -176,7 +182,8 @@ class Fetcher:
                     self._threads -= 1
                     return
                 file = self._queue.popleft()
-                if file.key in self._fetching or all(file.key not in h.files for h in self._holds):
+                wanted = any(file.key in hold.files for hold in self._holds)
+                if not wanted or file.key in self._fetching or file.key in self._unavailable:
                     continue
                 self._fetching.add(file.key)
             yield file
@@ -191,7 +198,8 @@ class Fetcher:
                 hold.maps[file.key] = mapped
             return bool(holds)
 
-    def _wait_for(self, file: RemoteFile) -> Mapped:
+    def wait_for(self, file: RemoteFile) -> Mapped:
+        """Fetch a file now, unless the cache has it."""
         outcome: Future[Mapped] = Future()
 
         def fetch() -> None:
@@ -238,10 +246,13 @@ class Fetcher:
                     hold.files, hold.maps = {}, {}
 
     def _fetch(self, file: RemoteFile) -> Mapped:
-        # Another thread or process may be downloading it. If that one fails, we take over.
+        # Another thread or process may be downloading it. If that one fails we take over, but
+        # briefly: were every rank to wait out a dead store in turn, stopping would take minutes.
+        patient = True
         while not (mapped := self._from_cache(file)):
-            if opened := self.cache.add(file.key, file.size, file.download):
+            if opened := self.cache.add(file.key, file.size, partial(file.download, patient)):
                 return self._map(opened, file)
+            patient = False
             time.sleep(_POLL_S)
         return mapped
 
@@ -263,7 +274,7 @@ def fetcher_for(cache: Cache) -> Fetcher:
 
 def _after_fork() -> None:
     for fetcher in _fetchers.values():
-        fetcher.forget_threads()
+        fetcher.start_afresh()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -121,6 +121,7 @@ def _read_version(store: "Store", prefix: str) -> tuple[str, bytes] | None:
     if current and len(prefix) < _VERSION_DIGITS:
         raise UsageError(
             f"{prefix} is not the current version of {store.url}, and a web server cannot list the "
-            f"others. Give all {_VERSION_DIGITS} digits."
+            f"others. Give all {_VERSION_DIGITS} digits"
+            + (", or all 40 of a commit." if store.url.scheme == "hf" else ".")
         )
     return None

@@ -39,7 +39,7 @@ class RemoteDataset(Dataset):
     def name(self) -> str:
         return self.store.url.name
 
-    @functools.cached_property
+    @property
     def tokenizer_path(self) -> Path:
         """A copy beside the cache's files. Libraries open it by name, so it is never evicted."""
         files, cache = self.tokenizer.files, self.fetcher.cache
@@ -112,8 +112,10 @@ class RemoteSplit(Split):
 
     @contextlib.contextmanager
     def shard_path(self, shard: int) -> Iterator[str]:
-        mapped = self._get(shard, "bin")
-        yield str(self.fetcher.cache.path(self.file(shard, "bin").key))
+        file, mapped = self.file(shard, "bin"), self._get(shard, "bin")
+        if not (path := self.fetcher.cache.path(file.key)).exists():  # The cache was deleted.
+            mapped = self.fetcher.wait_for(file)
+        yield str(path)
         del mapped  # Only now may it be evicted.
 
     def file(self, shard: int, kind: str, head: int | None = None) -> RemoteFile:

@@ -37,6 +37,8 @@ class Url:
             query = mark + query
             if found := re.match(r"[^/]*@", rest):
                 login, rest = found[0], rest[found.end() :]
+        elif "?" in rest:
+            raise UsageError(f"A {scheme}:// URL has no query. Set credentials in the environment.")
         # A commit on the Hub follows `@` too, but has 40 digits.
         pinned = re.search(r"@([0-9a-f]{1,16})/*$", rest)
         folder, version = (rest[: pinned.start()], pinned[1]) if pinned else (rest, None)
