@@ -164,14 +164,17 @@ class Bench:
         for _ in range(repeats):
             print(f"  shardmill: {self.epoch(job, size)}")
             for workers in "0", "2":
-                self.sent.clear()
-                command = [*script, "read", url, str(self.cache), workers]
-                done = subprocess.run(command, env=os.environ | self.env, capture_output=True)
-                if done.returncode:  # Its eviction can race with its reader.
-                    result = f"failed with {done.stderr.decode().strip().splitlines()[-1]}"
-                else:
-                    result = figures(float(done.stdout.split()[-1]), sum(self.sent) / size)
-                print(f"  litdata with {workers} workers: {result}")
+                # Its eviction can race with its reader. It then gets a cache that needs none.
+                for cache in self.cache, 2 * size:
+                    self.sent.clear()
+                    command = [*script, "read", url, str(cache), workers]
+                    done = subprocess.run(command, env=os.environ | self.env, capture_output=True)
+                    name = f"  litdata with {workers} workers and {cache / 1e6:.0f} MB"
+                    if not done.returncode:
+                        speed = float(done.stdout.split()[-1])
+                        print(f"{name}: {figures(speed, sum(self.sent) / size)}")
+                        break
+                    print(f"{name}: {done.stderr.decode().strip().splitlines()[-1]}")
 
 
 def figures(speed: float, share: float) -> str:
@@ -203,9 +206,14 @@ def main() -> None:
             windows = got["bytes"] / (WINDOW * args.shard_mb * 1e6)
             print(f"First batch of {shards} shards: {got['first']:.2f} s, {windows:.2f} windows")
 
-        step_seconds = ROWS * SEQ_LEN / TOKENS_PER_SECOND
-        got = bench.measure(Job(url, RANKS, round(args.paced_seconds / step_seconds), step_seconds))
-        print(f"{RANKS} ranks at 4M tokens a second wait {got['waited'] / got['seconds']:.2%}")
+        step_seconds = ROWS * SEQ_LEN / TOKENS_PER_SECOND * 0.95  # The barrier takes the rest.
+        for name, place in ("the store", url), ("a disk", str(folder)):
+            steps = round(args.paced_seconds / step_seconds)
+            got = bench.measure(Job(place, RANKS, steps, step_seconds))
+            print(
+                f"{RANKS} ranks at {got['tokens'] / got['seconds'] / 1e6:.1f}M tokens a second "
+                f"wait for {name} {got['waited'] / got['seconds']:.2%} of the time"
+            )
         print(f"An epoch on {RANKS} ranks: {bench.epoch(Job(url, RANKS), size)}")
 
         if args.peers:

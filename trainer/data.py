@@ -132,6 +132,8 @@ def prefetch(
     with closing(loaded):
         if device.type == "cuda":
             yield from _copy_to_gpu(loaded, device)
+        elif device.type == "cpu":
+            yield from loaded
         else:
             for batch in loaded:
                 yield {name: tensor.to(device) for name, tensor in batch.items()}
@@ -143,9 +145,11 @@ def _in_thread(batches: Batches, numbers: range) -> Generator[Tensors, None, Non
             pool.submit(batches.__getitem__, number) for number in numbers[:_READ_AHEAD]
         )
         for number in numbers:
+            batch = _as_tensors(pending.popleft().result())
+            # Last, or the thread would take the interpreter's lock while the caller is waiting.
             if number + _READ_AHEAD in numbers:
                 pending.append(pool.submit(batches.__getitem__, number + _READ_AHEAD))
-            yield _as_tensors(pending.popleft().result())
+            yield batch
 
 
 class _BatchDataset(Dataset[Tensors | ShardmillError]):

@@ -184,8 +184,8 @@ class Split:
         return np.frombuffer(self.shard_bytes(shard), self.dtype)
 
     def shard_bytes(self, shard: int, head: int | None = None) -> memoryview:
-        entry = self.shards[shard]
-        return mapping.map_bytes(self._folder, entry.bin, entry.tokens * self.dtype.itemsize)
+        folder, name, size, _, _ = self._view_keys[shard]
+        return mapping.map_bytes(folder, name, size)
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Each sequence's length in tokens and offset in bytes."""
@@ -203,7 +203,7 @@ class Split:
 
     @functools.cached_property
     def _view_keys(self) -> list[tuple[str, str, int, str, int]]:
-        """Cached, because the loader calls `shard_views` for every row."""
+        """Cached, because the loader looks a shard up for every row."""
         size = self.dtype.itemsize
         return [
             (self._folder, s.bin, s.tokens * size, s.idx, self.per_document) for s in self.shards
