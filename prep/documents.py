@@ -1,8 +1,9 @@
 """`Documents`: the one batch type, from a reader to the shard writer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -12,10 +13,32 @@ from prep.ragged import Mask, Ragged, Texts
 
 # A step that asks for this field gets each whole record, as a dict.
 WHOLE_RECORD = "*"
+# In a batch of chats: each document's `Conversation`, and then what the template made of it.
+CONVERSATION, RENDERED = "\0conversation", "\0rendered"
 MISSING = object()  # In place of a field that a record lacks, as opposed to a null.
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.
 ORIGIN = np.dtype([("file", np.int64), ("line", np.int64)])
+
+
+Message = dict[str, Any]
+Slot = tuple[Any, str | int]  # A dict or list, and the key or index of a text in it.
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None
+    slots: list[Slot]  # Where each of the document's segments belongs in the messages.
+    instructions: int  # How many of those, at the start, are from system messages.
+
+
+def text_of(message: Message) -> str:
+    """Its content, which may be a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content if isinstance(part, dict))
+    return str(content)
 
 
 @dataclass(frozen=True)
@@ -45,14 +68,16 @@ class Stage(Amount):
 class Documents:
     """A batch in columns, along with the records that were dropped from it.
 
-    A document is a run of segments, each tokenized by itself: one for plain text, two for a pair.
+    A document is a run of segments: one for plain text and two for a pair, each of which becomes
+    a sequence of ids. A chat has one for each text in its messages, and becomes one sequence.
     """
 
     segments: Texts  # Valid UTF-8.
     segment_counts: NDArray[np.int64]
     origins: NDArray[Any]
     fields: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)  # Only on request.
-    ids: Ragged | None = None  # A row for each segment, once it is tokenized.
+    ids: Ragged | None = None  # A row for each sequence, once it is tokenized.
+    learned: Ragged | None = None  # For chats, a boolean for each of those ids.
     drops: tuple[Drops, ...] = ()
     repaired: int = 0  # How many had a lone surrogate replaced.
 
@@ -82,9 +107,30 @@ class Documents:
     def first_segments(self) -> NDArray[np.int64]:
         return np.cumsum(self.segment_counts) - self.segment_counts
 
+    @property
+    def are_chats(self) -> bool:
+        return CONVERSATION in self.fields
+
+    def conversations(self) -> Iterator[Conversation]:
+        """With their texts as the steps have left them."""
+        segments = map(bytes.decode, self.segments)
+        for conversation in self.fields[CONVERSATION]:
+            for holder, key in conversation.slots:
+                holder[key] = next(segments)
+            yield conversation
+
     @cached_property
     def texts(self) -> Texts:
-        """What a step judges: each document's first segment, which for a pair is its input."""
+        """What a step judges: the text, a pair's input, or what is said in a chat.
+
+        A system prompt is left out, or it would make all the chats that share it look alike.
+        """
+        if self.are_chats:
+            segments = iter(self.segments)
+            return Texts.of(
+                b"\n\n".join(islice(segments, each.instructions, len(each.slots)))
+                for each in self.fields[CONVERSATION]
+            )
         if len(self.segments) == len(self):
             return self.segments
         is_first = np.zeros(len(self.segments), bool)
@@ -108,13 +154,15 @@ class Documents:
         if keep.all():
             return self
         segments = keep if len(self.segments) == len(self) else keep.repeat(self.segment_counts)
+        sequences = keep if self.are_chats else segments
         return replace(
             self,
             segments=self.segments.select(segments),
             segment_counts=self.segment_counts[keep],
             origins=self.origins[keep],
             fields={name: column[keep] for name, column in self.fields.items()},
-            ids=None if self.ids is None else self.ids.select(segments),
+            ids=None if self.ids is None else self.ids.select(sequences),
+            learned=None if self.learned is None else self.learned.select(sequences),
         )
 
     def drop(self, which: Mask, reason: str) -> "Documents":

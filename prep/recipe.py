@@ -16,7 +16,7 @@ import msgspec
 from prep.errors import UsageError
 from prep.packing.settings import PackSettings, inapplicable_keys
 from prep.printable import did_you_mean
-from prep.settings import CleanSettings, ShardSettings, SourceSettings, TokenizerSettings
+from prep.settings import CHATML, CleanSettings, ShardSettings, SourceSettings, TokenizerSettings
 
 _PACKAGE = Path(__file__).parent
 _PIPELINES = _PACKAGE / "pipelines"  # Where a wheel has them; a checkout has them one level up.
@@ -37,6 +37,7 @@ _KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)
 _EXCLUSIVE = [
     ("source.val", "source.val_fraction"),
     ("source.text_mode", "source.separator"),
+    ("source.text_field", "source.messages_field"),
     ("tokenizer.name", "tokenizer.train"),
 ]
 
@@ -57,6 +58,13 @@ class Recipe:
             raise UsageError('pack.mode = "pairs" needs source.target_field.')
         if "://" in self.out and self.tokenizer.train and not self.tokenizer.train.save:
             raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
+        if self.source.messages_field:
+            steps = [s if isinstance(s, str) else s.get("step") for s in self.clean.steps]
+            if self.clean.template or "c4" in steps:
+                raise UsageError(
+                    f"{'clean.template' if self.clean.template else 'Step c4 in clean.steps'} "
+                    "rewrites one whole text, so it cannot apply to conversations. Remove it."
+                )
 
     @property
     def top_folder(self) -> str:
@@ -111,6 +119,8 @@ def resolve_keys(
     folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
     values = {k: value for k, value in overridden(values, overrides).items() if value is not None}
     values = {key: _convert(key, value) for key, value in values.items()}
+    if "source.messages_field" in values and "pack.mode" not in values:
+        values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
     if overrides.keys() & {"pack.mode", "pack.overflow"}:
         foreign = inapplicable_keys(values.get("pack.mode", "concat"), values.get("pack.overflow"))
         for key in {f"pack.{key}" for key in foreign} - overrides.keys():
@@ -283,6 +293,8 @@ def _anchor(key: str, value: Any, folder: str, on_hub: bool) -> Any:
         pathlike = value.startswith((".", "/", "~")) or value.endswith((".json", ".model"))
         local = value != "bytes" and (pathlike or os.path.exists(absolute(value)))
         return absolute(value) if local else value
+    if key == "tokenizer.chat_template":
+        return value if isinstance(value, bool) or value == CHATML else absolute(value)
     paths = ("out", "source.copy", "clean.function", "clean.exclude", "tokenizer.train.save")
     return absolute(value) if key in paths else value
 

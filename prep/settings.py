@@ -8,6 +8,7 @@ from prep.errors import UsageError
 from prep.formats import RECORD_FORMATS
 
 MB = 1_000_000
+CHATML = "chatml"  # The name of the built-in chat template.
 
 
 def _require(holds: object, message: str) -> None:
@@ -40,6 +41,15 @@ class SourceSettings:
     quoting: Literal["double", "backslash", "none"] | None = None
     columns: tuple[str, ...] = ()  # Of a table with no header.
     records: str | None = None  # The key of the list that holds a JSON object's records.
+    messages_field: str | None = None  # In place of `text_field`, for conversations.
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The fields to read, by the flag that names each."""
+        if self.messages_field is not None:
+            return {"--messages-field": self.messages_field}
+        target = {} if self.target_field is None else {"--target-field": self.target_field}
+        return {"--text-field": self.text_field, **target}
 
     @property
     def column_names(self) -> list[str]:
@@ -69,6 +79,11 @@ class SourceSettings:
             not (self.text_mode and self.separator),
             "source.text_mode and source.separator are both set. Keep one.",
         )
+        _require(
+            self.messages_field is None or (self.text_field, self.target_field) == ("text", None),
+            "source.messages_field is set along with a text_field or target_field. Keep one.",
+        )
+        _require(self.messages_field != "", "source.messages_field is empty. Name the field.")
         _require(
             re.fullmatch(r"\d+|\d*\.?\d+%", str(self.max_bad)),
             f"source.max_bad is {self.max_bad!r}; give a count such as 10 or a share such as 0.1%.",
@@ -147,6 +162,7 @@ class TokenizerSettings:
     unk: str | None = None
     special: tuple[str, ...] = ()
     fast: bool = True  # False: only the reference library encodes.
+    chat_template: bool | str = False  # A file, or CHATML. True: the tokenizer's own, else CHATML.
 
     def __post_init__(self) -> None:
         _require(

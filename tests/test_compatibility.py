@@ -1,6 +1,6 @@
 """What a release has offered, every later one must. Add to these tests; never edit them to pass.
 
-The datasets in `format_1` were built from `format_1/source`, and are frozen.
+The datasets in `format_1` and `format_2` were built from the `source` beside them, and are frozen.
 """
 
 import importlib
@@ -8,6 +8,7 @@ import inspect
 import shutil
 
 import pytest
+import xxhash
 
 import prep
 from prep.recipe import _TYPES
@@ -15,7 +16,7 @@ from tests.support.commands import build, run_prep
 from tests.support.corpus import published
 from tests.support.paths import ROOT
 
-FROZEN = ROOT / "tests/format_1"
+FROZEN, FROZEN_2 = ROOT / "tests/format_1", ROOT / "tests/format_2"
 
 
 def test_a_format_1_dataset_opens_whole():
@@ -104,3 +105,40 @@ def test_a_format_1_mix_opens_whole():
     assert list(mix.weights.items()) == [("notes", 3), ("code", 1)]
     assert bytes(mix.sources["notes"]["val"][1][:-1].tolist()) == b"Tide out."
     assert mix["train"].rows().sources["code"][0]["input_ids"].tolist() == [*b"def boil"]
+
+
+def test_a_format_2_dataset_opens_whole():
+    dataset = prep.open_dataset(f"{FROZEN_2}/chats@2147bc93016ce369")
+    start, end = 257, 258
+    asked = [start, *b"user\nGull?", end, 10, start, *b"assistant\n"]
+    assert dataset["train"][2].tolist() == [*asked, *b"One.", end, 10]
+    learned = {
+        name: [row["targets"][row["targets"] != -100].tolist() for row in dataset[name].rows()]
+        for name in dataset
+    }
+    call = b'<tool_call>{"name": "count", "arguments": {}}</tool_call>'
+    assert learned == {
+        "train": [[*b"Out.", end, *b"One.", end], [*b"Yes.", end, *b"No.", end]],
+        "val": [[*call[:12]], [*call[12:], end, *b"Three.", end]],
+    }
+
+
+@pytest.mark.slow
+def test_a_format_2_dataset_is_up_to_date_and_its_recipe_gives_the_same_bytes(tmp_path):
+    copy, recipe = shutil.copytree(FROZEN_2 / "chats", tmp_path / "copy"), "source/chats.toml"
+    assert run_prep("verify", copy).returncode == 0
+    done = build(FROZEN_2 / recipe, "--out", copy)
+    assert (done["status"], done["units"]["built"]) == ("unchanged", 0)
+    build(FROZEN_2 / recipe, "--out", tmp_path / "new")
+    assert published(tmp_path / "new") == published(FROZEN_2 / "chats")
+
+
+def test_a_conversations_hash_is_that_of_its_json():
+    """Lists of takedowns hold these."""
+    text = '[[{"content":"Gull?","role":"user"},{"content":"One.","role":"assistant"}],null]'
+    shown = run_prep("show", FROZEN_2 / "chats", "--doc", 2)
+    assert xxhash.xxh3_128_hexdigest(text.encode()) in shown.stderr
+
+
+def test_released_keys_for_conversations_remain():
+    assert {"source.messages_field", "tokenizer.chat_template"} <= _TYPES.keys()

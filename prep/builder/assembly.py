@@ -59,6 +59,7 @@ def make_manifest(
     origins = [[(f.path, line, f.position) for f, line in files] for files in files_by_unit(units)]
     data = json.dumps(origins, separators=(",", ":")).encode()
     return Manifest(
+        format=2 if tokenizer.chat else 1,  # A reader of format 1 would ignore the loss masks.
         dtype=tokenizer.dtype,
         pairs=recipe.source.target_field is not None,
         tokenizer=tokenizer.info,

@@ -9,12 +9,14 @@ from prep import runlog
 from prep.alerts import alerts
 from prep.builder.cached_task import Job
 from prep.builder.planning import RecipeKeys
+from prep.builder.result import BuildResult
 from prep.builder.units import Unit
 from prep.cache import Cache, key_of
 from prep.dataset.manifest import Manifest
 from prep.drop_log import LoggedSource
 from prep.errors import DataError
 from prep.exclusions import REASON
+from prep.packing.settings import PackSettings
 from prep.printable import one_line
 from prep.recipe import Recipe
 from prep.sources import Listing, suffixes
@@ -40,9 +42,10 @@ def check_documents(manifest: Manifest) -> None:
     counts += [f"{count:,} {reason}" for reason, count in records.dropped.items() if count]
     if manifest.skipped_files:
         counts.append(f"{len(manifest.skipped_files):,} files skipped as damaged")
+    reading = "--text-field" if manifest.format == 1 else "the messages' roles, the chat template"
     raise DataError(
         f"The source gave no documents ({', '.join(counts)}). "
-        "Check the paths, --text-field and [clean]."
+        f"Check the paths, {reading} and [clean]."
     )
 
 
@@ -159,6 +162,18 @@ def warn_of_surprises(
         )
     if not recipe.source.text_mode:
         _warn_of_tiny_documents(units)
+
+
+def warn_of_cut_conversations(result: BuildResult, pack: PackSettings) -> None:
+    if count := result.packing.get("too_long"):
+        lost = result.packing["lost_tokens"]
+        log.warning(
+            f"Conversations longer than a row of {pack.seq_len:,} tokens: {count:,} of "
+            f"{result.splits['train']['documents']:,}. "
+            + ("Their ends are lost. " if lost else "Their ends are learned without their starts. ")
+            + f"--set pack.seq_len={result.packing['longest']} keeps them all whole, and "
+            "tokenizes nothing again."
+        )
 
 
 def _meaning_of_ids(manifest: Manifest) -> tuple[object, ...]:

@@ -140,6 +140,8 @@ def _added_up(results: Mapping[str, BuildResult], storage: Storage) -> BuildResu
         records = {key: sum(r.records[key] for r in each) for key in ("read", "kept", "repaired")}
         records["dropped"] = _sums([result.records["dropped"] for result in each])
         splits = {split: _sums([result.splits[split] for result in each]) for split in SPLITS}
+        for counts in splits.values():
+            counts.pop("learned_tokens", None)  # Only sources of conversations count them.
     return BuildResult(
         status="dry_run",
         path=storage.url,

@@ -103,7 +103,7 @@ def _dry_run(recipe: Recipe, storage: Storage, executor: Executor) -> BuildResul
     context = UnitContext.of(
         recipe,
         storage,
-        tokenization.resolve(settings),
+        tokenization.resolve(settings, chats=bool(recipe.source.messages_field)),
         Curator.of(recipe.clean),
         read_list(recipe.clean.exclude),
     )
@@ -162,6 +162,7 @@ def _build(
 
         if status != "unchanged":
             checks.warn_of_surprises(new, current, recipe, units)
+            checks.warn_of_cut_conversations(summary, recipe.pack)
         built = {job.key for job in stage.built}
         result = replace(
             summary,
@@ -186,7 +187,9 @@ def _build(
 def _load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:
     if (model := model_path(recipe)) and not model.exists():
         train_tokenizer(recipe, listing, model)
-    tokenizer = tokenization.resolve(saved_tokenizer(recipe))
+    tokenizer = tokenization.resolve(
+        saved_tokenizer(recipe), chats=bool(recipe.source.messages_field)
+    )
     for warning in tokenizer.warnings:
         log.warning("%s", warning)
     return tokenizer

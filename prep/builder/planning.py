@@ -22,7 +22,7 @@ _READING = (
     *("text_field", "target_field", "format", "text_mode"),
     *("separator", "delimiter", "encoding", "max_record_mb"),
 )
-_READING_IF_SET = ("quoting", "columns", "records")  # Newer than the first release.
+_READING_IF_SET = ("quoting", "columns", "records", "messages_field")  # Not in the first release.
 
 # The formats and compressions of the first release.
 _FIRST_FORMATS = {

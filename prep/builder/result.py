@@ -1,12 +1,14 @@
 """What a build reports. `prep build --json` prints these fields."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from prep import packing
 from prep.dataset.index import decode_index
-from prep.dataset.manifest import Manifest
+from prep.dataset.manifest import Manifest, SplitInfo
 from prep.frozen import to_table
+from prep.packing.layout import Array
 from prep.packing.settings import PackSettings
 from prep.storage import Storage
 
@@ -37,19 +39,37 @@ def summarize(
 ) -> BuildResult:
     train, measured = manifest.splits["train"], {}
     if is_new and pack.mode != "concat" and train.documents <= _QUICK_DOCUMENTS:
-        lengths = (decode_index(storage.read(s.idx) or b"", s.idx)[0] for s in train.shards)
-        stats = packing.measure(lengths, pack, 1 + manifest.pairs)
+        stats = packing.measure(_lengths(train, storage), pack, 1 + manifest.pairs)
         measured = {"mode": pack.mode, **asdict(stats)}
+        if manifest.masked:
+            measured |= _too_long(train, pack, storage)
     return BuildResult(
         status="built" if is_new else "unchanged",
         path=storage.url,
         version=manifest.version,
         units={},
         records=to_table(manifest.records),
-        splits={
-            name: {"documents": each.documents, "tokens": each.tokens, "shards": len(each.shards)}
-            for name, each in manifest.splits.items()
-        },
+        splits={name: _counts(each, manifest.masked) for name, each in manifest.splits.items()},
         skipped_files=manifest.skipped_files,
         packing=measured,
     )
+
+
+def _counts(split: SplitInfo, masked: bool) -> dict[str, int]:
+    counts = {"documents": split.documents, "tokens": split.tokens, "shards": len(split.shards)}
+    if masked:
+        counts["learned_tokens"] = sum(shard.learned_tokens or 0 for shard in split.shards)
+    return counts
+
+
+def _lengths(split: SplitInfo, storage: Storage) -> Iterator[Array]:
+    return (decode_index(storage.read(shard.idx) or b"", shard.idx)[0] for shard in split.shards)
+
+
+def _too_long(split: SplitInfo, pack: PackSettings, storage: Storage) -> dict[str, int]:
+    """The conversations that no row can hold whole."""
+    count = longest = 0
+    for lengths in _lengths(split, storage):
+        count += int((lengths > pack.seq_len).sum())
+        longest = max(longest, int(lengths.max()))
+    return {"too_long": count, "longest": longest}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from prep.dataset.index import ShardFormat, encode_index
 from prep.dataset.manifest import Shard
-from prep.ragged import Ragged
+from prep.ragged import Mask, Ragged
 from prep.storage import Storage, content_name, put_by_content
 
 _WRITE_BACK_BYTES = 2 << 20
@@ -34,9 +34,16 @@ class ShardWriter(ExitStack):
         self.callback(lambda: self._open.discard() if self._open else None)
 
     def add(
-        self, sequences: Ragged, docs: NDArray[Any], signatures: NDArray[Any] | None = None
+        self,
+        sequences: Ragged,
+        docs: NDArray[Any],
+        signatures: NDArray[Any] | None = None,
+        learned: Mask | None = None,
     ) -> None:
-        """`sequences` holds ids in the shard's dtype, and the others a row for each document."""
+        """`sequences` holds ids in the shard's dtype, and `learned` a boolean for each of them.
+
+        The others have a row for each document.
+        """
         ids, lengths = sequences.values, sequences.lengths
         while len(docs):
             shard = self._open = self._open or _OpenShard(self._storage, self._format)
@@ -48,6 +55,9 @@ class ShardWriter(ExitStack):
             if signatures is not None:
                 shard.add_signatures(signatures[:count])
                 signatures = signatures[count:]
+            if learned is not None:
+                shard.add_to_mask(learned[:tokens])
+                learned = learned[tokens:]
             ids, lengths, docs = ids[tokens:], lengths[cut:], docs[count:]
             if shard.text_bytes >= self._limit:
                 self.finish()
@@ -69,7 +79,9 @@ class _OpenShard:
         self._sha256 = hashlib.sha256()
         self._lengths: list[NDArray[Any]] = []
         self._docs: list[bytes] = []
-        self._unknown = self._sent = self.text_bytes = 0
+        self._unknown = self._learned = self._sent = self.text_bytes = 0
+        self._mask = bytearray()
+        self._spare_bits: Mask = np.empty(0, bool)  # Too few to fill the mask's next byte.
         self._signatures: Path | None = None
         self._signatures_sha256 = hashlib.sha256()
         self._pool = ThreadPoolExecutor(3)
@@ -89,6 +101,13 @@ class _OpenShard:
             self._syncing.result()  # A failed write is reported only once.
             self._syncing = self._pool.submit(_write_back, self._file.fileno())
             self._sent = self._file.tell()
+
+    def add_to_mask(self, learned: Mask) -> None:
+        self._learned += int(np.count_nonzero(learned))
+        bits = np.concatenate([self._spare_bits, learned])
+        whole = len(bits) // 8 * 8
+        self._mask += _packed(bits[:whole])
+        self._spare_bits = bits[whole:].copy()
 
     def add_signatures(self, signatures: NDArray[Any]) -> None:
         """These go to disk as they come: for short documents they are larger than the text."""
@@ -117,6 +136,10 @@ class _OpenShard:
             ids = pool.submit(self._put_ids, f"{stem}.bin")
             indexed = pool.submit(self._storage.put, f"{stem}.idx", index)
             docs = put_by_content(self._storage, "shards", ".docs", b"".join(self._docs))
+            mask = None
+            if self._format.masked:
+                bits = bytes(self._mask) + _packed(self._spare_bits)
+                mask = put_by_content(self._storage, "shards", ".mask", bits)
         ids.result()
         indexed.result()
         return Shard(
@@ -128,6 +151,8 @@ class _OpenShard:
             sha256=self._sha256.hexdigest(),
             text_bytes=self.text_bytes,
             unknown_tokens=self._unknown,
+            mask=mask,
+            learned_tokens=self._learned if mask else None,
         )
 
     def _put_ids(self, name: str) -> None:
@@ -140,6 +165,10 @@ class _OpenShard:
         for scratch in filter(None, [self._scratch, self._signatures]):
             scratch.unlink(missing_ok=True)
         self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+
+
+def _packed(bits: Mask) -> bytes:
+    return np.packbits(bits, bitorder="little").tobytes()
 
 
 def _write_back(descriptor: int) -> None:

@@ -3,12 +3,14 @@
 Given more than one core, reading runs a batch ahead of the tokenizer, and writing a batch behind.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -23,7 +25,7 @@ from prep.builder.units import Unit
 from prep.cache import Product
 from prep.curate import Curator
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
-from prep.documents import Documents
+from prep.documents import RENDERED, Documents
 from prep.drop_log import DropWriter
 from prep.errors import DataError
 from prep.exclusions import REASON, Hashes, hex_of
@@ -53,7 +55,14 @@ class UnitContext:
         excluded: Hashes,
     ) -> "UnitContext":
         per_document = 1 if recipe.source.target_field is None else 2
-        shard_format = ShardFormat(tokenizer.dtype, per_document, tokenizer.info.unk_id)
+        shard_format = ShardFormat(
+            tokenizer.dtype, per_document, tokenizer.info.unk_id, bool(tokenizer.chat)
+        )
+        if tokenizer.chat:
+            from prep.curate.chat import Render  # Late, since plain text needs no jinja2.
+            from prep.tokenization.chat.encoding import between_markers
+
+            curator, tokenizer = curator.then(Render(tokenizer.chat)), between_markers(tokenizer)
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
         return cls(storage, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
 
@@ -90,7 +99,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
 
         try:
             curated = prefetch(reader.curated(encoder.batch_bytes(threads)))
-            for documents in prefetch(_encode(batch, encoder, threads) for batch in curated):
+            for documents in prefetch(map(_encoding(context.tokenizer, encoder, threads), curated)):
                 # Last, so that whether a document is listed affects no other count, nor --limit.
                 docs = docs_entries(documents)
                 if (listed := context.excluded.among(docs)).any():
@@ -99,11 +108,13 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
                     documents, docs = documents.drop(listed, REASON), docs[~listed]
                 ids = _with_markers(documents, context.tokenizer)
                 in_val = (docs["hash"][:, 0] >> 11) < unit.val_fraction * 2**53
-                signatures = context.curator.signatures(documents)
+                signatures, learned = context.curator.signatures(documents), documents.learned
                 for writer, keep in (train, ~in_val), (val, in_val):
-                    sequences = ids.select(keep.repeat(documents.segment_counts))
                     writer.add(
-                        sequences, docs[keep], None if signatures is None else signatures[keep]
+                        ids.select(keep.repeat(context.shard_format.per_document)),
+                        docs[keep],
+                        None if signatures is None else signatures[keep],
+                        None if learned is None else learned.select(keep).values,
                     )
                 rejects += islice(bad_records(documents), MOST_LISTED - len(rejects))
                 for drops in documents.drops:
@@ -145,6 +156,22 @@ def _one_ahead(batches: Iterator[Documents], pool: ThreadPoolExecutor) -> Iterat
         yield documents
 
 
+def _encoding(
+    tokenizer: tokenization.Tokenizer, encoder: tokenization.Encoder, threads: int
+) -> Callable[[Documents], Documents]:
+    if not tokenizer.chat:
+        return partial(_encode, encoder=encoder, threads=threads)
+    from prep.tokenization.chat.encoding import ChatEncoder
+
+    chat_encoder = ChatEncoder(tokenizer, encoder)
+
+    def encode(documents: Documents) -> Documents:
+        ids, learned = chat_encoder.encode(documents.fields[RENDERED].tolist(), threads)
+        return replace(documents, ids=ids, learned=learned)
+
+    return encode
+
+
 def _encode(documents: Documents, encoder: tokenization.Encoder, threads: int) -> Documents:
     ids = encoder.encode(documents.segments, threads)
     no_tokens = documents.sum_by_document(ids.lengths == 0) > 0
@@ -154,7 +181,11 @@ def _encode(documents: Documents, encoder: tokenization.Encoder, threads: int) -
 def docs_entries(documents: Documents) -> NDArray[Any]:
     """Each document's entry in its shard's `.docs` file."""
     texts = segments = documents.segments.buffers()
-    if len(documents.segments) > len(documents):
+    if documents.are_chats:
+        # Not the template's text, so that another template keeps the splits and the exclusions.
+        encode = msgspec.json.Encoder(order="sorted").encode
+        texts = (encode([each.messages, each.tools]) for each in documents.conversations())
+    elif len(documents.segments) > len(documents):
         # No UTF-8 text holds this byte.
         texts = (b"\xff".join(islice(segments, n)) for n in documents.segment_counts.tolist())
     docs = np.empty(len(documents), DOCS)

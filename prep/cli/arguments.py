@@ -17,6 +17,7 @@ _FLAGS = {
     "--val-fraction": ("source.val_fraction", "F", "share held out for validation (0.01)"),
     "--text-field": ("source.text_field", "NAME", "the field that holds the text; may be dotted"),
     "--target-field": ("source.target_field", "NAME", "a second field, to make pairs"),
+    "--messages-field": ("source.messages_field", "NAME", "the field that holds a conversation"),
     "--format": ("source.format", "F", f"{', '.join(RECORD_FORMATS)} (detected)"),
     "--text-mode": ("source.text_mode", "MODE", "cut text files by line, paragraph or file"),
     "--separator": ("source.separator", "S", "cut text files at lines that hold only this"),

@@ -61,6 +61,7 @@ def _built(result: BuildResult) -> list[str]:
     reasons = ", ".join(f"{n:,} {reason}" for reason, n in records["dropped"].items() if n)
     rows = {
         name: f"{split['documents']:,} documents, {split['tokens']:,} tokens"
+        + (f", {split['learned_tokens']:,} learned" if split.get("learned_tokens") else "")
         for name, split in result.splits.items()
     }
     rows["records"] = (
@@ -101,17 +102,27 @@ def _next_step(result: BuildResult, recipe: Recipe) -> str:
         return f"Release it with: {_command('prep')} rollback {shlex.quote(path)} --release"
     if recipe.pack.mode == "pairs" and not recipe.pack.causal:
         return f'Load it with: prep.open_dataset("{path}")["train"].rows()'
+    if recipe.source.messages_field and (model := _model_of_tokenizer(recipe)):
+        return f"Fine-tune with: {_train_command(path, '--init-from', model)}"
     return f"Train with: {_train_command(path)}"
 
 
-def _train_command(path: str) -> str:
+def _model_of_tokenizer(recipe: Recipe) -> str | None:
+    """A tokenizer that is named by a Hub id or a model's folder comes with that model."""
+    name = recipe.tokenizer.name or "bytes"
+    on_hub = name != "bytes" and not os.path.isabs(name)
+    return name if on_hub or os.path.isfile(os.path.join(name, "config.json")) else None
+
+
+def _train_command(path: str, *flags: str) -> str:
     """A command that works as printed, whether or not torch is installed or on the PATH."""
     checkout = Path(prep.__file__).parents[1]
     if (checkout / "Makefile").exists() and (checkout / "trainer").is_dir():
         elsewhere = [] if checkout == Path.cwd() else ["-C", str(checkout)]
         shards = os.path.abspath(path) if elsewhere and "://" not in path else path
-        return shlex.join(["make", *elsewhere, "train", f"DATASET={shards}"])
-    train = f"{_command('torchrun')} -m trainer.train --shards {shlex.quote(path)}"
+        more = [f"ARGS={shlex.join(flags)}"] if flags else []
+        return shlex.join(["make", *elsewhere, "train", f"DATASET={shards}", *more])
+    train = f"{_command('torchrun')} -m trainer.train --shards {shlex.join([path, *flags])}"
     missing = [name for name in ("torch", "safetensors") if not find_spec(name)]
     install = shlex.join([sys.executable, "-m", "pip", "install", *missing])
     return f"{install} && {train}" if missing else train

@@ -1,7 +1,7 @@
 """The [clean] table, as steps that each document goes through before it is tokenized."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,9 @@ class Curator:
             settings.minhash if near else None,
         )
 
+    def then(self, step: Step) -> "Curator":
+        return replace(self, plain=(*self.plain, step))
+
     @property
     def has_funnel(self) -> bool:
         """A recipe that the first release could build must keep its manifest, which has none."""
@@ -80,6 +83,8 @@ class Curator:
         """A row of band hashes for each document. A pair counts as one text."""
         if not self.minhash:
             return None
+        if documents.are_chats:
+            return minhash.band_hashes(documents.texts, self.minhash)
         borders = documents.segments.offsets[np.append(documents.first_segments, -1)]
         return minhash.band_hashes(Texts(documents.segments.values, borders), self.minhash)
 
@@ -88,11 +93,13 @@ class Curator:
         return Funnel([empty_stage("read"), *(step.empty_stage() for step in self.steps)])
 
     def apply(self, documents: Documents, funnel: Funnel) -> Documents:
-        """No step is given a blank text, and no document is left with a blank segment."""
+        """No step is given a blank text, and no pair is left with a blank side."""
         counted = 0
         for position, step in enumerate((None, *self.steps)):
             documents = step.apply(documents) if step else documents
-            if position < len(self.steps):
+            if documents.are_chats:  # One blank message does not make a conversation empty.
+                blank = documents.sum_by_document(~is_blank(documents.segments)) == 0
+            elif position < len(self.steps):
                 blank = is_blank(documents.texts)
             else:  # Until now, a step could still have filled in or emptied a pair's target.
                 blank = documents.sum_by_document(is_blank(documents.segments)) > 0

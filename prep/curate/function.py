@@ -65,6 +65,11 @@ class Function(Step):
                 result = function(text.decode(), record)
                 reason = _reason(result)
                 texts.append(b"" if reason else str.encode(result))
+                if documents.are_chats and not reason and texts[-1] != text:
+                    raise ValueError(
+                        "it changed the text of a conversation, which it may only keep or drop. "
+                        "Return the text as it is"
+                    )
                 verdict = reasons.setdefault(reason, len(reasons) + 1) if reason else 0
                 if verdict > _MOST_REASONS:
                     raise ValueError(f"it gave over {_MOST_REASONS} reasons; each names a rule")
@@ -73,7 +78,8 @@ class Function(Step):
             problem = f"{self._code.label} failed: {describe_error(error)}"
             raise StepFailed(documents.origins[len(verdicts)], problem) from error
         self._code.check_watched()
-        return documents.drop_by_rule(np.array(verdicts, np.int64), list(reasons), Texts.of(texts))
+        rewritten = None if documents.are_chats else Texts.of(texts)
+        return documents.drop_by_rule(np.array(verdicts, np.int64), list(reasons), rewritten)
 
 
 class LoneFunction(Function):

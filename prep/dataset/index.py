@@ -28,6 +28,7 @@ class ShardFormat:
     dtype: str
     per_document: int  # Sequences.
     unk_id: int | None
+    masked: bool = False  # Whether each has a loss mask.
 
 
 def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> bytes:

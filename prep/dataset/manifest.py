@@ -12,7 +12,7 @@ from prep.documents import Stage
 from prep.errors import DataError
 from prep.frozen import to_table
 
-FORMAT = 1
+FORMAT = 2  # A dataset that a reader of format 1 would read correctly still declares format 1.
 MANIFEST = "manifest.json"
 MIX = "mix.json"  # What a mix of datasets has in its place.
 SPLITS = ("train", "val")
@@ -59,6 +59,7 @@ class Shard:
     plan: str | None = None  # The row plan for the manifest's `pack`, in layouts that have one.
     rows: int | None = None  # The rows in that plan.
     mask: str | None = None  # A bit for each token, set where it is learned.
+    learned_tokens: int | None = None  # The bits that are set in that mask.
 
     def paths(self) -> list[str]:
         return [self.bin, self.idx, self.docs, *filter(None, (self.plan, self.mask))]
@@ -107,7 +108,7 @@ class RecordCounts:
 class Manifest:
     FROZEN_FIELDS = "format version dtype pairs tokenizer pack records skipped_files origins splits"
 
-    format: int = FORMAT
+    format: int = 1
     version: str = ""
     dtype: Literal["uint16", "int32"]
     pairs: bool  # Whether each document is two sequences: an input and a target.
@@ -117,6 +118,11 @@ class Manifest:
     skipped_files: tuple[str, ...] = field(default=())
     origins: str
     splits: Mapping[str, SplitInfo]
+
+    @property
+    def masked(self) -> bool:
+        """Whether only some tokens are learned, as in conversations."""
+        return any(shard.mask for shard in self.shards())
 
     def shards(self) -> Iterator[Shard]:
         for split in self.splits.values():

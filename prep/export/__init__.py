@@ -70,6 +70,11 @@ def _check(job: Job) -> None:
             f"The {job.format} format holds documents, which its trainer cuts into rows. "
             "Leave out --pack and --seq-len, or use --format parquet."
         )
+    if dataset.manifest.masked and writer is not parquet:
+        raise UsageError(
+            f"{dataset.name} holds conversations, and the {job.format} format cannot carry their "
+            "loss masks: its trainer would learn the prompts too. Use --format parquet."
+        )
     if not dataset["train"].tokens:
         raise UsageError(f"The train split of {dataset.path} is empty: there is nothing to export.")
     writer.check(job)

@@ -13,6 +13,7 @@ from prep.packing.layout import (
     blank_rows,
     count_within,
     locate,
+    unpack_mask,
 )
 from prep.packing.settings import PackSettings
 
@@ -49,6 +50,9 @@ class Concat:
         batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
         batch["input_ids"][:] = windows[:, :-1]
         batch["targets"][:] = windows[:, 1:]
+        if self.split.masked:
+            learned = self._read_masks(rows * self.pack.step, width + 1)
+            batch["targets"][~learned[:, 1:]] = self.pack.ignore
         if positions:
             counts = count_within(sizes, np.min_scalar_type(width))
             batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
@@ -64,6 +68,19 @@ class Concat:
         _, offsets = split.shard_views(shard)
         local = bisect_right(offsets, start * split.dtype.itemsize) - 1
         return int(split.first_documents[shard]) + local
+
+    def _read_masks(self, firsts: Array, width: int) -> Array:
+        """For each token of the windows, whether it is learned."""
+        split, runs = self.split, []
+        shards, starts = locate(split.first_tokens, firsts)
+        for shard, start in zip(shards.tolist(), starts.tolist(), strict=True):
+            missing, head = width, None
+            while missing:
+                tokens = int(split.first_tokens[shard + 1] - split.first_tokens[shard])
+                count = min(missing, tokens - start)
+                runs.append(unpack_mask(split.shard_mask(shard, head), start, count))
+                shard, start, missing, head = shard + 1, 0, missing - count, width
+        return np.concatenate(runs).reshape(-1, width)
 
     def _read(self, firsts: Array, width: int, cut: bool) -> tuple[Array, Array]:
         """The windows, and with `cut` the length of each document's piece in them."""

@@ -12,6 +12,7 @@ from prep.packing.layout import (
     causal_rows,
     find_sequences,
     gather_truncated,
+    learned_targets,
     length_mask,
 )
 from prep.packing.plan import Plan, cut
@@ -49,7 +50,10 @@ class Truncated:
         kept = np.minimum(lengths, pack.seq_len)
         ids = gather_truncated(split, shards, starts, lengths, kept)
         mask = length_mask(kept, pack.seq_len)
-        return causal_rows(ids, kept, pack.ignore, mask, split.pad_id, pack.ignore, positions)
+        learned = learned_targets(split, shards, starts, kept)
+        return causal_rows(
+            ids, kept, pack.ignore, mask, split.pad_id, pack.ignore, positions, learned
+        )
 
     def documents(self, row: int) -> list[int]:
         return [row]

@@ -84,6 +84,28 @@ def gather(split: SplitShards, shards: Array, starts: Array, lengths: Array) -> 
     return np.frombuffer(bytearray().join(views), split.dtype)
 
 
+def unpack_mask(packed: Array, start: int, count: int) -> NDArray[np.bool_]:
+    """Whether each of `count` tokens of a shard is learned. There are fewer at its end."""
+    bits = np.unpackbits(packed[start // 8 : (start + count + 7) // 8], bitorder="little")
+    return bits[start % 8 :][:count].view(np.bool_)
+
+
+def learned_targets(
+    split: SplitShards, shards: Array, starts: Array, lengths: Array
+) -> NDArray[np.bool_] | None:
+    """For the tokens that `gather` gives: whether the next one is learned. None if all are."""
+    if not split.masked:
+        return None
+    learned, done = np.zeros(int(lengths.sum()), np.bool_), 0
+    for shard, start, length in zip(
+        shards.tolist(), starts.tolist(), lengths.tolist(), strict=True
+    ):
+        bits = unpack_mask(split.shard_mask(shard), start + 1, length)
+        learned[done : done + len(bits)] = bits
+        done += length
+    return learned
+
+
 def gather_truncated(
     split: SplitShards, shards: Array, starts: Array, lengths: Array, kept: Array
 ) -> Array:
@@ -129,12 +151,15 @@ def causal_rows(
     pad_id: int,
     ignore: int,
     positions: bool,
+    learned: NDArray[np.bool_] | None = None,
 ) -> Batch:
     """Copy `ids`, which holds pieces of these lengths end to end, to where `mask` is set."""
     targets = np.empty(len(ids), np.int32)
     targets[:-1] = ids[1:]
     real = lengths > 0
     targets[np.cumsum(lengths)[real] - 1] = np.broadcast_to(last_targets, lengths.shape)[real]
+    if learned is not None:
+        targets[~learned] = ignore
     fields = {"input_ids": (ids, pad_id), "targets": (targets, ignore)}
     if positions:
         fields["position_ids"] = count_within(lengths, np.min_scalar_type(mask.shape[1])), 0

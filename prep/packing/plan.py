@@ -16,6 +16,7 @@ from prep.packing.layout import (
     causal_rows,
     count_within,
     gather,
+    learned_targets,
     length_mask,
     locate,
 )
@@ -103,7 +104,10 @@ class Planned:
 
         ids = gather(split, shards, starts, lengths)
         mask = length_mask(np.add.reduceat(lengths, np.cumsum(counts) - counts), pack.seq_len)
-        return causal_rows(ids, lengths, last_targets, mask, split.pad_id, pack.ignore, positions)
+        learned = learned_targets(split, shards, starts, lengths)
+        return causal_rows(
+            ids, lengths, last_targets, mask, split.pad_id, pack.ignore, positions, learned
+        )
 
     def documents(self, row: int) -> list[int]:
         shard, number = map(int, locate(self.first_rows, np.array(row)))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prep.readers import field_names
+from prep.readers import conversations, field_names
 from prep.settings import SourceSettings
 
 _USUAL_NAMES = ("text", "content", "raw_content", "body", "article", "story", "code")
@@ -29,10 +29,15 @@ def is_usual_name(name: str) -> bool:
 
 
 def for_field(option: str, records: Sequence[Any], settings: SourceSettings) -> str:
-    """`option` is --text-field or --target-field, and `records` are the file's first."""
+    """`option` is the flag that names the field, and `records` are the file's first."""
+    if advice := _for_messages(option, records):
+        return advice
     place, _ = _likeliest(option, records, settings)
     if not place:
         return f"Name the right one with {option}."
+    if option == "--messages-field":
+        instead = flag("--text-field", _dotted(place))
+        return f"No field holds a list of messages. For plain text, use {instead}."
     if None in place:
         return f'Its text is in lists, under "{_dotted(place)}". Join each into one string first.'
     return f"Try {flag(option, _dotted(place))}."
@@ -40,6 +45,13 @@ def for_field(option: str, records: Sequence[Any], settings: SourceSettings) -> 
 
 def for_json(option: str, records: Sequence[Any], settings: SourceSettings, array: bool) -> str:
     """In JSON, what looks like a record may be a wrapper around all of them."""
+    if advice := _for_messages(option, records):
+        return advice
+    if len(records) == 1 and not array:
+        for path, items in field_names.flatten(records[0]).items():
+            if isinstance(items, list) and (name := _messages_field(items[:_MOST_ITEMS])):
+                key = flag("--records", _dotted((*settings.records_path, *path)))
+                return f"It holds conversations. Try {key} {flag('--messages-field', name)}."
     place, share = _likeliest(option, records, settings)
     alone = len(records) == 1 and not array
     if alone and _is_data_frame(records[0]):
@@ -61,6 +73,23 @@ def for_json(option: str, records: Sequence[Any], settings: SourceSettings, arra
             f"If each entry is a record: {_AS_LINES.lower()}."
         )
     return for_field(option, records, settings)
+
+
+def _for_messages(option: str, records: Sequence[Any]) -> str | None:
+    if option != "--target-field" and (name := _messages_field(records)):
+        return (
+            f'"{name}" holds conversations. Try {flag("--messages-field", name)}, '
+            "which is source.messages_field in a recipe."
+        )
+    if option == "--messages-field" and conversations.looks_like_messages(list(records)):
+        return 'Each record is one message. Save each conversation as {"messages": [...]}.'
+    return None
+
+
+def _messages_field(records: Sequence[Any]) -> str | None:
+    flat = (field_names.flatten(record) for record in records if isinstance(record, dict))
+    paths = (p for each in flat for p in each if conversations.looks_like_messages(each[p]))
+    return _dotted(next(paths, ())) or None
 
 
 def _likeliest(

@@ -1,6 +1,6 @@
 """Arrow record batches: from a Feather file, a stream as `datasets` saves it, or Parquet."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from prep.documents import WHOLE_RECORD, Documents
 from prep.errors import DamagedFile, DataError
 from prep.ragged import Texts
-from prep.readers import advice, field_names
+from prep.readers import advice, conversations, field_names
 from prep.readers.detect import FileHead
 from prep.readers.options import FieldPath, ReadOptions, Survey
 from prep.readers.ranges import RangeReader
-from prep.readers.records import BATCH_BYTES, RawRecords, Record
+from prep.readers.records import BATCH_BYTES, NOT_UTF8, BadValue, RawRecords, Record, too_long
 from prep.settings import SourceSettings
 
 _SAMPLE_ROWS = 20
+_UNREADABLE = object()
 _FILE_MAGIC = b"ARROW1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -103,10 +104,11 @@ def find_fields(
 
     try:
         found = field_names.resolve(settings, [path for path, _ in leaves], shown, advise)
-        for flag, path in zip(field_names.FLAGS, found, strict=False):
-            if (kind := dict(leaves)[path]) not in _TEXT_TYPES:
-                name = ".".join(path)
-                raise DataError(f'{shown}: field "{name}" holds {kind}, not text. {advise(flag)}')
+        for flag, path in zip(settings.fields, found, strict=False):
+            kind, wanted = dict(leaves)[path], "messages" if settings.messages_field else "text"
+            if kind not in _TEXT_TYPES and not (settings.messages_field and _is_list(kind)):
+                problem = f'field "{".".join(path)}" holds {kind}, not {wanted}'
+                raise DataError(f"{shown}: {problem}. {advise(flag)}")
     except DataError:
         if first_rows():
             raise
@@ -119,10 +121,56 @@ def read_batches(
 ) -> Iterator[Documents]:
     for group in _regrouped(batches, {path[0] for path in reader.options.fields}):
         records = reader.next_records(sum(map(len, group)))
+        rows = _rows(pa.Table.from_batches(group), fields) if fields else []
+        if reader.options.messages:
+            pick = _conversation_picker(pa.Table.from_batches(group), reader.options)
+            yield conversations.finish(records, pick, fields, rows.__getitem__)
+            continue
         for path in reader.options.fields:
             _add_column([_binary(part, path) for part in group], reader.options, records)
-        rows = _rows(pa.Table.from_batches(group), fields) if fields else []
         yield records.finish(fields, rows.__getitem__)
+
+
+def _is_list(kind: Any) -> bool:
+    return hasattr(kind, "value_field")
+
+
+def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], tuple[Any, Any]]:
+    """A function that gives a row's messages and tools."""
+    (first, *inner), has_tools = options.fields[0], conversations.TOOLS in table.column_names
+    column = table[first]
+    for name in inner:
+        column = column.flatten()[column.type.get_field_index(name)]
+    messages = _values(column, _UNREADABLE)
+    tools = _values(table[conversations.TOOLS], _UNREADABLE) if has_tools else [None] * len(table)
+    may_be_long = column.nbytes > options.max_record_bytes
+
+    def pick(row: int) -> tuple[Any, Any]:
+        if messages[row] is _UNREADABLE or tools[row] is _UNREADABLE:
+            raise BadValue(NOT_UTF8)
+        if may_be_long and column.slice(row, 1).nbytes > options.max_record_bytes:
+            raise BadValue(too_long(options.max_record_bytes))
+        return _as_json(messages[row]), _as_json(tools[row])
+
+    return pick
+
+
+def _as_json(value: Any) -> Any:
+    """The value as its JSON had it, before a table gave each object the keys of all the others."""
+    if isinstance(value, list):
+        if value and isinstance(value[0], tuple):  # Arrow's map.
+            return _as_json({str(key): item for key, item in value})
+        return list(map(_as_json, value))
+    if isinstance(value, dict):
+        return {
+            k: _as_json(v) for k, v in value.items() if v is not None or k in ("content", "value")
+        }
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadValue(NOT_UTF8) from None
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _leaves(parent: Iterable[Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
@@ -218,13 +266,13 @@ def _rows(table: Any, fields: Sequence[str]) -> list[Record]:
     return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
 
 
-def _values(column: Any) -> list[Any]:
-    """A value that Python cannot hold becomes None, so that it does not cost its neighbours."""
+def _values(column: Any, otherwise: object = None) -> list[Any]:
+    """A value that Python cannot hold becomes `otherwise`, so as not to cost its neighbours."""
     try:
         column.validate(full=True)
         return list(column.to_pylist())
     except (ValueError, OverflowError):
         if len(column) == 1:
-            return [None]
+            return [otherwise]
         half = len(column) // 2
-        return _values(column[:half]) + _values(column[half:])
+        return _values(column[:half], otherwise) + _values(column[half:], otherwise)

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, BinaryIO
 
@@ -51,6 +51,18 @@ class FileHead:
 
 
 def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> FileHead:
+    head = _examine(file, stream, settings)
+    if settings.messages_field is None:
+        return head
+    if head.options.format in ("text", "csv", "warc"):
+        raise DataError(
+            f"{file.shown} is read as {head.options.format}, which cannot hold the lists that "
+            "--messages-field needs. Save the conversations as JSON Lines, JSON or Parquet."
+        )
+    return replace(head, options=replace(head.options, messages=True))
+
+
+def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> FileHead:
     limit, suffix = max(1, int(settings.max_record_mb * MB)), suffixes.of(file.path)
     reader = FileHead(file, stream, ReadOptions("text", limit)).reader
     head = reader().read(HEAD_BYTES)

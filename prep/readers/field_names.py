@@ -8,7 +8,6 @@ from prep.errors import DataError
 from prep.readers.options import FieldPath
 from prep.settings import SourceSettings
 
-FLAGS = ("--text-field", "--target-field")
 _LISTED = 20
 
 NO_TEXT = "\0"  # As the text field, for reading records that need not have one.
@@ -27,8 +26,7 @@ def matches(name: str, paths: Iterable[FieldPath]) -> list[FieldPath]:
 
 def as_given(settings: SourceSettings) -> tuple[FieldPath, ...]:
     """For a file with no records to check them against."""
-    names = settings.text_field, settings.target_field
-    return tuple((name,) for name in names if name is not None)
+    return tuple((name,) for name in settings.fields.values())
 
 
 def resolve(
@@ -38,7 +36,7 @@ def resolve(
     if settings.text_field == NO_TEXT:
         return ()
     resolved = []
-    for flag, (name,) in zip(FLAGS, as_given(settings), strict=False):
+    for flag, name in settings.fields.items():
         paths = matches(name, found)
         if len(paths) > 1:
             raise DataError(

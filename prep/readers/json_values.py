@@ -20,30 +20,28 @@ from numpy.typing import NDArray
 from prep.documents import Documents
 from prep.errors import DamagedFile
 from prep.ragged import lengths_of
-from prep.readers import advice, field_names
+from prep.readers import advice, conversations, field_names
 from prep.readers.options import FieldPath, ReadOptions
 from prep.readers.ranges import RangeReader
-from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, NOT_UTF8, RawRecords, Record, too_long
+from prep.readers.records import (
+    BATCH_BYTES,
+    BATCH_RECORDS,
+    NOT_UTF8,
+    BadValue,
+    RawRecords,
+    Record,
+    describe,
+    too_long,
+)
 from prep.settings import SourceSettings
 
 MAX_DEPTH = 500  # Well inside Python's recursion limit, which the parsers run into.
 NOT_JSON = "not valid JSON"
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _SAMPLE = 100
-_TYPES = {
-    dict: "an object",
-    list: "a list",
-    str: "a string",
-    bool: "true or false",
-    type(None): "null",
-}
 _MARKS = bytes(byte in b'"[]{},' for byte in range(256))
 _STEPS = np.zeros(256, dtype=np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
-
-
-class _Bad(Exception):
-    """The reason why a record is bad."""
 
 
 def find_fields(
@@ -52,7 +50,7 @@ def find_fields(
     """Resolve the fields in use from the first record that has them."""
     if settings.text_field == field_names.NO_TEXT:
         return ((field_names.NO_TEXT,),)
-    names = [name for name in (settings.text_field, settings.target_field) if name is not None]
+    names = list(settings.fields.values())
     found: dict[FieldPath, Any] = {}
     records: list[Record] = []
     strings = others = size = 0
@@ -62,7 +60,7 @@ def find_fields(
 
     for value in islice(filter(bytes.strip, values), _SAMPLE):
         record = None
-        with suppress(_Bad):
+        with suppress(BadValue):
             record = _parse(value, options)
         if isinstance(record, dict):
             if size < BATCH_BYTES or len(records) < 2:
@@ -76,7 +74,7 @@ def find_fields(
         others += not value.lstrip().startswith((b"{", b'"'))
     if found:
         return field_names.resolve(settings, list(found), shown, advise)
-    if strings and len(names) == 1:
+    if strings and len(names) == 1 and not options.messages:
         return ((),)
     if others >= _SAMPLE // 2:
         raise DamagedFile(f"{shown} does not start with JSON objects. See --format.")
@@ -93,16 +91,40 @@ def _decode(values: list[bytes], reader: RangeReader, fields: Sequence[str]) -> 
     if any(map(bytes.isspace, values)):  # Each would cost an exception.
         filled = ~np.fromiter(map(bytes.isspace, values), bool, len(values))
         batch, values = RawRecords(batch.lines[filled]), list(compress(values, filled.tolist()))
-    columns = [_column(values, path, options, batch) for path in options.fields]
-    if max(map(len, values), default=0) > min(options.max_record_bytes, 2 * MAX_DEPTH):
-        _enforce_limits(values, columns[0], options, batch)
-    batch.columns += columns
 
     def record_at(index: int) -> Record:
         record = _parse(values[index], options)
         return record if isinstance(record, dict) else {"text": record}
 
+    if options.messages:
+        batch.no_record.update(n for n, value in enumerate(values) if _is_no_record(value, options))
+        return conversations.finish(
+            batch, lambda index: _messages_and_tools(values[index], options), fields, record_at
+        )
+    columns = [_column(values, path, options, batch) for path in options.fields]
+    if max(map(len, values), default=0) > min(options.max_record_bytes, 2 * MAX_DEPTH):
+        _enforce_limits(values, columns[0], options, batch)
+    batch.columns += columns
     return batch.finish(fields, record_at)
+
+
+def _messages_and_tools(value: bytes, options: ReadOptions) -> tuple[Any, Any]:
+    def pick(record: Any) -> tuple[Any, Any]:
+        return _value_at(record, options.fields[0]), record.get(conversations.TOOLS)
+
+    if len(value) <= options.max_record_bytes and not too_deep(value):
+        with suppress(msgspec.DecodeError, ValueError):
+            return pick(msgspec.json.decode(value))
+    found = pick(_parse(value, options))
+    if json.dumps(found) != json.dumps(pick(_parse(value, options, "ignore"))):
+        raise BadValue(NOT_UTF8)
+    return found
+
+
+def _is_no_record(value: bytes, options: ReadOptions) -> bool:
+    return (
+        value.strip() in (b"", codecs.BOM_UTF8, b"\x1a") and len(value) <= options.max_record_bytes
+    )
 
 
 def _column(
@@ -142,15 +164,15 @@ def _refuse(value: bytes) -> str:
 def _parse_again(
     value: bytes, index: int, path: FieldPath, options: ReadOptions, batch: RawRecords
 ) -> bytes:
-    if value.strip() in (b"", codecs.BOM_UTF8, b"\x1a") and len(value) <= options.max_record_bytes:
+    if _is_no_record(value, options):
         batch.no_record.add(index)
         return b""
     try:
         text = _pick(_parse(value, options), path)
         # Stray bytes matter only in the field in use, and only there do the two parses differ.
         if text and "\ufffd" in text and text != _pick(_parse(value, options, "ignore"), path):
-            raise _Bad(NOT_UTF8)
-    except _Bad as bad:
+            raise BadValue(NOT_UTF8)
+    except BadValue as bad:
         batch.reject(index, str(bad))
         return b""
     if text is None:
@@ -160,9 +182,9 @@ def _parse_again(
 
 def _parse(value: bytes, options: ReadOptions, stray_bytes: str = "replace") -> Any:
     if len(value) > options.max_record_bytes:
-        raise _Bad(too_long(options.max_record_bytes))
+        raise BadValue(too_long(options.max_record_bytes))
     if too_deep(value):
-        raise _Bad(_TOO_DEEP)
+        raise BadValue(_TOO_DEEP)
     value = value.removeprefix(codecs.BOM_UTF8).rstrip()  # Files joined with `cat` keep their BOMs.
     try:
         text = value.decode(errors="surrogatepass")
@@ -172,7 +194,7 @@ def _parse(value: bytes, options: ReadOptions, stray_bytes: str = "replace") -> 
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-        raise _Bad(f"{NOT_JSON} ({problem} at character {error.pos + 1})") from None
+        raise BadValue(f"{NOT_JSON} ({problem} at character {error.pos + 1})") from None
 
 
 def _integer(digits: str) -> int | float:
@@ -185,26 +207,35 @@ _DECODER = json.JSONDecoder(parse_int=_integer)
 def _pick(record: Any, path: FieldPath) -> str | None:
     if path == (field_names.NO_TEXT,):  # All of the record is then checked for stray bytes.
         return json.dumps(record, ensure_ascii=False)
+    value = _value_at(record, path)
+    if value is None or isinstance(value, str):
+        return value
+    name = ".".join(path)
+    hint = f" (see {advice.flag('--messages-field', name)})" * conversations.looks_like_messages(
+        value
+    )
+    raise BadValue(
+        (f'field "{name}" is ' if path else "") + f"{describe(value)}, not a string{hint}"
+    )
+
+
+def _value_at(record: Any, path: FieldPath) -> Any:
+    if len(path) == 1 and isinstance(record, dict) and path[0] in record:
+        return record[path[0]]
     name = ".".join(path)
     if path and not isinstance(record, dict):
-        raise _Bad(f"{_describe(record)}, not a JSON object")
+        raise BadValue(f"{describe(record)}, not a JSON object")
     value = record
     for key in path:
         if value is None:
             break
         keys = [(other,) for other in value] if isinstance(value, dict) else []
         if len(found := field_names.matches(key, keys)) != 1:
-            raise _Bad(
+            raise BadValue(
                 f'no field "{name}" (found: {field_names.listed(field_names.flatten(record))})'
             )
         value = value[found[0][0]]
-    if value is None or isinstance(value, str):
-        return value
-    raise _Bad((f'field "{name}" is ' if path else "") + f"{_describe(value)}, not a string")
-
-
-def _describe(value: Any) -> str:
-    return _TYPES.get(type(value), "a number")
+    return value
 
 
 def _enforce_limits(

@@ -29,7 +29,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
 
 def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
     for block in reader.blocks():
-        if not fields and len(block) in _ARROW_BYTES:
+        if not (fields or reader.options.messages) and len(block) in _ARROW_BYTES:
             from prep.readers import json_blocks  # Late, because pyarrow is slow to load.
 
             if columns := json_blocks.columns(block, reader.options):

@@ -53,6 +53,8 @@ class ReadOptions:
     member_settings: str = ""  # Archives: each member is surveyed when it is reached.
     archive_path: str = ""  # Only under source.exclude, whose patterns may name the archive.
 
+    messages: bool = False  # The one field holds a conversation.
+
 
 class Survey(msgspec.Struct, frozen=True):
     options: ReadOptions = msgspec.field(name="layout")

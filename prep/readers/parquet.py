@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
 from prep.documents import WHOLE_RECORD, Documents
-from prep.readers import arrow
+from prep.readers import arrow, conversations
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
 from prep.readers.ranges import RangeReader
@@ -46,6 +46,8 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
 def _batches(reader: RangeReader, fields: Sequence[str]) -> Iterator[Any]:
     parquet = _open(reader.stream)
     wanted = {*fields, *map(".".join, reader.options.fields)}
+    if reader.options.messages:
+        wanted.add(conversations.TOOLS)
     names = None if WHOLE_RECORD in wanted else sorted(wanted)
     groups = {
         group: parquet.metadata.row_group(group)

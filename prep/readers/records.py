@@ -16,7 +16,20 @@ BATCH_BYTES = 2 << 20
 BATCH_RECORDS = 1 << 16  # Tiny records cost memory, and bad ones time, far beyond their bytes.
 NOT_UTF8 = "not valid UTF-8"
 
+_TYPES = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    bool: "true or false",
+    type(None): "null",
+    **dict.fromkeys([int, float], "a number"),
+}
+
 Record = dict[str, Any]
+
+
+class BadValue(Exception):
+    """The reason why a record is bad."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +123,10 @@ def _value(record: Any, name: str) -> Any:
         if record is not None:  # Whatever lies inside a null is null.
             record = record.get(key, MISSING) if isinstance(record, dict) else MISSING
     return record
+
+
+def describe(value: Any) -> str:
+    return _TYPES.get(type(value), type(value).__name__)
 
 
 def too_long(limit: int) -> str:

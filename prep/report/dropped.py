@@ -18,7 +18,7 @@ from prep.builder.units import FileRange, Unit
 from prep.curate import Curator
 from prep.dataset import Dataset, Origin
 from prep.dataset.manifest import Manifest
-from prep.documents import ORIGIN
+from prep.documents import CONVERSATION, ORIGIN, Documents, Message, text_of
 from prep.drop_log import Clusters, DropLog, LoggedSource, LoggedUnit, read_drops
 from prep.errors import DataError, ShardmillError, UsageError
 from prep.maintenance.verify import open_version
@@ -201,14 +201,25 @@ def _read_back(unit: LoggedUnit, places: NDArray[np.int64], warn: _Warn) -> Iter
             found = _places(documents.origins)
             for place in places[done : places.searchsorted(found.max(initial=-1), "right")]:
                 row, done = int(found.searchsorted(place)), done + 1
-                count = documents.segment_counts[row] if found[row] == place else 0
-                first = documents.first_segments[row]
-                yield [documents.segments[first + n].decode() for n in range(count)]
+                yield _texts_of(documents, row) if found[row] == place else []
             if done == len(places):
                 break
     except (ShardmillError, OSError) as error:
         warn("The text is not at hand: %s", str(error))
     yield from ([] for _ in places[done:])
+
+
+def _texts_of(documents: Documents, row: int) -> list[str]:
+    if documents.are_chats:
+        return ["\n".join(map(_as_line, documents.fields[CONVERSATION][row].messages))]
+    first = documents.first_segments[row]
+    return [documents.segments[first + n].decode() for n in range(documents.segment_counts[row])]
+
+
+def _as_line(message: Message) -> str:
+    calls = message.get("tool_calls")
+    parts = [text_of(message), calls and json.dumps(calls, ensure_ascii=False)]
+    return " ".join([f"{message['role']}:", *filter(None, parts)])
 
 
 def _places(origins: NDArray[Any]) -> NDArray[np.int64]:

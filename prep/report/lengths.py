@@ -47,6 +47,12 @@ def describe_lengths(split: Split) -> Lengths | None:
     )
 
 
+def count_longer(split: Split, tokens: int) -> int:
+    """The documents with more tokens than this. An estimate, where `Lengths` is one."""
+    lengths = sorted_lengths(split)
+    return round(int(np.count_nonzero(lengths > tokens)) * len(split) / len(lengths))
+
+
 def sorted_lengths(split: Split) -> Array:
     lengths = np.concatenate(sample_lengths(split, MOST_DOCUMENTS))
     if split.per_document == 2:

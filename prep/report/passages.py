@@ -7,7 +7,7 @@ import numpy as np
 from prep.dataset import Origin, Rows, Split
 from prep.dataset.manifest import TokenizerInfo
 from prep.errors import UsageError
-from prep.packing.layout import Array
+from prep.packing.layout import Array, find_sequences, unpack_mask
 from prep.report.layouts import layout_name
 from prep.tokenization import load_codec
 
@@ -24,6 +24,14 @@ class Passage:
     target: str | None = None  # For a pair, whose input is `text`.
 
 
+@dataclass(frozen=True, kw_only=True)
+class MaskedPassage(Passage):
+    """From a dataset in which only some tokens are learned."""
+
+    learned: list[bool]  # For each id.
+    learned_text: list[tuple[int, int]]  # Where each run of those starts and stops in `text`.
+
+
 @dataclass(frozen=True)
 class Row:
     row: int
@@ -36,6 +44,8 @@ def read_document(split: Split, number: int) -> Passage:
     """The text leaves out any BOS and EOS that the build added, so it reads as its source does."""
     number = _checked(number, len(split), "document", split)
     codec, tokenizer = load_codec(split.dataset.tokenizer_path), split.dataset.tokenizer
+    if split.masked:
+        return _masked_passage(split, number, split[number], mask_of(split, number))
     texts = [codec.decode(without_markers(ids, tokenizer)) for ids in sequences(split, number)]
     return Passage(
         number, split.origin(number), hash_of(split, number), split[number].tolist(), *texts
@@ -56,14 +66,40 @@ def read_row(rows: Rows, number: int) -> Row:
         masks = [row["inputs_mask"].astype(bool), row["targets_mask"].astype(bool)]
         parts = [[row["inputs"][masks[0]], row["targets"][masks[1]]]]
     codec = load_codec(split.dataset.tokenizer_path)
-    passages = [
-        Passage(
-            n, split.origin(n), hash_of(split, n), np.hstack(ids).tolist(), *map(codec.decode, ids)
-        )
-        for n, ids in zip(documents, parts, strict=True)
-    ]
+    passages, done = list[Passage](), 0
+    # A token is learned where it is the target of the one before it.
+    learned = np.append(False, row["targets"] != rows.pack.ignore)
+    for n, part in zip(documents, parts, strict=True):
+        ids = np.hstack(part)
+        if split.masked:
+            passages.append(_masked_passage(split, n, ids, learned[done : done + len(ids)]))
+        else:
+            texts = map(codec.decode, part)
+            passages.append(Passage(n, split.origin(n), hash_of(split, n), ids.tolist(), *texts))
+        done += len(ids)
     padding = sum(int(np.count_nonzero(~mask)) for mask in masks)
     return Row(number, layout_name(rows.pack), padding, passages)
+
+
+def _masked_passage(split: Split, document: int, ids: Array, learned: Array) -> MaskedPassage:
+    pieces = load_codec(split.dataset.tokenizer_path).pieces(ids)
+    places = np.cumsum([0, *map(len, pieces)])
+    edges = places[np.flatnonzero(np.diff(learned, prepend=False, append=False))].tolist()
+    return MaskedPassage(
+        document,
+        split.origin(document),
+        hash_of(split, document),
+        ids.tolist(),
+        "".join(pieces),
+        learned=learned.tolist(),
+        learned_text=list(zip(edges[::2], edges[1::2], strict=True)),
+    )
+
+
+def mask_of(split: Split, document: int) -> Array:
+    """Whether each of a conversation's tokens is learned."""
+    shards, starts, lengths = find_sequences(split, np.array([document]))
+    return unpack_mask(split.shard_mask(int(shards[0])), int(starts[0]), int(lengths.sum()))
 
 
 def hash_of(split: Split, document: int) -> str:

@@ -8,7 +8,7 @@ from prep.dataset.manifest import RecordCounts, TokenizerInfo
 from prep.packing import PackSettings
 from prep.report.changes import Changes, find_changes
 from prep.report.layouts import LayoutCost, compare_layouts
-from prep.report.lengths import Lengths, describe_lengths
+from prep.report.lengths import Lengths, count_longer, describe_lengths
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class SplitSummary:
     unknown_rate: float | None
     lengths: Lengths | None
     layouts: list[LayoutCost]
+    # These are None unless the documents are conversations.
+    learned_tokens: int | None
+    learned_rate: float | None
+    too_long: int | None  # The documents that are longer than a row.
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Summary:
     global_batch: int | None
     splits: dict[str, SplitSummary]
     changes: Changes | None
+
+    @property
+    def masked(self) -> bool:
+        return self.splits["train"].learned_tokens is not None
 
     def as_table(self) -> dict[str, Any]:
         return asdict(self)
@@ -62,6 +70,7 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
 
 def _summarize_split(split: Split, seq_len: int, global_batch: int | None) -> SplitSummary:
     unknown = sum(shard.unknown_tokens for shard in split.shards)
+    learned = sum(shard.learned_tokens or 0 for shard in split.shards)
     return SplitSummary(
         documents=len(split),
         tokens=split.tokens,
@@ -72,4 +81,7 @@ def _summarize_split(split: Split, seq_len: int, global_batch: int | None) -> Sp
         unknown_rate=unknown / split.tokens if split.tokens else None,
         lengths=describe_lengths(split),
         layouts=compare_layouts(split, seq_len, global_batch),
+        learned_tokens=learned if split.masked else None,
+        learned_rate=learned / split.tokens if split.masked else None,
+        too_long=count_longer(split, seq_len) if split.masked else None,
     )

@@ -19,6 +19,8 @@ class Table:
 
 
 def splits_table(summary: Summary) -> Table:
+    head = ["Split", "documents", "tokens", "shards", "text", "bytes/token", "unknown"]
+    head += ["learned"] if summary.masked else []
     rows = [
         [
             name,
@@ -28,10 +30,11 @@ def splits_table(summary: Summary) -> Table:
             size(split.text_bytes),
             "-" if split.bytes_per_token is None else f"{split.bytes_per_token:.2f}",
             "-" if split.unknown_rate is None else percent(split.unknown_rate),
-        ]
+            "-" if split.learned_rate is None else percent(split.learned_rate),
+        ][: len(head)]
         for name, split in summary.splits.items()
     ]
-    return Table(["Split", "documents", "tokens", "shards", "text", "bytes/token", "unknown"], rows)
+    return Table(head, rows)
 
 
 def lengths_table(summary: Summary) -> Table:
@@ -108,6 +111,18 @@ def layouts_table(summary: Summary) -> Table:
     return Table(head, rows)
 
 
+def too_long_note(summary: Summary) -> str:
+    """For conversations, whose later turns lose their context if they are cut."""
+    train = summary.splits["train"]
+    if train.too_long is None or train.lengths is None:
+        return ""
+    estimated = train.lengths.estimated
+    return (
+        f"Conversations longer than a row: {count(train.too_long, estimated)} of "
+        f"{train.documents:,} ({percent(train.too_long / train.documents, estimated)})"
+    )
+
+
 def change_lines(changes: Changes) -> list[tuple[str, str]]:
     """What changed, and how."""
     lines = [
@@ -135,6 +150,8 @@ def has_estimates(summary: Summary) -> bool:
 
 
 def markers(summary: Summary) -> str:
+    if summary.masked:
+        return "with the markers of its chat template"
     tokenizer = summary.tokenizer
     parts = [f"BOS {tokenizer.bos_id} before"] if tokenizer.bos_id is not None else []
     parts += [f"EOS {tokenizer.eos_id} after"] if tokenizer.appends_eos else []

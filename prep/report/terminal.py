@@ -3,7 +3,7 @@
 from prep.printable import one_line, some_of
 from prep.report import tables
 from prep.report.dropped import Dropped
-from prep.report.passages import Passage, Row
+from prep.report.passages import MaskedPassage, Passage, Row
 from prep.report.summary import Summary
 
 _SHOWN_CHARS = 400
@@ -23,7 +23,7 @@ def describe_summary(summary: Summary) -> str:
     ]
     if summary.skipped_files:
         parts.append(f"Skipped as damaged: {some_of(summary.skipped_files)}")
-    parts.append(aligned(tables.layouts_table(summary)))
+    parts += [aligned(tables.layouts_table(summary)), tables.too_long_note(summary)]
     if summary.changes:
         lines = tables.change_lines(summary.changes)
         width = max(len(what) for what, _ in lines)
@@ -37,9 +37,13 @@ def describe_summary(summary: Summary) -> str:
 
 
 def describe_passage(passage: Passage, split: str) -> str:
-    title = f"{split} document {passage.document}: {passage.origin} ({len(passage.ids):,} tokens)"
+    size, text = f"{len(passage.ids):,} tokens", passage.text
+    if isinstance(passage, MaskedPassage):
+        size += f", {sum(passage.learned):,} of them ⟦learned⟧"
+        for start, stop in reversed(passage.learned_text):
+            text = f"{text[:start]}⟦{text[start:stop]}⟧{text[stop:]}"
     target = "" if passage.target is None else f"\n--- target\n{passage.target}"
-    return f"--- {title}\n{passage.text}{target}"
+    return f"--- {split} document {passage.document}: {passage.origin} ({size})\n{text}{target}"
 
 
 def describe_row(row: Row, split: str) -> str:

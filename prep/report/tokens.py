@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from prep.dataset import Origin, Split
 from prep.dataset.order import shuffled
 from prep.packing.layout import Array
 from prep.report.lengths import sample_ids
-from prep.report.passages import sequences
+from prep.report.passages import mask_of, sequences
 from prep.tokenization import Codec
 
 MOST_TOKENS = 10_000_000
@@ -19,12 +19,14 @@ _COMMONEST = 20
 _MOST_SHARES = 10
 _SAMPLES = 4
 _SAMPLE_TOKENS = 150
+_MOST_CHAT_TOKENS = 2000
 
 
 @dataclass(frozen=True)
 class Token:
     id: int
     text: str  # Empty for the first bytes of a character.
+    learned: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,27 @@ def count_tokens(split: Split, codec: Codec) -> Frequencies:
 
 def sample_documents(split: Split, codec: Codec) -> list[Sample]:
     numbers = shuffled(np.arange(min(_SAMPLES, len(split))), len(split), seed=0)
-    return [
-        Sample(n, split.origin(n), [_excerpt(ids, codec) for ids in sequences(split, n)])
-        for n in sorted(numbers.tolist())
-    ]
+
+    def excerpts(document: int) -> list[Excerpt]:
+        if split.masked:
+            return [_chat_excerpt(split[document], mask_of(split, document), codec)]
+        return [_excerpt(ids, codec) for ids in sequences(split, document)]
+
+    return [Sample(n, split.origin(n), excerpts(n)) for n in sorted(numbers.tolist())]
 
 
-def _excerpt(ids: Array, codec: Codec) -> Excerpt:
+def _chat_excerpt(ids: Array, learned: Array, codec: Codec) -> Excerpt:
+    """It goes on into the first answer, unless that is very far."""
+    size = min(int(learned.argmax()) + _SAMPLE_TOKENS, _MOST_CHAT_TOKENS)
+    excerpt = _excerpt(ids, codec, size)
+    marked = zip(excerpt.tokens, learned[:size].tolist(), strict=True)
+    return replace(excerpt, tokens=[replace(token, learned=bit) for token, bit in marked])
+
+
+def _excerpt(ids: Array, codec: Codec, size: int = _SAMPLE_TOKENS) -> Excerpt:
     # Decode a few more tokens, or a character that spans the cut would show as U+FFFD.
-    texts = codec.pieces(ids[: _SAMPLE_TOKENS + 4])
-    tokens = list(map(Token, ids[:_SAMPLE_TOKENS].tolist(), texts))
+    texts = codec.pieces(ids[: size + 4])
+    tokens = list(map(Token, ids[:size].tolist(), texts))
     return Excerpt(tokens, len(ids) - len(tokens))
 
 

@@ -18,11 +18,16 @@ SLOWEST_BYTES_PER_SECOND = 200_000
 
 
 def snapshot(
-    repo: str, revision: str | None, vocabularies: Sequence[str], configs: Sequence[str]
+    repo: str,
+    revision: str | None,
+    vocabularies: Sequence[str],
+    configs: Sequence[str],
+    vital: Sequence[str] = (),
 ) -> Path:
     """A folder with the first of `vocabularies` that the repository has, and its `configs`.
 
     The cache comes first, so that a scheduled build keeps its ids when the repository changes.
+    If the Hub does not answer, a cache will do that has the first config and the `vital` ones.
     """
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
         raise UsageError(f"Tokenizer {repo} is neither an existing path nor a Hub id.")
@@ -34,7 +39,7 @@ def snapshot(
         # Finish the commit that is partly here, rather than move to a newer one.
         return _download(repo, cached.name if cached else revision, vocabularies, configs)
     except Exception as error:  # The HTTP client, and so its errors, change between releases.
-        if cached and _is_complete(cached, vocabularies, configs[:1]):
+        if cached and _is_complete(cached, vocabularies, [configs[0], *vital]):
             log.info("The Hub did not answer, so tokenizer %s comes from the cache.", repo)
             return cached
         raise _translate_error(error, repo, revision) from error

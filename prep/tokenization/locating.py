@@ -8,6 +8,7 @@ from typing import Any
 from prep.errors import UsageError
 from prep.tokenization import hub
 from prep.tokenization.added_tokens import decoder_from_file
+from prep.tokenization.chat import sources
 from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL
 from prep.tokenization.unsupported import check_name, conversion_command
 
@@ -25,13 +26,17 @@ class TokenizerFiles:
     name: str  # Goes into the manifest, so it never holds a local folder's path.
     path: Path  # A tokenizer.json or a SentencePiece model.
     config: dict[str, Any] = field(default_factory=dict)  # Its configuration files, merged.
+    folder: Path | None = None  # Where those are.
 
 
-def locate(name: str, revision: str | None) -> TokenizerFiles:
+def locate(name: str, revision: str | None, with_template: bool = False) -> TokenizerFiles:
     path = Path(name)
     if not (path.is_absolute() or path.exists() or path.suffix in (".json", ".model")):
         check_name(name)
-        folder = hub.snapshot(name, revision, (*VOCABULARIES, _TEKKEN), (*CONFIGS, _ADDED_TOKENS))
+        templates = list(sources.FILES.values()) if with_template else []
+        configs = (*CONFIGS, _ADDED_TOKENS, *templates)
+        # Without the template's file, a chat model would be taken for a base model.
+        folder = hub.snapshot(name, revision, (*VOCABULARIES, _TEKKEN), configs, templates[:1])
         return _in_folder(folder, name, name)
     if revision:
         raise UsageError(f"tokenizer.revision is for Hub ids, and {name} is a path. Remove it.")
@@ -40,8 +45,9 @@ def locate(name: str, revision: str | None) -> TokenizerFiles:
     if not path.exists():
         raise UsageError(f"Tokenizer {name} does not exist. Give {_ACCEPTED}.")
     # If the file has another name, the config files beside it may belong to another tokenizer.
-    has_config = path.name in (DEFINITION, MODEL)
-    return TokenizerFiles(path.name, path, _merged_config(path.parent) if has_config else {})
+    if path.name not in (DEFINITION, MODEL):
+        return TokenizerFiles(path.name, path)
+    return TokenizerFiles(path.name, path, _merged_config(path.parent), path.parent)
 
 
 def read(path: Path) -> bytes:
@@ -64,7 +70,7 @@ def _in_folder(folder: Path, name: str, given: str) -> TokenizerFiles:
     candidates = [folder / file for file in (MODEL, *VOCABULARIES, _TEKKEN)]
     for path in (*candidates, *sorted(folder.glob("*.tiktoken"))):
         if path.is_file():
-            return TokenizerFiles(name, path, config)
+            return TokenizerFiles(name, path, config, folder)
     raise UsageError(
         f"Tokenizer {given} has no tokenizer.json and no SentencePiece model. If it is in an "
         f"older format, convert it once and give the new folder:\n{conversion_command(given)}"

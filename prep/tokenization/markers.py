@@ -1,6 +1,7 @@
 """Which tokens are EOS, BOS, pad and unknown, adding those that the recipe brings."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ ROLES = ("bos", "eos", "pad", "unk")  # Also the order in which new tokens get t
 class Markers:
     vocabulary: dict[str, int]
     tokens: dict[str, str]  # By role, for the roles that are filled.
+    extra: list[str]  # The other special tokens that the recipe asks for.
 
     def id_of(self, role: str) -> int | None:
         return self.vocabulary[self.tokens[role]] if role in self.tokens else None
@@ -35,6 +37,7 @@ def assign_markers(
     settings: TokenizerSettings,
     name: str,
     is_sentencepiece: bool,
+    for_chats: Sequence[str] = (),
 ) -> Markers:
     """Edits `definition`, so that it holds every special token."""
     known = vocabulary(definition)
@@ -43,13 +46,14 @@ def assign_markers(
         token_text(config.get(f"{role}_token") or listed.get(str(config.get(f"{role}_token_id"))))
         for role in ROLES
     ]
-    named += [*(getattr(settings, role) for role in ROLES), *settings.special]
+    named += [*(getattr(settings, role) for role in ROLES), *settings.special, *for_chats]
     add_configured_tokens(definition, known, config, named, is_sentencepiece)
     tokens = {role: token for role in ROLES if (token := _token_from_config(role, config, known))}
     for role in ROLES:
         if isinstance(text := getattr(settings, role), str):
             tokens[role] = _find_or_add(definition, known, text, f"tokenizer.{role}")
     extra = [_find_or_add(definition, known, t, "tokenizer.special") for t in settings.special]
+    extra += [_find_or_add(definition, known, t, "The chat template") for t in for_chats]
     if settings.pad is False:
         tokens.pop("pad", None)
     for token in definition["added_tokens"]:
@@ -57,7 +61,7 @@ def assign_markers(
     for role in ("eos", "bos"):
         if getattr(settings, role) is True and role not in tokens:
             raise UsageError(_missing_marker_message(role, definition, name))
-    return Markers(known, tokens)
+    return Markers(known, tokens, extra)
 
 
 def _token_from_config(role: str, config: dict[str, Any], known: dict[str, int]) -> str | None:

@@ -2,22 +2,35 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from prep.dataset.manifest import TokenizerInfo
 from prep.errors import UsageError
-from prep.settings import TokenizerSettings
+from prep.settings import CHATML, TokenizerSettings
 from prep.tokenization import definition as definitions
 from prep.tokenization.added_tokens import NeedsConversion
+from prep.tokenization.chat import sources
 from prep.tokenization.codec import Probed, probe
 from prep.tokenization.definition import Definition, dump
 from prep.tokenization.engines import raw_bytes
 from prep.tokenization.locating import locate, read
 from prep.tokenization.markers import Markers, assign_markers
-from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL, Library, Tokenizer
+from prep.tokenization.tokenizer import (
+    CONFIG,
+    DEFINITION,
+    GENERATION,
+    MODEL,
+    ChatFormat,
+    Library,
+    Tokenizer,
+)
 from prep.tokenization.unsupported import check_format, conversion_command
+
+log = logging.getLogger(__name__)
 
 DEFAULT = "openai-community/gpt2"
 
@@ -29,17 +42,30 @@ class _Loaded:
     definition: Definition
     config: dict[str, Any]
     files: dict[str, bytes] = field(default_factory=dict)
+    folder: Path | None = None
 
 
-def resolve(settings: TokenizerSettings) -> Tokenizer:
-    given = settings.name or DEFAULT
+def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
+    """With `chats` it encodes conversations, to which only the chat template adds markers."""
+    given, templates, chat = settings.name or DEFAULT, None, None
+    wanted = settings.chat_template or chats
     try:
-        loaded = _load(given, settings.revision)
+        loaded = _load(given, settings.revision, with_template=wanted is True)
+        if wanted:
+            templates = sources.choose(settings, given, loaded.config, loaded.folder)
         is_sentencepiece = loaded.library == "sentencepiece"
         markers = assign_markers(
-            loaded.definition, loaded.config, settings, given, is_sentencepiece
+            loaded.definition,
+            loaded.config,
+            settings,
+            given,
+            is_sentencepiece,
+            templates.markers if templates else (),
         )
-        files = _dataset_files(loaded, markers, bool(settings.bos))
+        if templates:
+            chat, files = _with_template(loaded, markers, bool(settings.bos), templates)
+        else:
+            files = _dataset_files(loaded, markers, bool(settings.bos), {})
         probed = probe(loaded.library, files)
     except NeedsConversion as reason:
         raise UsageError(
@@ -53,6 +79,12 @@ def resolve(settings: TokenizerSettings) -> Tokenizer:
         ) from error
 
     info = _info(loaded, markers, files, settings)
+    if chats:
+        info = replace(info, bos_id=None, appends_eos=False)
+        if wanted is True and templates and templates.name == CHATML:
+            log.info(
+                "Tokenizer %s has no chat template, so the conversations are in ChatML.", given
+            )
     prefix = () if info.bos_id is None else (info.bos_id,)
     suffix = (info.eos_id,) if info.appends_eos and info.eos_id is not None else ()
     needs_int32 = info.vocab_size > 1 << 16
@@ -66,30 +98,50 @@ def resolve(settings: TokenizerSettings) -> Tokenizer:
         warnings=tuple(_warnings(loaded.name, probed)),
         library=loaded.library,
         fast=settings.fast,
+        chat=chat if chats else None,
     )
 
 
-def _load(name: str, revision: str | None) -> _Loaded:
+def _load(name: str, revision: str | None, with_template: bool) -> _Loaded:
     if name == "bytes":
         return _Loaded(name, "bytes", raw_bytes.definition(), {"eos_token": raw_bytes.EOS})
-    found = locate(name, revision)
+    found = locate(name, revision, with_template)
     data = read(found.path)
     check_format(found.path, data, name)
     if found.path.suffix == ".json" or data.startswith(b"{"):
-        return _Loaded(found.name, "tokenizers", definitions.parse(data), found.config)
+        return _Loaded(
+            found.name, "tokenizers", definitions.parse(data), found.config, {}, found.folder
+        )
 
     from prep.tokenization import conversion
 
     if found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
         # This is a dataset's own tokenizer folder. Its tokenizer.json has the added tokens.
         definition = definitions.parse(read(beside))
-        return _Loaded(found.name, "sentencepiece", definition, found.config, {MODEL: data})
+        return _Loaded(
+            found.name, "sentencepiece", definition, found.config, {MODEL: data}, found.folder
+        )
     model = conversion.parse(data)
     config = conversion.config(model) | found.config
-    return _Loaded(found.name, "sentencepiece", conversion.convert(model), config, {MODEL: data})
+    return _Loaded(
+        found.name, "sentencepiece", conversion.convert(model), config, {MODEL: data}, found.folder
+    )
 
 
-def _dataset_files(loaded: _Loaded, markers: Markers, adds_bos: bool) -> dict[str, bytes]:
+def _with_template(
+    loaded: _Loaded, markers: Markers, adds_bos: bool, templates: sources.Templates
+) -> tuple[ChatFormat, dict[str, bytes]]:
+    from prep.tokenization.chat import setup
+
+    chat = setup.chat_format(templates, loaded.definition, loaded.config, markers)
+    config = {"chat_template": templates.as_config(), **chat.variables}
+    files = _dataset_files(loaded, markers, adds_bos, config)
+    return chat, files | {GENERATION: setup.generation_config(chat, markers)}
+
+
+def _dataset_files(
+    loaded: _Loaded, markers: Markers, adds_bos: bool, more_config: Mapping[str, Any]
+) -> dict[str, bytes]:
     """The files of the tokenizer's folder in a dataset."""
     config = {
         # With a model-specific class, transformers would ignore parts of our tokenizer.json.
@@ -97,6 +149,7 @@ def _dataset_files(loaded: _Loaded, markers: Markers, adds_bos: bool) -> dict[st
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **{f"{role}_token": token for role, token in markers.tokens.items()},
+        **more_config,
     }
     definition = loaded.definition | {
         "post_processor": _bos_template(markers) if adds_bos else None

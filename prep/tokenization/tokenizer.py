@@ -1,7 +1,10 @@
 """A resolved tokenizer: everything a worker needs, as one value."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from prep.dataset.manifest import TokenizerInfo
@@ -10,9 +13,28 @@ from prep.dataset.manifest import TokenizerInfo
 DEFINITION = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 MODEL = "reference.model"  # When present it decides the ids, and the definition is its conversion.
+GENERATION = "generation_config.json"  # With a chat template: the ids that end a turn.
 
 Library = Literal["tokenizers", "sentencepiece", "bytes"]
 Ranges = tuple[tuple[int, int], ...]  # Code points, as (first, one past the last).
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A chat template, and what it needs to know of the tokenizer."""
+
+    name: str  # For messages.
+    templates: Mapping[str, str]
+    variables: Mapping[str, str]  # Such as `eos_token`.
+    markers: Mapping[str, int]  # Every special token, and its id.
+    strips_left: tuple[str, ...]  # The markers that swallow the white space before them.
+    strips_right: tuple[str, ...]
+    spaces_only_the_start: bool  # The tokenizer puts a space before a text, but not after a marker.
+
+    @cached_property
+    def digest(self) -> str:
+        """Part of a cache key, so a new field must be left out of it unless it is set."""
+        return hashlib.sha256(json.dumps(asdict(self) | {"name": ""}).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -28,3 +50,4 @@ class Tokenizer:
     fast: bool  # Whether the recipe allows the fast engine.
     # Where the fast engine is not shown to agree. None, until `prepare` vets it, keeps it off.
     suspects: Ranges | None = field(default=None, repr=False)
+    chat: ChatFormat | None = field(default=None, repr=False)  # Only to encode conversations.

@@ -53,7 +53,7 @@ def test_verify_finds_an_id_that_the_tokenizer_lacks(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":2', "Upgrade shardmill"),
+        ('"format":1', '"format":3', "Upgrade shardmill"),
         ('"bin":"shards/', '"bin":"../shards/', "outside the dataset's folder"),
         ('"idx":"shards/', '"idx":"/shards/', "outside the dataset's folder"),
     ],
@@ -70,9 +70,9 @@ def test_a_newer_or_escaping_manifest_is_refused(nightly, tmp_path, old, new, me
 
 def test_a_build_does_not_write_over_a_newer_format(nightly):
     nightly.build(0)
-    (nightly.out / "manifest.json").write_text('{"format": 2}')
+    (nightly.out / "manifest.json").write_text('{"format": 3}')
     done = run_prep("build", nightly.source, "--out", nightly.out, "--tokenizer", "bytes")
-    assert (done.returncode, manifest_of(nightly.out)) == (1, {"format": 2})
+    assert (done.returncode, manifest_of(nightly.out)) == (1, {"format": 3})
 
 
 def test_sync_copies_the_version_asked_for_and_then_only_what_is_missing(nightly, tmp_path):

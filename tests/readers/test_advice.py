@@ -143,7 +143,7 @@ NOT_CURED_BY_A_FLAG = {
     "objects-by-id.json": json.dumps({"a1": {"text": ONE}, "b2": {"text": TWO, "n": 1}}),
     "rows.json": json.dumps({"rows": [[1, ONE], [2, TWO]]}),
     "no-text.jsonl": lines({"id": name, "n": 1} for name in "ab"),
-    "chats.parquet": table(id=["chat 1"], messages=[[{"role": "user", "content": ONE}]]),
+    "nested.parquet": table(id=["page 1"], sections=[[{"title": "a", "content": ONE}]]),
     "all-bad.jsonl": lines([{"text": TEXTS}] * 18),
     "most-bad.jsonl": lines([{"text": ONE}, *[{"body": TWO}] * 17]),
     "stray-byte.parquet": table(text=[b"caf\xe9"]),

@@ -58,7 +58,8 @@ def published(folder):
     names = ["manifest.json", f"versions/{manifest['version']}.json", manifest["origins"]]
     names += [f"{manifest['tokenizer']['path']}/{name}" for name in manifest["tokenizer"]["files"]]
     for split in manifest["splits"].values():
-        names += [s[k] for s in split["shards"] for k in ("bin", "idx", "docs", "plan") if s[k]]
+        kinds = ("bin", "idx", "docs", "plan", "mask")
+        names += [shard[kind] for shard in split["shards"] for kind in kinds if shard.get(kind)]
     return {name: (folder / name).read_bytes() for name in names}
 
 

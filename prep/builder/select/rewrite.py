@@ -21,6 +21,7 @@ from prep.dataset.index import DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.drop_log import read_duplicates
 from prep.maintenance.verify import read_checked
+from prep.packing.layout import unpack_mask
 from prep.ragged import Ragged
 from prep.recipe import Recipe
 from prep.settings import CleanSettings
@@ -38,7 +39,7 @@ def apply_selectors(
         return splits, None
     cache, shard_format = tasks.cache, tasks.shard_format
     own = Stored.of(cache.storage, units)
-    files = [(shard.bin, shard.docs) for shard in own.shards]
+    files = list(map(_content, own.shards))
     settings = [part for selector in selectors for part in selector.key()]
     # The first release's selections lack the sizes that a funnel needs.
     settings += ["funnel"] if units[0].result().funnel else []
@@ -54,6 +55,11 @@ def apply_selectors(
         split = "val" if position < own.val_shards else "train"
         kept[split] += (replace(each, unit=shard.unit) for each in left)
     return kept, selection
+
+
+def _content(shard: Shard) -> tuple[str, ...]:
+    """The names that stand for what it holds, in a cache key."""
+    return shard.bin, shard.docs, *filter(None, [shard.mask])
 
 
 def _selectors(clean: CleanSettings) -> list[Selector]:
@@ -74,9 +80,7 @@ def _select(
     selection, jobs = Selection(key, {}, {}), []
     for position, listed in list_duplicates(corpus, selectors, tasks.executor).items():
         shard = corpus.own.shards[position]
-        selection.copies[position] = key_of(
-            shard.bin, shard.docs, tasks.shard_format, listed.digest
-        )
+        selection.copies[position] = key_of(*_content(shard), tasks.shard_format, listed.digest)
         selection.lists[position] = listed.name, sum(listed.documents.values())
         for reason, count in listed.documents.items():
             selection.dropped[reason] = selection.dropped.get(reason, 0) + count
@@ -96,14 +100,19 @@ def _copy_without(context: tuple[Storage, ShardFormat], job: Job[tuple[Shard, st
     sizes = lengths.sum(axis=1, dtype=np.int64)
     keep = np.ones(len(docs), bool)
     keep[dropped] = False
-    sha256 = hashlib.sha256()
+    sha256, done = hashlib.sha256(), 0
+    mask = np.frombuffer(read_checked(storage, shard, shard.mask), np.uint8) if shard.mask else None
     with storage.open(shard.bin) as file, ShardWriter(storage, shard_format) as writer:
         for block in _blocks(sizes):
             data = file.read(int(sizes[block].sum()) * dtype.itemsize)
             sha256.update(data)
             ids = Ragged.from_lengths(np.frombuffer(data, dtype), lengths[block].ravel())
-            kept = keep[block]
-            writer.add(ids.select(kept.repeat(shard_format.per_document)), docs[block][kept])
+            kept, learned = keep[block], None
+            if mask is not None:
+                learned = unpack_mask(mask, done, len(ids.values))[kept.repeat(sizes[block])]
+            done += len(ids.values)
+            sequences = ids.select(kept.repeat(shard_format.per_document))
+            writer.add(sequences, docs[block][kept], learned=learned)
         if sha256.hexdigest() != shard.sha256:
             raise Mismatch(shard.bin, "its checksum is wrong")
         return Product({"copy": writer.finish()})

@@ -1,0 +1,197 @@
+"""Cuts a conversation's text at the template's special tokens, but not at those that it quotes."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import msgspec
+from jinja2 import TemplateSyntaxError
+
+from prep.documents import Message
+from prep.errors import UsageError
+from prep.printable import one_line
+from prep.tokenization.chat.sandbox import Rejected
+from prep.tokenization.chat.sources import DEFAULT, TOOL_USE
+from prep.tokenization.chat.turns import PROBE_TOOLS, Span, Template, Unclear
+from prep.tokenization.tokenizer import ChatFormat
+
+# What `tokenizers` takes off beside a token with `lstrip` or `rstrip`: Unicode's White_Space.
+_SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_DIGITS = 7  # For a marker's id, in its stand-in.
+
+
+class Learned(NamedTuple):
+    """From within one piece, after the text `head`, to the end of a later one."""
+
+    first: int
+    head: str
+    last: int
+
+
+class Pieces(NamedTuple):
+    pieces: list[str]  # Text, a marker, text, and so on. The first and the last are text.
+    learned: list[Learned]
+
+
+@dataclass(frozen=True)
+class Renderer:
+    format: ChatFormat
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
+    ) -> Pieces:
+        """Raises Rejected or Unclear."""
+        has_own = tools is not None and TOOL_USE in self.format.templates
+        template = self._for_tools if has_own else self.template
+        if isinstance(template, str):
+            raise Unclear(template)
+        if any(len(message) > 2 or "content" not in message for message in messages):
+            messages = list(map(_with_reasoning_aliases, messages))
+        messages = template.fitted(messages)
+        text, spans = template.render(messages, tools, prompt)
+        if self._in_json.search(msgspec.json.encode([messages, tools]).decode()):
+            return self._render_quoting(template, [messages, tools, prompt], text)
+        return self._cut(text, spans)
+
+    @cached_property
+    def template(self) -> Template:
+        """Raises UsageError."""
+        try:
+            return self._load(DEFAULT, None)
+        except TemplateSyntaxError as error:
+            raise UsageError(
+                f"The chat template {self.format.name} is not valid Jinja: line {error.lineno}: "
+                f"{one_line(error.message or '').rstrip('.')}."
+            ) from None
+        except (Rejected, Unclear) as error:
+            fails = "it fails on a question and its answer: " * isinstance(error, Rejected)
+            raise UsageError(
+                f"The chat template {self.format.name} cannot be used: {fails}"
+                f"{one_line(str(error)).rstrip('.')}. Set tokenizer.chat_template to a corrected "
+                'copy, or to "chatml".'
+            ) from None
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """The special tokens that end a turn."""
+        others = self._for_tools if TOOL_USE in self.format.templates else ""
+        return list(dict.fromkeys(self.template.stops + getattr(others, "stops", [])))
+
+    @cached_property
+    def _for_tools(self) -> Template | str:
+        """Or why it cannot be used, which matters only to conversations that have tools."""
+        try:
+            return self._load(TOOL_USE, PROBE_TOOLS)
+        except (TemplateSyntaxError, Rejected, Unclear) as error:
+            return f"its variant for tools cannot be used: {error}"
+
+    def _load(self, kind: str, tools: list[Any] | None) -> Template:
+        return Template(self.format.templates[kind], self.format.variables, self.marker, tools)
+
+    @cached_property
+    def marker(self) -> re.Pattern[str]:
+        return _any_of(self.format.markers)
+
+    @cached_property
+    def _in_json(self) -> re.Pattern[str]:
+        return _any_of(json.dumps(each, ensure_ascii=False)[1:-1] for each in self.format.markers)
+
+    def _render_quoting(self, template: Template, arguments: list[Any], text: str) -> Pieces:
+        """Render with a number in place of each quoted marker, cut, and put the markers back."""
+        prefix = "9137024586"  # Only its first digit is a 9, so two of it cannot overlap.
+        while prefix in text:
+            prefix += "1"
+        stand_in, ids = re.compile(rf"{prefix}(\d{{{_DIGITS}}})"), self.format.markers
+        quoted: dict[int, str] = {}
+
+        def restore(piece: str) -> str:
+            return stand_in.sub(lambda match: quoted.get(int(match[1]), match[0]), piece)
+
+        def hiding_all_but(kept: Collection[str]) -> tuple[str, list[Span]] | None:
+            def hide(match: re.Match[str]) -> str:
+                quoted[ids[match[0]]] = match[0]
+                return match[0] if match[0] in kept else f"{prefix}{ids[match[0]]:0{_DIGITS}}"
+
+            hidden = _map_strings(arguments, lambda string: self.marker.sub(hide, string))
+            rendered = template.render(*hidden)
+            return rendered if restore(rendered[0]) == text else None
+
+        if not (rendered := hiding_all_but(())):
+            # The template looks for a marker in messages, as some do for the end of reasoning.
+            # That one is not merely quoted.
+            seen = set(quoted.values())
+            rendered = hiding_all_but({each for each in seen if not hiding_all_but(seen - {each})})
+        if not rendered:
+            raise Unclear("it does not print a special token that a message quotes as it is")
+        return self._cut(*rendered, restore)
+
+    def _cut(
+        self, text: str, spans: list[Span], restore: Callable[[str], str] | None = None
+    ) -> Pieces:
+        pieces, learned = self.marker.split(text), []
+        ends = list(accumulate(map(len, pieces)))
+        for start, end in spans:
+            first = bisect_right(ends, start)
+            head = "" if first % 2 else text[ends[first] - len(pieces[first]) : start]
+            if first and pieces[first - 1] in self.format.strips_right:
+                head = head.lstrip(_SPACES)
+            learned.append(
+                Learned(first, restore(head) if restore else head, bisect_left(ends, end))
+            )
+        if self.format.strips_left or self.format.strips_right:
+            for place in range(1, len(pieces), 2):
+                if pieces[place] in self.format.strips_left:
+                    pieces[place - 1] = pieces[place - 1].rstrip(_SPACES)
+                if pieces[place] in self.format.strips_right:
+                    pieces[place + 1] = pieces[place + 1].lstrip(_SPACES)
+        if restore:
+            pieces[::2] = map(restore, pieces[::2])
+        return Pieces(pieces, learned)
+
+
+_renderers: dict[str, Renderer] = {}
+
+
+def renderer(format: ChatFormat) -> Renderer:
+    """The last one is kept, since a worker would otherwise compile the template for every task."""
+    if (found := _renderers.get(format.name + format.digest)) is None:
+        _renderers.clear()
+        found = _renderers[format.name + format.digest] = Renderer(format)
+    return found
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """As transformers does, since templates have several names for it."""
+    reasoning = next((message[key] for key in _REASONING if key in message), None)
+    if reasoning is None:
+        return message
+    return {"thinking": reasoning, **message, "reasoning_content": reasoning}
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest. It is a trie, since `re` would try thousands of words one by one."""
+
+    def branches(rests: list[str]) -> str:
+        groups = groupby(filter(None, rests), key=lambda rest: rest[0])
+        options = [re.escape(first) + branches([r[1:] for r in group]) for first, group in groups]
+        if "" in rests and options:
+            options.append("")
+        return f"(?:{'|'.join(options)})" if len(options) > 1 else "".join(options)
+
+    return re.compile(f"({branches(sorted(words)) or '(?!)'})")

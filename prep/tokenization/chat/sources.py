@@ -1,0 +1,81 @@
+"""Which chat template a recipe gets: the tokenizer's own, a file, or the built-in ChatML."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prep.errors import UsageError
+from prep.printable import one_line
+from prep.settings import CHATML, TokenizerSettings
+
+# transformers takes a template by the name "tool_use" for a conversation that has tools.
+DEFAULT, TOOL_USE = "default", "tool_use"
+FILES = {DEFAULT: "chat_template.jinja", TOOL_USE: "additional_chat_templates/tool_use.jinja"}
+
+
+@dataclass(frozen=True)
+class Templates:
+    name: str  # For messages.
+    sources: Mapping[str, str]  # By DEFAULT and TOOL_USE.
+    markers: tuple[str, ...] = ()  # Special tokens to add, where the vocabulary lacks them.
+
+    def as_config(self) -> str | list[dict[str, str]]:
+        """The value of `chat_template` in a tokenizer_config.json."""
+        if len(self.sources) == 1:
+            return self.sources[DEFAULT]
+        return [{"name": name, "template": text} for name, text in self.sources.items()]
+
+
+def choose(
+    settings: TokenizerSettings, tokenizer: str, config: Mapping[str, Any], folder: Path | None
+) -> Templates:
+    """`folder` holds the tokenizer's own files, if it has any beside its vocabulary."""
+    named = settings.chat_template
+    if isinstance(named, str) and named != CHATML:
+        text = _read(Path(named))
+        with suppress(ValueError, RecursionError):  # People name another model's configuration.
+            return _in_config(json.loads(text), one_line(named))
+        return Templates(one_line(named), {DEFAULT: text})
+    name = f"of tokenizer {one_line(tokenizer)}"
+    if named != CHATML and folder and (folder / FILES[DEFAULT]).is_file():
+        paths = {kind: folder / file for kind, file in FILES.items()}
+        return Templates(name, {k: _read(path) for k, path in paths.items() if path.is_file()})
+    if named != CHATML and config.get("chat_template"):
+        return _in_config(config, name)
+    chatml = "{{- bos_token }}\n" * bool(settings.bos) + _read(
+        Path(__file__).with_name("chatml.jinja")
+    )
+    return Templates(CHATML, {DEFAULT: chatml}, ("<|im_start|>", "<|im_end|>"))
+
+
+def _in_config(config: Any, name: str) -> Templates:
+    found = config.get("chat_template") if isinstance(config, dict) else config
+    if isinstance(found, list):
+        found = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
+    found = found if isinstance(found, dict) else {DEFAULT: found}
+    sources = {kind: found[kind] for kind in FILES if isinstance(found.get(kind), str)}
+    if DEFAULT not in sources:
+        raise UsageError(
+            f'The chat template {name} is JSON with no "chat_template", or none called "default". '
+            "Save the template as a .jinja file, and name that in tokenizer.chat_template."
+        )
+    return Templates(name, sources)
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        # jinja2 reads every line end as "\n", so a file saved on Windows is the same template.
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the chat template {one_line(str(path))}: {error.strerror}. "
+            f'tokenizer.chat_template takes a .jinja file, or "{CHATML}".'
+        ) from None
+    except UnicodeDecodeError:
+        raise UsageError(
+            f"The chat template {one_line(str(path))} is not UTF-8. Save it as UTF-8."
+        ) from None
