@@ -272,10 +272,13 @@ def _check_compatible(sources: Sequence[Rows]) -> None:
     for other in sources[1:]:
         one, two = first.split.dataset, other.split.dataset
         if one.tokenizer.identity != two.tokenizer.identity:
+            for_chats = " For the chat markers, give plain text `tokenizer.chat_template = true`."
             raise UsageError(
                 f"Cannot mix {one.path} ({one.tokenizer.name}) with {two.path} "
                 f"({two.tokenizer.name}): their tokenizers, added tokens included, give ids "
                 "different meanings. Build both with the same [tokenizer] table."
+                + for_chats
+                * (one.manifest.masked != two.manifest.masked)
             )
         if _row_format(first) != _row_format(other):
             raise UsageError(
