@@ -1,6 +1,8 @@
 """Print text from a run's model: `python -m trainer.sample RUN --prompt "Once upon"`."""
 
+import argparse
 import itertools
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +19,10 @@ from trainer.config import COUNT, NON_NEGATIVE, WHOLE, Parser, local_path
 from trainer.hardware import select_device
 from trainer.model.base import Model
 from trainer.run.record import Run
+from trainer.run.tokenizer import chat_template
 from trainer.run.weights import find_weights, load_model
+
+log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -61,6 +66,8 @@ def _main(argv: Sequence[str] | None) -> int:
     parser = Parser(prog="python -m trainer.sample", description="Print text from a run's model.")
     parser.add_argument("run", type=local_path, help="a run's folder, or one of its checkpoints")
     parser.add_argument("--prompt", default="", help="text to continue; by default a new document")
+    parser.add_argument("--chat", action="store_true", help="answer the prompt, as the assistant")
+    parser.add_argument("--system", metavar="TEXT", help="a system message, for --chat")
     parser.add_argument("--tokens", type=COUNT, default=200, help="most tokens to add (200)")
     parser.add_argument("--temperature", type=NON_NEGATIVE, default=0.8, help="0 is greedy (0.8)")
     parser.add_argument("--top-k", type=COUNT, default=50, help="tokens to choose among (50)")
@@ -71,30 +78,47 @@ def _main(argv: Sequence[str] | None) -> int:
     if found is None:
         raise UsageError(f"There is no run in {args.run}. Name the folder that was its --out.")
     folder, run = found
+    _check_chat_flags(args, has_template=bool(chat_template(folder)))
     model = load_model(folder, run).to(select_device()).eval()
     try:
-        from prep.tokenization import load_codec
+        from prep.tokenization import chat_prompt, load_codec
 
         codec = load_codec(folder)
+        asked = chat_prompt(folder, args.prompt, args.system) if args.chat else None
     except ImportError as error:
         raise UsageError(
             f"Sampling needs the tokenizer's library. Install {error.name}."
         ) from error
 
     tokenizer, prompt = run.tokenizer, codec.encode(args.prompt)
-    ids = add_markers(prompt, run)
+    ids = asked.ids if asked else add_markers(prompt, run)
     torch.manual_seed(args.seed)
     tokens = generate(
         model, ids, run.settings.seq_len, tokenizer.vocab_size, args.temperature, args.top_k
     )
-    text = [] if run.settings.pack == "pairs" else list(prompt)
+    text = [] if asked or run.settings.pack == "pairs" else list(prompt)
+    stops = asked.stops if asked else [tokenizer.eos_id]
     for token in itertools.islice(tokens, args.tokens):
-        if token != tokenizer.eos_id:
+        if token not in stops:
             text.append(token)
-        elif text:
+        elif text or asked:
             break
     print(printable(codec.decode(text)))
     return 0
+
+
+def _check_chat_flags(args: argparse.Namespace, has_template: bool) -> None:
+    if args.system is not None and not args.chat:
+        raise UsageError("--system is for a conversation. Add --chat.")
+    if args.chat and not args.prompt:
+        raise UsageError("--chat needs something to answer. Pass --prompt.")
+    if args.chat and not has_template:
+        raise UsageError(
+            f"The model in {args.run} has no chat template. Leave out --chat, or first fine-tune "
+            "it on conversations with --init-from."
+        )
+    if has_template and not args.chat:
+        log.info("This model has a chat template. Add --chat to have it answer the prompt.")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ from trainer.run.metrics import (
 from trainer.run.pins import write_run
 from trainer.run.plan import Plan, folder_and_datasets, plan_new_run, plan_resume
 from trainer.run.stages import training_batches
+from trainer.run.tokenizer import dataset_for_saving
 from trainer.run.weights import starting_model
 from trainer.step import Step
 
@@ -204,7 +205,7 @@ def train(
 
 def _open_data(plan: Plan, world: World) -> tuple[dict[str, bytes], Batches]:
     """The tokenizer's files, read now so that no checkpoint depends on a store, and the batches."""
-    dataset = plan.run.datasets[0].open()
+    dataset = dataset_for_saving(plan.run.datasets)
     try:
         batches = training_batches(plan.run, plan.steps_done, world.rank, world.size)
     except TooSmall as error:

@@ -76,6 +76,10 @@ class Model(nn.Module):
         """How many logits `forward` holds at once, for the estimate of memory."""
         return tokens * self.vocab_size
 
+    def grow_vocabulary(self, vocab_size: int) -> None:
+        """Add embeddings for the tokens that the recipe added, if it added any."""
+        raise NotImplementedError
+
     def configure(self, *, compile: bool, recompute: bool) -> None:
         """Turn on `torch.compile`, gradient checkpointing (`recompute`), or both."""
         raise NotImplementedError

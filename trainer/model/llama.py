@@ -125,6 +125,19 @@ class Llama(Model):
     def logits_held(self, tokens: int, on_gpu: bool) -> int:
         return min(tokens, chunk_tokens(self.vocab_size, on_gpu)) * self.vocab_size
 
+    def grow_vocabulary(self, vocab_size: int) -> None:
+        if (added := vocab_size - self.vocab_size) <= 0:
+            return
+        for layer in [self.embed_tokens, self.lm_head] if self.lm_head else [self.embed_tokens]:
+            # At the mean of the others, a new token's logit is never the highest, so the model
+            # predicts as it did. A little noise tells the new tokens apart.
+            old = cast(Tensor, layer.weight).detach()
+            new = old.mean(0) + 0.01 * old.std(0) * torch.randn(added, self.shape.width)
+            layer.weight = nn.Parameter(torch.cat([old, new]))
+        self.vocab_size = self.embed_tokens.num_embeddings = vocab_size
+        if self.lm_head:
+            self.lm_head.out_features = vocab_size
+
     def configure(self, *, compile: bool, recompute: bool) -> None:
         self.recompute = recompute
         if compile:

@@ -74,10 +74,13 @@ class Pretrained(Model):
             for marker, token in markers.items():
                 if token is not None:
                     setattr(config, f"{marker}_token_id", token)
-        if template := self.base_tokenizer.chat_template:
+        # A template may end a turn with another token than the dataset's EOS.
+        if (path := folder / "generation_config.json").exists():  # The dataset has a template.
+            stops = json.loads(path.read_bytes())["eos_token_id"]
+            generation.eos_token_id = _stop_tokens(stops, base_stops)
+        elif template := self.base_tokenizer.chat_template:
             _add_chat_template(folder / "tokenizer_config.json", template)
-            # The template may end a turn with another token than the dataset's EOS.
-            generation.eos_token_id = _stop_tokens(tokenizer.eos_id, base_stops)
+            generation.eos_token_id = _stop_tokens([tokenizer.eos_id], base_stops)
         inner = {name.removeprefix("inner."): weight for name, weight in weights.items()}
         self.inner.save_pretrained(folder, state_dict=inner)
 
@@ -94,12 +97,11 @@ class Pretrained(Model):
             )
         if document_mask and not self._same_logits([7, 8, 3, 4], [0, 1, 0, 1], watched=slice(2, 4)):
             raise UsageError(
-                f"{self._architecture} cannot mask attention between documents. Leave out "
-                "--document-mask, or give each document its own row with --pack document."
+                f"{self._architecture} cannot mask attention between documents. Pass "
+                "--no-document-mask, or give each document its own row with --pack document."
             )
 
     def grow_vocabulary(self, vocab_size: int) -> None:
-        """Add embeddings for the tokens that the recipe added."""
         if vocab_size > self.vocab_size:
             self.inner.resize_token_embeddings(vocab_size)
             self.vocab_size = vocab_size
@@ -154,9 +156,9 @@ def _add_chat_template(config_path: Path, template: str | dict[str, str]) -> Non
     config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
-def _stop_tokens(eos_id: int | None, others: int | list[int] | None) -> int | list[int] | None:
-    """`eos_id` and `others` in the form of `eos_token_id`: one id, or a list of several."""
-    given = [eos_id, *(others if isinstance(others, list) else [others])]
+def _stop_tokens(own: list[int | None], others: int | list[int] | None) -> int | list[int] | None:
+    """`own` and `others` in the form of `eos_token_id`: one id, or a list of several."""
+    given = [*own, *(others if isinstance(others, list) else [others])]
     tokens = [token for token in dict.fromkeys(given) if token is not None]
     return tokens if len(tokens) > 1 else next(iter(tokens), None)
 

@@ -11,6 +11,7 @@ from prep.errors import UsageError
 from trainer.config import DEFAULT_DECAY, PRESETS, Settings, flag_name
 from trainer.model.base import Shape
 from trainer.run.datasets import DatasetRef, causal_rows
+from trainer.run.tokenizer import only_adds_tokens
 from trainer.run.weights import find_weights
 
 _SHAPE_KEYS = [key.name for key in fields(Shape)]
@@ -42,13 +43,18 @@ def complete_settings(
     rows = _rows_per_epoch(refs, given.get("pack"), seq_len)
     wanted = max(2, (batch_tokens if gpu_memory else 2048) // seq_len)
     batch = given.get("global_batch", max(1, min(wanted, rows) // world_size) * world_size)
+    chats = [dataset.manifest.masked for dataset in datasets]
+    tunes_on_chats = "init_from" in given and any(chats)
+    packs = {given.get("pack") or mode for mode in modes} & {"concat", "best_fit"}
     chosen = {
         **(asdict(shape) if shape else {}),
         "model": preset_name,
         "pack": modes.pop() if len(modes) == 1 else None,
         "seq_len": seq_len,
         "global_batch": batch,
-        "lr": float(f"{2e-3 * (128 / shape.width) ** 0.5:.1e}") if shape else 5e-5,
+        # A model answers one conversation at a time, so it should not learn with others in view.
+        "document_mask": bool(packs) and (tunes_on_chats or all(chats)),
+        "lr": _learning_rate(shape, tunes_on_chats),
         # Small batches are noisy, so their second moment needs a longer memory.
         "betas": [0.9, 0.95 if batch * seq_len >= 2**16 else 0.99],
         "decay": DEFAULT_DECAY if given.get("schedule") == "wsd" else None,
@@ -64,6 +70,13 @@ def complete_settings(
     settings = replace(settings, steps=steps, warmup=given.get("warmup", min(steps // 10, 2000)))
     check_schedule(settings)
     return settings
+
+
+def _learning_rate(shape: Shape | None, tunes_on_chats: bool) -> float:
+    """`shape` is None for a Hugging Face model. Conversations should change a model only a bit."""
+    if shape is None:
+        return 2e-5 if tunes_on_chats else 5e-5
+    return float(f"{(5e-4 if tunes_on_chats else 2e-3) * (128 / shape.width) ** 0.5:.1e}")
 
 
 def check_schedule(settings: Settings) -> None:
@@ -137,10 +150,12 @@ def _inherited_shape(given: dict[str, Any], dataset: Dataset) -> Shape | None:
     found = find_weights(Path(given["init_from"]))
     if found is None:
         return None
-    _, parent = found
-    if parent.tokenizer.identity != dataset.tokenizer.identity:
+    folder, parent = found
+    same = parent.tokenizer.identity == dataset.tokenizer.identity
+    if not (same or only_adds_tokens(folder, dataset.tokenizer_path)):
         raise UsageError(
             f"The tokenizer of {given['init_from']} ({parent.tokenizer.name}) does not match the "
-            f"shards in {dataset.path} ({dataset.tokenizer.name}). Build them with that run's."
+            f"shards in {dataset.path} ({dataset.tokenizer.name}). Build them with that run's: "
+            f"`--tokenizer {folder}`."
         )
     return parent.settings.shape

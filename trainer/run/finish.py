@@ -1,5 +1,6 @@
 """After the last step: export the model and push it. All of it can be redone after a crash."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from trainer.run.metrics import describe_sources, describe_validation, read_metr
 from trainer.run.pins import unpin_all
 from trainer.run.plot import draw_losses
 from trainer.run.record import Run
+from trainer.run.tokenizer import chat_template
 
 
 def finish(out: Path, run: Run, push_to: str | None) -> str:
@@ -32,6 +34,9 @@ def finish(out: Path, run: Run, push_to: str | None) -> str:
         summary.append(describe_validation(lines[-1]))
     summary += describe_sources(lines[-1]) if lines else []
     summary.append(f"The model is in {out / MODEL}.")
+    if chat_template(out / MODEL):
+        command = f"python -m trainer.sample {shlex.quote(str(out))} --chat --prompt Hello"
+        summary.append(f"Ask it something with: {command}")
     if push_to:
         summary.append(f"Pushed it to {_push(out / MODEL, push_to)}.")
     return "\n".join(summary)

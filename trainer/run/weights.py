@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from prep.dataset import Dataset
 from prep.errors import DataError, UsageError
 from trainer.model.base import Model
 from trainer.model.llama import Llama
@@ -14,6 +15,7 @@ from trainer.model.pretrained import Pretrained, check_tokenizer
 from trainer.run import checkpoint
 from trainer.run.folder import MODEL, RUN, unreadable
 from trainer.run.record import Run, read_run
+from trainer.run.tokenizer import chat_template
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +38,31 @@ def starting_model(out: Path, run: Run, steps_done: int) -> Model:
     if found := find_weights(Path(settings.init_from)):
         folder, parent = found
         model, expects_bos = load_model(folder, parent), parent.tokenizer.bos_id is not None
+        had_template = bool(chat_template(folder))
     else:
         check_tokenizer(settings.init_from, run.datasets[0].open())
         model = Pretrained(settings.init_from)
-        expects_bos = model.expects_bos
+        expects_bos, had_template = model.expects_bos, bool(model.base_tokenizer.chat_template)
     if isinstance(model, Pretrained):
         model.check_supports(settings.seq_len, settings.document_mask)
-        model.grow_vocabulary(vocab_size)
-    for ref in run.datasets:
-        if expects_bos and ref.open().tokenizer.bos_id is None:
+    model.grow_vocabulary(vocab_size)
+    for ref in run.datasets if expects_bos else ():
+        if advice := _how_to_keep_bos(ref.open(), had_template):
             log.warning(
                 f"{settings.init_from} starts every text with BOS, and {ref} does not, so the new "
-                "model is trained and saved without it. To keep BOS, build the dataset with "
-                "`--set tokenizer.bos=true` and start a new run."
+                f"model is trained and saved without it. To keep BOS, {advice} and start a new run."
             )
     return model
+
+
+def _how_to_keep_bos(dataset: Dataset, had_template: bool) -> str | None:
+    """None if the dataset has BOS, or if that is for a chat model's template to decide."""
+    advice = "build the dataset with `--set tokenizer.bos=true`"
+    if not dataset.manifest.masked:
+        return advice if dataset.tokenizer.bos_id is None else None
+    if had_template or "bos_token" in (chat_template(dataset.tokenizer_path) or ""):
+        return None
+    return advice + " (a template of your own must print `bos_token` itself)"
 
 
 def find_weights(path: Path) -> tuple[Path, Run] | None:
