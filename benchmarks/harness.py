@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -32,6 +32,7 @@ class Entrant:
     corpus: Path
     size: int  # The bytes that its speed is counted in.
     times_itself: bool = False
+    check: Callable[[Path], tuple[int, int]] | None = None  # In place of `fingerprint`.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _run(entrant: Entrant, check: bool) -> Measured:
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{entrant.name} failed:\n{log.read().decode()[-3000:]}")
-        tokens = fingerprint(Path(out)) if check else (0, 0)
+        tokens = (entrant.check or fingerprint)(Path(out)) if check else (0, 0)
     return Measured(
         float(printed) if entrant.times_itself else seconds, busy / seconds, peak / 1e6, tokens
     )
