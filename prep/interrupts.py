@@ -47,9 +47,9 @@ def deferred() -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(threads: int, name: str = "") -> Iterator[ThreadPoolExecutor]:
     """A pool that drops its waiting work at the end, so that a signal or an error stops it soon."""
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, name)
     try:
         yield pool
     finally:

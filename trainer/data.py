@@ -140,7 +140,7 @@ def prefetch(
 
 
 def _in_thread(batches: Batches, numbers: range) -> Generator[Tensors, None, None]:
-    with thread_pool(1) as pool:
+    with thread_pool(1, "prefetch") as pool:
         pending = deque(
             pool.submit(batches.__getitem__, number) for number in numbers[:_READ_AHEAD]
         )

@@ -113,7 +113,9 @@ class Batches:
         first, block = self._block
         if not first <= start <= first + block.shape[1] - self.global_batch:
             lookback = max(stage.interleave.lookback for stage in self._order.stages)
-            size = max(_BLOCK_SAMPLES, self.global_batch, lookback)
+            # A window takes a while to lay out each epoch, and a tiny dataset has many in a block.
+            most = self.rows_per_epoch if any(self._order.windows) else _BLOCK_SAMPLES
+            size = max(min(_BLOCK_SAMPLES, most), self.global_batch, lookback)
             first, block = self._block = start, self._order.samples_and_draws(start, start + size)
         return start, block[:, start - first : start - first + self.global_batch]
 
