@@ -1,13 +1,17 @@
 """Reads the ranges of a unit, and puts their documents through the recipe's steps."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from prep import readers
 from prep.builder.units import FileRange, Unit
 from prep.curate import Curator
+from prep.curate.funnel import Funnel
 from prep.curate.step import StepFailed
 from prep.documents import MISSING, WHOLE_RECORD, Documents
 from prep.errors import DataError
@@ -15,6 +19,8 @@ from prep.printable import one_line
 from prep.ragged import gather
 from prep.readers import field_names
 
+MOST_STEP_THREADS = 4  # One thread reads, and cannot feed more.
+_THREAD_BATCH_BYTES = 4_000_000
 _RECORDS_TO_FIND_A_FIELD = 10_000
 
 
@@ -27,9 +33,14 @@ class UnitReader:
         self.read = self.bytes_read = 0
         self.funnel = curator.funnel()
 
-    def curated(self, batch_bytes: int) -> Iterator[Documents]:
-        """Batches of at least this much text, up to the unit's limit."""
+    def curated(
+        self, batch_bytes: int, pool: Executor | None = None, threads: int = 1
+    ) -> Iterator[Documents]:
+        """Batches of about this much text, up to the unit's limit. Slow steps run in `pool`."""
         if (left := self._unit.limit) is None:
+            if pool and threads > 1 and self._curator.thread_safe:
+                yield from self._curate_in(pool, min(threads, MOST_STEP_THREADS))
+                return
             for batches in gather(self.batches(), batch_bytes, _memory):
                 yield self._curate(Documents.concatenate(batches))
             return
@@ -58,6 +69,25 @@ class UnitReader:
                         self.members[number] = reader.members
                     yield documents
             files += len(self.members.get(number, [each]))
+
+    def _curate_in(self, pool: Executor, threads: int) -> Iterator[Documents]:
+        """Several batches at a time. They come out in the order that they were read."""
+
+        def apply(batches: list[Documents]) -> tuple[Documents, Funnel]:
+            funnel = self._curator.funnel()
+            return self._curator.apply(Documents.concatenate(batches), funnel), funnel
+
+        unread = gather(self.batches(), _THREAD_BATCH_BYTES, _memory)
+        pending = deque[Future[tuple[Documents, Funnel]]]()
+        while True:
+            for batches in islice(unread, threads + 1 - len(pending)):
+                self.read += sum(batch.records for batch in batches)
+                pending.append(pool.submit(apply, batches))
+            if not pending:
+                return
+            documents, funnel = pending.popleft().result()
+            self.funnel.merge(funnel.stages)
+            yield documents
 
     def _curate(self, documents: Documents) -> Documents:
         self.read += documents.records

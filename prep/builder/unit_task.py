@@ -1,6 +1,7 @@
 """The task for one unit: read -> curate -> encode -> split -> write.
 
 Given more than one core, reading runs a batch ahead of the tokenizer, and writing a batch behind.
+Slow steps that allow it work on several batches at once.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -20,7 +21,7 @@ from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_r
 from prep.builder.cached_task import Job
 from prep.builder.executor.inline import Progress
 from prep.builder.shard_writer import ShardWriter
-from prep.builder.unit_reader import UnitReader
+from prep.builder.unit_reader import MOST_STEP_THREADS, UnitReader
 from prep.builder.units import Unit
 from prep.cache import Product
 from prep.curate import Curator
@@ -90,7 +91,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
     with (
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as train,
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as val,
-        ThreadPoolExecutor(2) as pool,
+        ThreadPoolExecutor(2 + MOST_STEP_THREADS) as pool,
     ):
 
         def prefetch(batches: Iterator[Documents]) -> Iterator[Documents]:
@@ -98,7 +99,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
             return _one_ahead(batches, pool) if threads > 1 else batches
 
         try:
-            curated = prefetch(reader.curated(encoder.batch_bytes(threads)))
+            curated = prefetch(reader.curated(encoder.batch_bytes(threads), pool, threads))
             for documents in prefetch(map(_encoding(context.tokenizer, encoder, threads), curated)):
                 # Last, so that whether a document is listed affects no other count, nor --limit.
                 docs = docs_entries(documents)

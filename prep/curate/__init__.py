@@ -64,6 +64,11 @@ class Curator:
     def cost(self) -> float:
         return sum(step.cost for step in self.steps) + bool(self.minhash)
 
+    @property
+    def thread_safe(self) -> bool:
+        """Whether there are slow steps, and several threads can share their work."""
+        return bool(self.cost and self.steps) and all(step.thread_safe for step in self.steps)
+
     def key(self) -> object:
         key = _BASE_KEY | {"dedup": self.minhash}
         for step in self.plain:

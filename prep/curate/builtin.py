@@ -68,6 +68,7 @@ class CompiledStep(BuiltinStep):
     """A step that needs nothing prepared but its kernels."""
 
     library = "numba"
+    thread_safe = True
 
     def prepare(self) -> None:
         """Asking numba whether the kernels are compiled would cost every build half a second."""

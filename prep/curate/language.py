@@ -28,6 +28,7 @@ class Language(BuiltinStep):
     library = "pycld2"
     shares = ("min_score",)
     cost = 3
+    thread_safe = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -67,6 +67,7 @@ class Pii(BuiltinStep):
     FROZEN_FIELDS = "emails ips email_replacement ip_replacement"
     name = "pii"
     cost = 0.4
+    thread_safe = True
 
     def apply(self, documents: Documents) -> Documents:
         segments = documents.segments

@@ -32,6 +32,7 @@ class Tidy(Step):
     strip: bool
 
     name = "normalize"
+    thread_safe = True
 
     def key(self) -> dict[str, object]:
         return {"normalize": self.normalize, "lowercase": self.lowercase, "strip": self.strip}
@@ -54,6 +55,7 @@ class Length(Step):
     max_chars: int | None
 
     name = "length"
+    thread_safe = True
 
     def key(self) -> dict[str, object]:
         return {"min_chars": self.min_chars, "max_chars": self.max_chars}
@@ -69,6 +71,7 @@ class Template(Step):
     template: str
 
     name = "template"
+    thread_safe = True
 
     def key(self) -> dict[str, object]:
         return {"template": self.template}

@@ -16,6 +16,7 @@ class Step(ABC):
 
     name: ClassVar[str]
     cost: float = 0  # Its CPU time, in multiples of tokenizing the same text.
+    thread_safe: ClassVar[bool] = False  # Whether it may work on several batches at once.
 
     def record_fields(self) -> tuple[str, ...]:
         """The fields that it needs. No others are read."""

@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from tests.support.commands import build, run_prep, spawn_prep
-from tests.support.corpus import manifest_of, texts_of, write_jsonl
+from tests.support.corpus import manifest_of, published, texts_of, write_jsonl
 
 BLOCKING = """
 from pathlib import Path
@@ -169,3 +170,31 @@ def test_the_common_crawl_recipe_keeps_english_prose(tmp_path):
     assert texts_of(tmp_path / "out") == [prose]
     reasons = {"language.other": 1, "gopher_repetition.repeated_lines": 1, "empty": 0}
     assert done["records"]["dropped"] == reasons
+
+
+@pytest.mark.slow
+def test_steps_that_work_on_several_batches_at_once_give_the_bytes_of_one_thread(
+    tmp_path, monkeypatch
+):
+    from prep.curate.pii import Pii
+
+    prose = "The tide came in over the sand and we sat with the boats to wait for it, {}.\n"
+    for file in range(12):
+        texts = [prose.format(f"me{file}@example.org") * n for n in (1, 2)]
+        write_jsonl(tmp_path / f"in/{file:02}.jsonl", [*texts, "Die Flut kam über den Sand.", " "])
+    settings = ["--tokenizer", "bytes", "--set", 'clean.steps=["language", "fineweb", "pii"]']
+    settings += ["--val-fraction", 0, "--executor", "inline", "--workers"]
+    build(tmp_path / "in", "--out", tmp_path / "one", *settings, 1)
+
+    together, plain = threading.Barrier(2), Pii.apply
+
+    def apply(step, documents):
+        if documents.records:  # Not the empty batch that prepares the step.
+            together.wait(60)
+        return plain(step, documents)
+
+    monkeypatch.setattr(Pii, "apply", apply)
+    monkeypatch.setattr("prep.builder.unit_reader._THREAD_BATCH_BYTES", 1)
+    build(tmp_path / "in", "--out", tmp_path / "several", *settings, 3)
+    assert published(tmp_path / "several") == published(tmp_path / "one")
+    assert len(texts_of(tmp_path / "one")) == 12
