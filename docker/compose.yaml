@@ -24,7 +24,7 @@ x-ray-node: &ray-node
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to any long secret}
     HF_TOKEN: ${HF_TOKEN:-}
-    DATASET: ${DATASET:-demo}
+    DATASET: ${DATASET:-tinystories}
     SHARDS: ${SHARDS:?set it to s3://BUCKET/NAME}
   volumes: ["sources:/work"]  # For a recipe or an input that is not at a URL.
 

@@ -104,7 +104,10 @@ def test_the_images_and_the_compose_file_go_from_text_to_a_model(tmp_path):
     healthy = " ".join(services["ray-head"]["healthcheck"]["test"][1:])
     script = f"{head} & until {healthy}; do sleep 1; done; {worker} & {build}"
     script = script.replace("ray-head", "127.0.0.2").replace("$$", "$")
-    prep_env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "DATASET": "demo"}
+    prep_env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "t" * 32, "DATASET": "demo.toml"}
+    write_jsonl(tmp_path / "in.jsonl", sentences(3000))
+    recipe = 'source = {train = "in.jsonl", val_fraction = 0.05}\ntokenizer.name = "bytes"\n'
+    (tmp_path / "demo.toml").write_text(f"{recipe}pack.seq_len = 64\n")
     # `ray start --address` refuses Ray's loopback mode; the namespace has no other address anyway.
     prep_env = on_loopback(prep_env) | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
