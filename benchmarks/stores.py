@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +117,8 @@ def measure(job: Job, env: dict[str, str], cache: int, sent: list[int]) -> dict[
         "first": max(firsts),
         "seconds": max(seconds),
         "tokens": (len(waits[0]) + 1) * ROWS * SEQ_LEN,
-        "waited": sum(map(max, zip(*waits, strict=True))),  # A step waits for its slowest rank.
+        "rank_waited": max(map(sum, waits)),  # As the trainer's `data_wait` counts it.
+        "step_waited": sum(map(max, zip(*waits, strict=True))),  # For each step's slowest rank.
         "bytes": sum(sent),
         "peak": peak,
     }
@@ -162,7 +163,9 @@ class Bench:
         url = upload(self.client, copy)
         print(f"Files of {chunk_bytes / 1e6:g} MB; shardmill's window is {job.window}")
         for _ in range(repeats):
-            print(f"  shardmill: {self.epoch(job, size)}")
+            for ranks in 1, 2:
+                result = self.epoch(replace(job, ranks=ranks), size)
+                print(f"  shardmill on {ranks} ranks: {result}")
             for workers in "0", "2":
                 # Its eviction can race with its reader. It then gets a cache that needs none.
                 for cache in self.cache, 2 * size:
@@ -212,7 +215,8 @@ def main() -> None:
             got = bench.measure(Job(place, RANKS, steps, step_seconds))
             print(
                 f"{RANKS} ranks at {got['tokens'] / got['seconds'] / 1e6:.1f}M tokens a second "
-                f"wait for {name} {got['waited'] / got['seconds']:.2%} of the time"
+                f"from {name}: the worst rank waits {got['rank_waited'] / got['seconds']:.2%} of "
+                f"the time, and each step's slowest {got['step_waited'] / got['seconds']:.2%}"
             )
         print(f"An epoch on {RANKS} ranks: {bench.epoch(Job(url, RANKS), size)}")
 
