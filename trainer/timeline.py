@@ -71,12 +71,17 @@ def stage_flag(text: str) -> str:
     return str(StageFlag.parse(text))
 
 
-def _weight(number: str, flag: str) -> float:
+def as_weight(number: str) -> float | None:
+    """None unless it is a finite number, 0 or more."""
     try:
         weight = float(number)
     except ValueError:
-        weight = math.nan
-    if not 0 <= weight < math.inf:
+        return None
+    return weight if 0 <= weight < math.inf else None
+
+
+def _weight(number: str, flag: str) -> float:
+    if (weight := as_weight(number)) is None:
         raise argparse.ArgumentTypeError(f"{number!r} in {flag!r} is not a number, 0 or more")
     return weight
 

@@ -1,7 +1,6 @@
 """The datasets that a run trains on: naming them with `--shards`, and reading their rows."""
 
 import logging
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from prep.errors import DataError, ShardmillError, UsageError
 from trainer.cli import display_path
 from trainer.model.base import IGNORE
 from trainer.run import stores
+from trainer.timeline import as_weight
 
 log = logging.getLogger(__name__)
 
@@ -92,11 +92,7 @@ def _parse_url(text: str) -> tuple[Url, float | None]:
 
 
 def _parse_weight(number: str, shown: str) -> float:
-    try:
-        weight = float(number)
-    except ValueError:
-        weight = math.nan
-    if not 0 <= weight < math.inf:
+    if (weight := as_weight(number)) is None:
         raise UsageError(
             f"--shards {shown}: the weight after = must be a number above 0, "
             "or 0 for a dataset that only a --stage reads."
