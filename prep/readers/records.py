@@ -66,9 +66,7 @@ class RawRecords:
 
     def add_unchecked(self, texts: Texts) -> None:
         """Add a column that may hold invalid UTF-8."""
-        starts = texts.values[texts.offsets[:-1][texts.lengths > 0]]
-        # If the whole is valid, a text can be invalid only by a border inside a character.
-        if is_utf8(texts.values.data) and not (starts & 0xC0 == 0x80).any():
+        if all_utf8(texts):
             self.columns.append(texts)
             return
         values = list(texts)
@@ -131,6 +129,18 @@ def describe(value: Any) -> str:
 
 def too_long(limit: int) -> str:
     return f"longer than the limit of {limit / MB:g} MB a record (--max-record-mb raises it)"
+
+
+def all_utf8(texts: Texts) -> bool:
+    """Faster than `is_utf8` for each, and other threads run meanwhile."""
+    import pyarrow as pa  # Late, because it is slow to load.
+
+    buffers = [None, pa.py_buffer(texts.offsets), pa.py_buffer(texts.values)]
+    try:
+        pa.Array.from_buffers(pa.large_string(), len(texts), buffers).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def is_utf8(data: bytes | memoryview) -> bool:

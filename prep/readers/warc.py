@@ -12,12 +12,12 @@ import numpy as np
 
 from prep.documents import Documents
 from prep.errors import DamagedFile, DataError
-from prep.ragged import gather
+from prep.ragged import Texts, gather
 from prep.readers import compression, web_pages
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
 from prep.readers.ranges import PartialRecord, RangeReader
-from prep.readers.records import BATCH_BYTES, RawRecords, Record, is_utf8, too_long
+from prep.readers.records import BATCH_BYTES, RawRecords, Record, all_utf8, is_utf8, too_long
 from prep.readers.web_pages import NoText, header
 from prep.settings import SourceSettings
 
@@ -65,9 +65,11 @@ def _documents(pages: list[_Page], reader: RangeReader, fields: Sequence[str]) -
             records.reject(index, too_long(reader.options.max_record_bytes))
         elif isinstance(text, NoText):
             verdicts[index] = reasons.index(text) + 1
-        elif not (text.isascii() or is_utf8(text)):
-            records.reject(index, "not UTF-8, which the text in a WET file must be")
-    records.columns.append([text if isinstance(text, bytes) else b"" for text in texts])
+    records.columns.append(column := Texts.of(t if isinstance(t, bytes) else b"" for t in texts))
+    if not all_utf8(column):
+        for index, text in enumerate(column):
+            if not is_utf8(text):
+                records.reject(index, "not UTF-8, which the text in a WET file must be")
 
     def record_at(index: int) -> Record:
         return {
