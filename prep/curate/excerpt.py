@@ -1,13 +1,27 @@
 """The part of a long text that a classifier is shown."""
 
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from prep.ragged import Texts
+
 MIN_EXCERPT_BYTES = 100
 _WINDOWS = 4
 
 
-def excerpt(text: bytes, size: int) -> str:
-    """At most about `size` bytes, from the middle of each quarter: a page's ends are its menus."""
-    if len(text) > size:
-        quarter, width = len(text) // _WINDOWS, size // _WINDOWS
-        starts = [number * quarter + (quarter - width) // 2 for number in range(_WINDOWS)]
-        text = b" ".join(text[start : start + width] for start in starts)
-    return text.decode(errors="ignore")  # A window may begin or end inside a character.
+def excerpts(texts: Texts, size: int) -> Iterator[bytes]:
+    """At most about `size` bytes of each, from the middle of each quarter: its ends are menus."""
+    is_long = texts.lengths > size
+    quarters, width = texts.lengths[is_long, None] // _WINDOWS, size // _WINDOWS
+    starts = texts.offsets[:-1][is_long, None] + np.arange(_WINDOWS) * quarters
+    starts = (starts + (quarters - width) // 2).ravel()
+    ends = starts + width
+    for _ in range(3):  # A window loses any character that one of its ends would cut.
+        for borders, inward in (starts, 1), (ends, -1):
+            cut = texts.values.take(borders, mode="clip") & 0xC0 == 0x80
+            borders += inward * (cut & (borders < len(texts.values)))
+    windows = map(texts.values.data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+    for row, long in enumerate(is_long.tolist()):
+        yield b" ".join(islice(windows, _WINDOWS)) if long else texts[row]

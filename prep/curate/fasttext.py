@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from prep.curate.builtin import BuiltinStep
-from prep.curate.excerpt import MIN_EXCERPT_BYTES, excerpt
+from prep.curate.excerpt import MIN_EXCERPT_BYTES, excerpts
 from prep.curate.fasttext_format import read_labels
 from prep.curate.step_file import StepFile
 from prep.documents import Documents
@@ -67,8 +67,8 @@ class FastText(BuiltinStep):
     def apply(self, documents: Documents) -> Documents:
         model, wanted = _load(self._file), self._labels
         scores = np.zeros(len(documents))
-        for row, text in enumerate(documents.texts):
-            line = excerpt(text, self.excerpt_bytes).replace("\n", " ")
+        for row, excerpt in enumerate(excerpts(documents.texts, self.excerpt_bytes)):
+            line = excerpt.decode().replace("\n", " ")
             pairs = zip(*model.predict(line, k=-1), strict=True)
             scores[row] = sum(
                 score for name, score in pairs if name.removeprefix(_PREFIX) in wanted

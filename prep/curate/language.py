@@ -1,16 +1,20 @@
 """Keeps the documents that are in some languages, as CLD2 tells them apart."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from prep.curate.builtin import BuiltinStep
-from prep.curate.excerpt import MIN_EXCERPT_BYTES, excerpt
+from prep.curate.excerpt import MIN_EXCERPT_BYTES, excerpts
 from prep.documents import Documents
 from prep.errors import UsageError
 
 _UNKNOWN = "un"
+_LANGUAGES_FOUND = 3  # In every text. CLD2 fills the list up with "un".
 _ISO_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh"}  # Where CLD2 has a code of its own.
 # CLD2 refuses a text with a control character or a noncharacter.
 _PLANE_ENDS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
@@ -48,22 +52,26 @@ class Language(BuiltinStep):
                 )
 
     def apply(self, documents: Documents) -> Documents:
-        found = [_detect(excerpt(text, self.excerpt_bytes)) for text in documents.texts]
-        percents = [sum(share for code, share in one if code in self.keep) for one in found]
-        scores = np.array(percents, np.float64) / 100
+        found = list(chain.from_iterable(_detect(excerpts(documents.texts, self.excerpt_bytes))))
+        # A row for each document, and a column for each of its languages.
+        codes = np.array([_ISO_CODES.get(code, code) for _, code, _, _ in found], str)
+        codes = codes.reshape(-1, _LANGUAGES_FOUND)
+        percents = np.array([percent for _, _, percent, _ in found]).reshape(codes.shape)
+        is_kept = np.isin(codes, self.keep)
+        scores = (percents * is_kept).sum(axis=1) / 100
         fails = (scores == 0) | (scores < self.min_score)
-        is_unknown = np.array([one[0][0] == _UNKNOWN for one in found], bool)
-        is_other = np.array([one[0][0] not in self.keep for one in found], bool)
+        is_unknown, is_other = codes[:, 0] == _UNKNOWN, ~is_kept[:, 0]
         broken = {"unknown": fails & is_unknown, "other": fails & is_other, "low_score": fails}
         return self.drop_broken(documents, broken)
 
 
-def _detect(text: str) -> list[tuple[str, int]]:
-    """Three languages, the main one first, and the percentage of the text that is in each."""
+def _detect(texts: Iterable[bytes]) -> Iterator[Sequence[tuple[str, str, int, float]]]:
+    """Each text's languages, the main one first: a name, a code, its percentage and a score."""
     import pycld2
 
-    try:
-        _, _, details = pycld2.detect(text, isPlainText=True, bestEffort=True)
-    except pycld2.error:
-        _, _, details = pycld2.detect(_REFUSED.sub(" ", text), isPlainText=True, bestEffort=True)
-    return [(_ISO_CODES.get(code, code), percent) for _, code, percent, _ in details]
+    detect = partial(pycld2.detect, isPlainText=True, bestEffort=True)
+    for text in texts:
+        try:
+            yield detect(text)[2]
+        except pycld2.error:
+            yield detect(_REFUSED.sub(" ", text.decode()))[2]

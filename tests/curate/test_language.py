@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.curate.excerpt import excerpt
+from prep.curate.excerpt import excerpts
 from prep.curate.language import Language
 from prep.errors import UsageError
+from prep.ragged import Texts
 from tests.support.steps import outcomes, reason
 
 ENGLISH = "The ferry leaves the harbour shortly after seven, and most people bring a bicycle. "
@@ -56,11 +57,13 @@ def test_no_character_is_refused():
 
 
 @pytest.mark.slow
-@given(st.text(min_size=90, max_size=300), st.integers(100, 400))
-def test_an_excerpt_is_the_whole_of_a_short_text_and_parts_of_a_long_one(text, size):
-    found = excerpt(text.encode(), size)
-    if len(text.encode()) <= size:
-        assert found == text
-    else:
-        assert size - 24 <= len(found.encode()) <= size + 3
-        assert all(part in text for part in found.split(" "))
+@given(st.lists(st.text(min_size=90, max_size=300), max_size=4), st.integers(100, 400))
+def test_an_excerpt_is_the_whole_of_a_short_text_and_four_windows_of_a_long_one(texts, size):
+    def plainly(text):
+        quarter, width = len(text) // 4, size // 4
+        starts = [n * quarter + (quarter - width) // 2 for n in range(4)]
+        windows = b" ".join(text[start : start + width] for start in starts)
+        return text if len(text) <= size else windows.decode(errors="ignore").encode()
+
+    texts = [text.encode() for text in texts]
+    assert list(excerpts(Texts.of(texts), size)) == list(map(plainly, texts))
