@@ -25,28 +25,34 @@ class Gigatoken:
     def __init__(self, definition: bytes) -> None:
         self._definition = definition
         self._limit = 0
-        self._load(allowance=CACHE_BYTES)
+        self._load()
 
     def encode(self, texts: TextList, threads: int) -> Ragged:
-        # Its cache of words grows without bound, and only a new engine starts an empty one.
-        if resident_bytes() > self._limit:
-            del self._backend
-            self._load(allowance=CACHE_BYTES // 4)
+        self._bound_cache()
         texts = Texts.of(texts)
         with failing_as(Refused):
-            if threads == 1 and texts.are_long:  # Wrapping a batch costs milliseconds.
+            # Wrapping a batch costs milliseconds, but only a batch lets other threads run.
+            if threads == 1 and texts.are_long:
                 return Ragged.from_rows(list(map(self._backend.encode, texts)), self._dtype)
             layout = self._backend.encode_batch(_as_awkward(texts), parallel=threads > 1).layout
             return Ragged(layout.content.data, layout.offsets.data)
 
-    def _load(self, allowance: int) -> None:
+    def _bound_cache(self) -> None:
+        """Its cache of words grows without bound, and only a new engine starts an empty one."""
+        if not self._limit:  # By the first batch, the steps have taken the memory that they need.
+            self._limit = resident_bytes() + CACHE_BYTES
+        elif resident_bytes() > self._limit:
+            del self._backend
+            self._load()
+            # The limit rises only if something else holds the memory, so that we do not thrash.
+            self._limit = max(self._limit, resident_bytes() + CACHE_BYTES // 4)
+
+    def _load(self) -> None:
         with failing_as(Refused):
             from gigatoken import Tokenizer
 
             self._backend: Any = Tokenizer.from_json(self._definition).backend
             self._dtype = np.uint16 if self._backend.vocab_size <= 1 << 16 else np.int32
-        # The limit rises only if something else holds the memory, so that we do not thrash.
-        self._limit = max(self._limit, resident_bytes() + allowance)
 
 
 def _as_awkward(texts: Texts) -> Any:
