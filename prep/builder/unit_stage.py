@@ -15,6 +15,7 @@ from prep.builder.takedowns import forget_outdated
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
 from prep.builder.units import Unit
 from prep.cache import Entries, Product
+from prep.curate import Curator
 from prep.printable import some_of
 from prep.recipe import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
@@ -22,6 +23,8 @@ from prep.sources import Listing, is_unchanged, list_sources
 log = logging.getLogger(__name__)
 
 _TRIES = 3  # When the source changes under the build.
+_THREAD_EFFICIENCY = 0.95  # Of steps in threads, against as many Ray workers.
+_MOST_BUSY_CORES = 3  # A third of their work holds the interpreter's lock.
 _DOUBTED = "the fast engine gave wrong ids, and may have made this unit"
 
 
@@ -87,7 +90,7 @@ class UnitStage:
             if not self._is_distrusted():
                 tokenizer = tokenization.prepare(tokenizer, sum(u.text_bytes for u in units))
             self._by_reference = tokenizer.suspects is None
-            cost = tokenization.relative_cost(tokenizer) + self._context.curator.cost
+            cost = _cost(tokenizer, self._context.curator, self._tasks.executor.workers)
             for job in missing:
                 job.work *= cost
             context = replace(self._context, tokenizer=tokenizer)
@@ -140,6 +143,16 @@ class UnitStage:
         for key in doubted:
             del products[key]
         return doubted
+
+
+def _cost(tokenizer: tokenization.Tokenizer, curator: Curator, cores: int) -> float:
+    """What a byte of text counts for, when the executor asks whether Ray would repay its start."""
+    tokenizing = tokenization.relative_cost(tokenizer)
+    if curator.thread_safe and curator.cost > tokenizing:
+        # Ray can gain only the share of the machine that the steps' threads leave idle.
+        busy = min(_THREAD_EFFICIENCY, _MOST_BUSY_CORES / cores)
+        return (tokenizing + curator.cost) * (1 - busy)
+    return tokenizing + curator.cost
 
 
 def _why(job: Job[Unit], keys: RecipeKeys, last: Entries) -> str:

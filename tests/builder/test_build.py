@@ -85,6 +85,17 @@ def test_auto_starts_ray_sooner_for_a_model_that_normalizes(tmp_path, monkeypatc
         assert done["executor"] == executor
 
 
+@pytest.mark.slow
+def test_auto_puts_off_ray_for_steps_whose_threads_fill_a_small_machine(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
+    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", source.stat().st_size)
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(f'source.train = "{source}"\nclean.steps = ["language"]')
+    for executor, workers in (("inline", 2), ("ray", 4)):
+        done = build_small(recipe, tmp_path / executor, "--workers", workers)
+        assert done["executor"] == executor
+
+
 def test_every_document_knows_its_true_line(tmp_path):
     lines = [text if n % 7 else " " for n, text in enumerate(sentences(400))]
     write_jsonl(tmp_path / "in/deep/big.jsonl", lines)
