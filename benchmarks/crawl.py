@@ -8,6 +8,7 @@ altered copies if there are too few. datatrove gets an even slice. Sizes count t
 
 import argparse
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -59,7 +60,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         ours = builds(pages, Path(work))
         entrants = ours + peers(every_nth(pages, args.slice_mb * MB), Path(work), args.peers)
-        results = race(entrants, args.repeats)
+        sample = [page.decode() for page in every_nth(pages, filters.SLICE_MB * MB)]
+        filter_seconds = []
+
+        def time_filters() -> None:
+            filter_seconds.append(filters.datatrove(sample, args.peers)[0])
+
+        results = race(entrants, args.repeats, before_round=time_filters)
 
     print(f"{len(pages):,} pages, of which {len(pages) - len(given):,} are altered copies\n")
     print("| | Text, MB | Seconds | MB/s | shardmill's ratio | Tokens a kB | Largest process, MB |")
@@ -73,9 +80,7 @@ def main() -> None:
             f"| {result.tokens[0] / each.size * 1000:.0f} | {result.peak_mb:,.0f} |"
         )
 
-    sample = every_nth(pages, filters.SLICE_MB * MB)
-    seconds, _ = filters.datatrove([page.decode() for page in sample], args.peers)
-    their_speed = sum(map(len, sample)) / MB / seconds
+    their_speed = len("".join(sample).encode()) / MB / statistics.median(filter_seconds)
     our_speed = speeds[ours[1].name] / results[ours[1].name].cores
     print(
         f"\nThe whole build with the four filters does {our_speed:.3g} MB a CPU second: "

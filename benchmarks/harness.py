@@ -48,10 +48,13 @@ def shardmill(name: str, corpus: Path, size: int, *args: str, python: str = "") 
     return Entrant(name, command, corpus, size)
 
 
-def race(entrants: Sequence[Entrant], repeats: int) -> dict[str, Measured]:
+def race(
+    entrants: Sequence[Entrant], repeats: int, before_round: Callable[[], None] = lambda: None
+) -> dict[str, Measured]:
     """Medians. Each round runs every entrant once, so that drift falls on all alike."""
     runs: dict[int, list[Measured]] = defaultdict(list)
     for repeat in range(repeats):
+        before_round()
         for number, entrant in enumerate(entrants):
             runs[number].append(_run(entrant, check=repeat == 0))
             print(f"{entrant.name}: {runs[number][-1].seconds:.2f} s", file=sys.stderr)
