@@ -5,7 +5,9 @@ import time
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask
 
+from tests.support.masks import assert_same_gradients, packed_rows, twins
 from tests.support.training import attempt, losses, metrics, on_ranks, train
 from trainer.config import PRESETS, Options, Settings
 from trainer.distributed import World
@@ -13,6 +15,7 @@ from trainer.hardware import choose_compute, gpu_memory, peak_flops, rows_that_f
 from trainer.learner import Learner
 from trainer.model.base import Shape
 from trainer.model.llama import Llama
+from trainer.model.masks import document_mask
 from trainer.run import checkpoint
 
 pytestmark = [
@@ -103,6 +106,22 @@ def test_grouped_queries_get_a_fused_kernel(masked, dtype):
             loss = model.cuda()(*(tensor.cuda() for tensor in inputs))
         loss.backward()
     assert loss.item() == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_flex_attention_gives_the_gradients_of_the_dense_mask(recompute):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("bf16 needs Ampere")
+    torch.compiler.reset()
+    dense, flex = twins(recompute)
+    ids, positions = packed_rows(seed=0, seq_len=700)
+    dense(ids, ids.roll(1), positions).backward()
+    ids, positions = ids.cuda(), positions.cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert isinstance(document_mask(positions, flex.shape.head_size, True), BlockMask)
+        loss = flex.cuda()(ids, ids.roll(1), positions)
+    loss.backward()
+    assert_same_gradients(flex.cpu(), dense, tolerance=0.05)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

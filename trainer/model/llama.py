@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from prep.dataset.manifest import TokenizerInfo
 from trainer.model.base import Model, Shape
 from trainer.model.loss import ChunkedLoss, chunk_tokens
+from trainer.model.masks import Mask, document_mask
 
 ROPE_THETA = 10_000.0
 NORM_EPS = 1e-5
@@ -34,14 +36,14 @@ class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.head_size
-        self.group = shape.heads // shape.kv_heads
+        kv_width = shape.kv_heads * shape.head_size
         self.q_proj = nn.Linear(shape.width, shape.width, bias=False)
-        self.k_proj = nn.Linear(shape.width, shape.width // self.group, bias=False)
-        self.v_proj = nn.Linear(shape.width, shape.width // self.group, bias=False)
+        self.k_proj = nn.Linear(shape.width, kv_width, bias=False)
+        self.v_proj = nn.Linear(shape.width, kv_width, bias=False)
         self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None, cache: Cache | None
     ) -> Tensor:
         q, k, v = (  # (rows, seq_len, heads, head_size)
             torch.unflatten(projected, -1, (-1, self.head_size))
@@ -54,10 +56,7 @@ class Attention(nn.Module):
                 causal = False  # The one new token sees all the earlier ones.
                 k, v = torch.cat([cache[self][0], k], 2), torch.cat([cache[self][1], v], 2)
             cache[self] = k, v
-        if self.group > 1 and not _kernel_shares_keys(q, mask):
-            k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
-        grouped = k.shape[1] < q.shape[1]
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        mixed = _attend(q, k, v, mask, causal)
         return cast(Tensor, self.o_proj(mixed.transpose(1, 2).flatten(2)))
 
 
@@ -82,7 +81,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(shape)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: Cache | None
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask | None, cache: Cache | None
     ) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask, cache)
         return cast(Tensor, x + self.mlp(self.post_attention_layernorm(x)))
@@ -92,7 +91,7 @@ class Llama(Model):
     def __init__(self, shape: Shape, vocab_size: int) -> None:
         super().__init__()
         self.shape, self.vocab_size = shape, vocab_size
-        self.recompute = False
+        self.recompute = self._compiled = False
         self.embed_tokens = nn.Embedding(vocab_size, shape.width)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width, NORM_EPS)
@@ -139,7 +138,7 @@ class Llama(Model):
             self.lm_head.out_features = vocab_size
 
     def configure(self, *, compile: bool, recompute: bool) -> None:
-        self.recompute = recompute
+        self.recompute, self._compiled = recompute, compile
         if compile:
             # All blocks share one small graph, and DDP can reduce gradients between two blocks.
             for block in self.layers:
@@ -150,7 +149,9 @@ class Llama(Model):
         start = next(iter(cache.values()))[0].shape[2] if cache else 0
         # Rotary attention depends only on distance, so packed documents need no restart here.
         cos, sin = _rotary_angles(start, start + ids.shape[1], self.shape.head_size, ids.device)
-        mask = None if positions is None else _document_mask(positions)
+        mask = None
+        if positions is not None:
+            mask = document_mask(positions, self.shape.head_size, self._compiled)
         x: Tensor = self.embed_tokens(ids)
         for block in self.layers:
             if self.recompute and self.training:
@@ -205,6 +206,17 @@ def _project(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
     return joined.split_with_sizes([layer.out_features for layer in layers], -1)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, causal: bool) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    if isinstance(mask, BlockMask):
+        v = v.contiguous()  # torch 2.13's kernel for CPUs misreads a slice of the joined product.
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=group > 1)
+    if group > 1 and not _kernel_shares_keys(q, mask):
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    grouped = k.shape[1] < q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+
+
 def _kernel_shares_keys(q: Tensor, mask: Tensor | None) -> bool:
     """Whether a fused kernel takes fewer key heads than query heads.
 
@@ -226,9 +238,3 @@ def _rotary_angles(
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     swapped = torch.unflatten(x, -1, (2, -1)).flip(-2).flatten(-2)
     return torch.addcmul(x * cos, swapped, sin).type_as(x)
-
-
-def _document_mask(positions: Tensor) -> Tensor:
-    """(rows, 1, seq_len, seq_len): true where the key is in the query's document, and no later."""
-    document = (positions == 0).cumsum(-1)
-    return (document[:, None, :, None] == document[:, None, None, :]).tril()
