@@ -1,5 +1,6 @@
 """`concat`: windows over the whole split, across the borders of documents and shards."""
 
+import itertools
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -45,17 +46,19 @@ class Concat:
         return firsts
 
     def batch(self, rows: Array, positions: bool) -> Batch:
-        width = self.pack.seq_len
-        windows, sizes = self._read(rows * self.pack.step, width + 1, cut=positions)
+        firsts, width = rows * self.pack.step, self.pack.seq_len
         batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
+        if positions:
+            windows, sizes = self._read_pieces(firsts, width + 1)
+            counts = count_within(sizes, np.min_scalar_type(width))
+            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
+        else:
+            windows = self._read(firsts, width + 1)
         batch["input_ids"][:] = windows[:, :-1]
         batch["targets"][:] = windows[:, 1:]
         if self.split.masked:
-            learned = self._read_masks(rows * self.pack.step, width + 1)
+            learned = self._read_masks(firsts, width + 1)
             batch["targets"][~learned[:, 1:]] = self.pack.ignore
-        if positions:
-            counts = count_within(sizes, np.min_scalar_type(width))
-            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
         return batch
 
     def documents(self, row: int) -> list[int]:
@@ -82,8 +85,22 @@ class Concat:
                 shard, start, missing, head = shard + 1, 0, missing - count, width
         return np.concatenate(runs).reshape(-1, width)
 
-    def _read(self, firsts: Array, width: int, cut: bool) -> tuple[Array, Array]:
-        """The windows, and with `cut` the length of each document's piece in them."""
+    def _read(self, firsts: Array, width: int) -> Array:
+        """The windows. The index is left alone, so a store need not send it."""
+        split, size = self.split, self.split.dtype.itemsize
+        shards, starts = locate(split.first_tokens, firsts)
+        data = {shard: split.shard_bytes(shard) for shard in dict.fromkeys(shards.tolist())}
+        wanted, places = width * size, zip(shards.tolist(), (starts * size).tolist(), strict=True)
+        views = [data[shard][start : start + wanted] for shard, start in places]
+        for row in np.flatnonzero(firsts + width > split.first_tokens[shards + 1]).tolist():
+            later = itertools.count(int(shards[row]) + 1)
+            while missing := wanted - len(views[row]):
+                head = split.shard_bytes(next(later), width)[:missing]
+                views[row] = memoryview(b"".join((views[row], head)))
+        return np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
+
+    def _read_pieces(self, firsts: Array, width: int) -> tuple[Array, Array]:
+        """The windows, and the length of each document's piece in them."""
         split, size = self.split, self.split.dtype.itemsize
         shards, starts = locate(split.first_tokens, firsts)
         views = []
@@ -91,17 +108,14 @@ class Concat:
         for shard, start in zip(shards.tolist(), (starts * size).tolist(), strict=True):
             missing, head = width * size, None
             while missing:
-                if not cut:  # The index is left alone, so a store need not send it.
-                    view = split.shard_bytes(shard, head)[start : start + missing]
-                else:
-                    data, offsets = split.shard_views(shard, head)
-                    view = data[start : start + missing]
-                    shift, stop = borders[-1] - start, start + len(view)
-                    for offset in offsets[bisect_right(offsets, start) :]:
-                        if offset >= stop:
-                            break
-                        borders.append(offset + shift)
-                    borders.append(stop + shift)
+                data, offsets = split.shard_views(shard, head)
+                view = data[start : start + missing]
+                shift, stop = borders[-1] - start, start + len(view)
+                for offset in offsets[bisect_right(offsets, start) :]:
+                    if offset >= stop:
+                        break
+                    borders.append(offset + shift)
+                borders.append(stop + shift)
                 views.append(view)
                 shard, start, missing, head = shard + 1, 0, missing - len(view), width
         places = np.array(borders, np.int64) // size
