@@ -58,6 +58,11 @@ def thread_pool(threads: int, name: str = "") -> Iterator[ThreadPoolExecutor]:
 
 def with_deadline(seconds: float, action: Callable[[], T]) -> T:
     """`action()`, or TimeoutError. Unlike a socket's timeout, it also covers a DNS lookup."""
+    return in_background(action).result(seconds)
+
+
+def in_background(action: Callable[[], T], name: str | None = None) -> Future[T]:
+    """Start `action` in a daemon thread. Python would wait at exit for a pool's thread."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -66,9 +71,8 @@ def with_deadline(seconds: float, action: Callable[[], T]) -> T:
         except Exception as error:
             outcome.set_exception(error)
 
-    # Python would wait at exit for a pool's thread, but not for a daemon.
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome
 
 
 @contextmanager

@@ -4,21 +4,24 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from prep.dataset.checksums import Checksum
 from prep.dataset.remote.urls import Url
 from prep.errors import DataError, ShardmillError, UsageError
+from prep.interrupts import in_background
 from prep.sources import cloud, hub, web
 from prep.sources.retry import FEW_ATTEMPTS, MANY_ATTEMPTS, Transient, retried
 from prep.sources.stream import CHUNK_BYTES
 
 _DOWNLOADS = 3  # Of a file that fails its checksum.
-_REQUEST_BYTES = 16 << 20  # fsspec holds a whole answer in memory.
+_REQUEST_BYTES = 8 << 20  # fsspec holds a whole answer in memory.
+_REQUESTS_AT_ONCE = 3  # For one file.
 
 
 class Missing(Exception):
@@ -116,12 +119,18 @@ class Bucket(Store):
         if end is None:
             yield self._call("cat_file", name)
             return
-        for first in range(start, end, _REQUEST_BYTES):
-            last = min(end, first + _REQUEST_BYTES)
-            data = self._call("cat_file", name, start=first, end=last)
+        requests = [
+            partial(self._call, "cat_file", name, start=first, end=min(end, first + _REQUEST_BYTES))
+            for first in range(start, end, _REQUEST_BYTES)
+        ]
+        # Later parts travel while the caller writes and hashes this one.
+        answers = deque(map(in_background, requests[:_REQUESTS_AT_ONCE]))
+        for request in requests[_REQUESTS_AT_ONCE:]:
+            data = answers.popleft().result()
+            answers.append(in_background(request))
             yield data
-            if len(data) < last - first:  # The object is short, which its checksum will show.
-                return
+        while answers:
+            yield answers.popleft().result()
 
     def list(self, folder: str) -> list[str]:
         def look() -> list[str]:

@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 import prep
+from prep.sources.retry import Transient
+from prep.sources.stores import Bucket
 from tests.support.commands import run_prep
 from tests.support.corpus import build_small, sentences, write_jsonl
 from tests.support.faults import without_network
@@ -105,10 +108,43 @@ def test_a_wrong_key_bucket_or_name_is_explained(remote, publish, monkeypatch):
     assert SECRET not in str(failure.value)
 
 
-def test_an_object_that_was_emptied_is_named_as_damaged(client, remote, publish):
+def test_parts_that_fail_or_arrive_out_of_turn_are_put_in_order(
+    remote, publish, tmp_path, monkeypatch
+):
     publish(0)
+    here, there = (prep.open_dataset(place)["train"] for place in (tmp_path / "local", remote))
+    asked = []
+
+    def unsteady(self, *arguments, start, end, call=Bucket._call):
+        asked.append(start)
+        if start == 2000 and asked.count(start) == 1:
+            raise Transient("HTTP 503")
+        time.sleep(0.1 * (start % 1000 == 0))
+        return call(self, *arguments, start=start, end=end)
+
+    monkeypatch.setattr("prep.sources.stores._REQUEST_BYTES", 500)
+    monkeypatch.setattr(Bucket, "_call", unsteady)
+    assert there.shard_bytes(0) == here.shard_bytes(0)
+    assert (asked.count(1500), asked.count(2000)) == (1, 2)
+
+
+def test_a_run_from_a_bucket_is_extended_to_the_one_planned_on_a_disk(remote, publish, tmp_path):
+    publish(0)
+    flags = [*SMALL, "--schedule", "wsd", "--warmup", 2, "--shuffle-window", 2, "--out"]
+    train(*flags, tmp_path / "planned", "--shards", tmp_path / "local", "--steps", 20)
+    train(*flags, tmp_path / "run", "--shards", remote, "--steps", 10)
+    publish(1)
+    train("--out", tmp_path / "run", "--device", "cpu", "--extend", "--steps", 20)
+    assert weights(tmp_path / "run") == weights(tmp_path / "planned")
+
+
+@pytest.mark.parametrize("left", [0, 700])
+def test_an_object_that_was_cut_is_named_as_damaged(client, remote, publish, monkeypatch, left):
+    publish(0)
+    monkeypatch.setattr("prep.sources.stores._REQUEST_BYTES", 500)
     split = prep.open_dataset(remote)["train"]
-    client.put_object(Bucket="bucket", Key=f"{remote.rpartition('/')[2]}/{split.shards[0].bin}")
+    key = {"Bucket": "bucket", "Key": f"{remote.rpartition('/')[2]}/{split.shards[0].bin}"}
+    client.put_object(**key, Body=client.get_object(**key)["Body"].read()[:left])
     with pytest.raises(prep.DataError, match="the store's copy is damaged"):
         split[0]
 

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, BinaryIO
@@ -26,6 +26,7 @@ from prep.dataset.checksums import Checksum
 from prep.dataset.index import decode_index
 from prep.dataset.remote.cache import Cache, DiskFull, NoRoom, translate_cache_errors
 from prep.errors import TryLater
+from prep.interrupts import in_background
 
 if TYPE_CHECKING:
     from prep.sources.stores import Store
@@ -200,21 +201,15 @@ class Fetcher:
 
     def wait_for(self, file: RemoteFile) -> Mapped:
         """Fetch a file now, unless the cache has it."""
-        outcome: Future[Mapped] = Future()
-
-        def fetch() -> None:
-            try:
-                outcome.set_result(self._fetch_making_room(file))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        if not stop_waiting.is_set():
-            threading.Thread(target=fetch, name="fetch", daemon=True).start()
+        stopped = TryLater(f"Stopped while waiting for {file}.")
+        if stop_waiting.is_set():
+            raise stopped
+        outcome = in_background(partial(self._fetch_making_room, file), "fetch")
         began, warned = time.monotonic(), False
         while not wait([outcome], _POLL_S).done:
             waited = time.monotonic() - began
             if stop_waiting.is_set():
-                raise TryLater(f"Stopped while waiting for {file}.")
+                raise stopped
             if waited > WAIT_FOR_FILE_S:
                 raise TryLater(f"{file} has not arrived in {waited:.0f} s: the store is too slow.")
             if waited > _SLOW_S and not warned:
