@@ -11,14 +11,16 @@ import contextlib
 import multiprocessing
 import os
 import socket
+import statistics
 import subprocess
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import prep
 from benchmarks.loader import random_dataset
@@ -149,10 +151,10 @@ class Bench:
     def measure(self, job: Job) -> dict[str, float]:
         return measure(job, self.env, self.cache, self.sent)
 
-    def epoch(self, job: Job, size: int) -> str:
+    def epoch(self, job: Job, size: int) -> "Epoch":
         got = self.measure(job)
         speed = got["tokens"] / (got["first"] + got["seconds"])
-        return f"{figures(speed, got['bytes'] / size)}, a cache of {got['peak'] / 1e6:.0f} MB"
+        return Epoch(speed, got["bytes"] / size)
 
     def race(self, python: str, folder: Path, job: Job, size: int, repeats: int) -> None:
         """Whole epochs in turn, from the same ids in files of the same size."""
@@ -162,26 +164,38 @@ class Bench:
         subprocess.run([*script, "write", folder, copy, str(chunk_bytes)], check=True)
         url = upload(self.client, copy)
         print(f"Files of {chunk_bytes / 1e6:g} MB; shardmill's window is {job.window}")
+        epochs: dict[str, list[Epoch]] = defaultdict(list)
         for _ in range(repeats):
             for ranks in 1, 2:
-                result = self.epoch(replace(job, ranks=ranks), size)
-                print(f"  shardmill on {ranks} ranks: {result}")
-            for workers in "0", "2":
+                epochs[f"shardmill, {ranks} ranks"] += [self.epoch(replace(job, ranks=ranks), size)]
+            for workers in "0", "2", "4":
                 # Its eviction can race with its reader. It then gets a cache that needs none.
                 for cache in self.cache, 2 * size:
                     self.sent.clear()
                     command = [*script, "read", url, str(cache), workers]
                     done = subprocess.run(command, env=os.environ | self.env, capture_output=True)
-                    name = f"  litdata with {workers} workers and {cache / 1e6:.0f} MB"
+                    name = f"litdata, {workers} workers and {cache / 1e6:.0f} MB"
                     if not done.returncode:
-                        speed = float(done.stdout.split()[-1])
-                        print(f"{name}: {figures(speed, sum(self.sent) / size)}")
+                        epochs[name] += [
+                            Epoch(float(done.stdout.split()[-1]), sum(self.sent) / size)
+                        ]
                         break
-                    print(f"{name}: {done.stderr.decode().strip().splitlines()[-1]}")
+                    print(f"  {name}: {done.stderr.decode().strip().splitlines()[-1]}")
+        for name, rounds in epochs.items():
+            print(f"  {name}: {figures(rounds)}")
 
 
-def figures(speed: float, share: float) -> str:
-    return f"{speed / 1e6:.1f}M tokens a second, {share:.3f} of the bytes"
+class Epoch(NamedTuple):
+    tokens_per_second: float
+    downloaded: float  # As a share of the data's bytes.
+
+
+def figures(rounds: list[Epoch]) -> str:
+    speeds = [epoch.tokens_per_second / 1e6 for epoch in rounds]
+    return (
+        f"{statistics.median(speeds):.0f}M tokens a second ({min(speeds):.0f} to {max(speeds):.0f} "
+        f"in {len(rounds)}), at most {max(epoch.downloaded for epoch in rounds):.3f} of the bytes"
+    )
 
 
 def main() -> None:
@@ -218,7 +232,11 @@ def main() -> None:
                 f"from {name}: the worst rank waits {got['rank_waited'] / got['seconds']:.2%} of "
                 f"the time, and each step's slowest {got['step_waited'] / got['seconds']:.2%}"
             )
-        print(f"An epoch on {RANKS} ranks: {bench.epoch(Job(url, RANKS), size)}")
+        got = bench.measure(Job(url, RANKS))
+        print(
+            f"An epoch on {RANKS} ranks: {got['bytes'] / size:.3f} of the bytes, through a cache "
+            f"of {got['peak'] / 1e6:.0f} MB"
+        )
 
         if args.peers:
             bench.race(args.peers, folder, Job(url), size, args.repeats)
