@@ -143,6 +143,8 @@ class Documents:
         return replace(self, segments=self.segments.replace(self.first_segments, texts))
 
     def sum_by_document(self, by_segment: NDArray[Any]) -> NDArray[np.int64]:
+        if len(self.segments) == len(self):
+            return by_segment.astype(np.int64)
         sums: NDArray[np.int64] = np.add.reduceat(by_segment, self.first_segments, dtype=np.int64)
         return sums
 

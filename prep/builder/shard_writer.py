@@ -3,9 +3,9 @@
 import hashlib
 import os
 import sys
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -71,36 +71,56 @@ class ShardWriter(ExitStack):
         return self._shards
 
 
+class _GrowingFile:
+    """Hashed and written as it comes: for short documents, even a table outweighs the text."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._scratch = storage, storage.scratch()
+        self.file = self._scratch.open("wb")
+        self.sha256 = hashlib.sha256()
+
+    def add(self, array: NDArray[Any]) -> None:
+        self.sha256.update(array.data)
+        self.file.write(array.data)
+
+    def put(self, name: str) -> str:
+        self.file.close()
+        self._storage.put_file(name, self._scratch)
+        return name
+
+    def put_by_content(self, folder: str, suffix: str) -> str:
+        return self.put(content_name(folder, self.sha256.hexdigest(), suffix))
+
+    def discard(self) -> None:
+        self._scratch.unlink(missing_ok=True)
+        self.file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+
+
 class _OpenShard:
     def __init__(self, storage: Storage, shard_format: ShardFormat) -> None:
         self._storage, self._format = storage, shard_format
-        self._scratch = storage.scratch()
-        self._file = self._scratch.open("wb")
-        self._sha256 = hashlib.sha256()
+        self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(storage))
         self._lengths: list[NDArray[Any]] = []
-        self._docs: list[bytes] = []
         self._unknown = self._learned = self._sent = self.text_bytes = 0
         self._mask = bytearray()
         self._spare_bits: Mask = np.empty(0, bool)  # Too few to fill the mask's next byte.
-        self._signatures: Path | None = None
-        self._signatures_sha256 = hashlib.sha256()
         self._pool = ThreadPoolExecutor(3)
         self._syncing: Future[None] = Future()
         self._syncing.set_result(None)
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
-        self._sha256.update(ids.data)
-        self._file.write(ids.data)
+        self._files["ids"].add(ids)
+        self._files["docs"].add(docs)
         self._lengths.append(lengths.astype(np.int32))
-        self._docs.append(docs.tobytes())
         self.text_bytes += int(docs["text_bytes"].sum(dtype=np.int64))
         if self._format.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._format.unk_id))
-        if self._file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
+        file = self._files["ids"].file
+        if file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
             # The disk works while we tokenize, so the last fsync has little left to wait for.
             self._syncing.result()  # A failed write is reported only once.
-            self._syncing = self._pool.submit(_write_back, self._file.fileno())
-            self._sent = self._file.tell()
+            self._syncing = self._pool.submit(_write_back, file.fileno())
+            self._sent = file.tell()
 
     def add_to_mask(self, learned: Mask) -> None:
         self._learned += int(np.count_nonzero(learned))
@@ -110,32 +130,25 @@ class _OpenShard:
         self._spare_bits = bits[whole:].copy()
 
     def add_signatures(self, signatures: NDArray[Any]) -> None:
-        """These go to disk as they come: for short documents they are larger than the text."""
-        self._signatures = self._signatures or self._storage.scratch()
-        data = signatures.astype("<u8", copy=False).tobytes()
-        self._signatures_sha256.update(data)
-        with self._signatures.open("ab") as file:
-            file.write(data)
+        self._files["signatures"].add(np.ascontiguousarray(signatures, "<u8"))
 
     def finish_signatures(self) -> str | None:
-        if not self._signatures:
-            return None
-        name = content_name("signatures", self._signatures_sha256.hexdigest(), ".minhash")
-        self._storage.put_file(name, self._signatures)
-        return name
+        file = self._files.get("signatures")
+        return file.put_by_content("signatures", ".minhash") if file else None
 
     def finish(self) -> Shard:
-        self._file.flush()
+        sha256 = self._files["ids"].sha256.hexdigest()
         lengths = np.concatenate(self._lengths)
         index = encode_index(lengths, self._format.dtype, self._format.per_document)
         # Megatron wants one name for the `.bin` and the `.idx`, so that name covers both.
-        both = hashlib.sha256(self._sha256.hexdigest().encode() + index)
+        both = hashlib.sha256(sha256.encode())
+        both.update(index)
         stem = content_name("shards", both.hexdigest(), "")
         # Together, so that they share their waits for the disk or the network.
         with self._pool as pool:
             ids = pool.submit(self._put_ids, f"{stem}.bin")
             indexed = pool.submit(self._storage.put, f"{stem}.idx", index)
-            docs = put_by_content(self._storage, "shards", ".docs", b"".join(self._docs))
+            docs = self._files["docs"].put_by_content("shards", ".docs")
             mask = None
             if self._format.masked:
                 bits = bytes(self._mask) + _packed(self._spare_bits)
@@ -148,7 +161,7 @@ class _OpenShard:
             docs=docs,
             documents=len(lengths) // self._format.per_document,
             tokens=int(lengths.sum(dtype=np.int64)),
-            sha256=self._sha256.hexdigest(),
+            sha256=sha256,
             text_bytes=self.text_bytes,
             unknown_tokens=self._unknown,
             mask=mask,
@@ -157,14 +170,12 @@ class _OpenShard:
 
     def _put_ids(self, name: str) -> None:
         self._syncing.result()
-        self._file.close()
-        self._storage.put_file(name, self._scratch)
+        self._files["ids"].put(name)
 
     def discard(self) -> None:
         self._pool.shutdown()
-        for scratch in filter(None, [self._scratch, self._signatures]):
-            scratch.unlink(missing_ok=True)
-        self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+        for file in self._files.values():
+            file.discard()
 
 
 def _packed(bits: Mask) -> bytes:

@@ -113,7 +113,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
                 for writer, keep in (train, ~in_val), (val, in_val):
                     writer.add(
                         ids.select(keep.repeat(context.shard_format.per_document)),
-                        docs[keep],
+                        docs.compress(keep),  # Indexing copies a record one field at a time.
                         None if signatures is None else signatures[keep],
                         None if learned is None else learned.select(keep).values,
                     )
@@ -190,7 +190,8 @@ def docs_entries(documents: Documents) -> NDArray[Any]:
         # No UTF-8 text holds this byte.
         texts = (b"\xff".join(islice(segments, n)) for n in documents.segment_counts.tolist())
     docs = np.empty(len(documents), DOCS)
-    docs["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, texts)), "<u8").reshape(-1, 2)
+    hashes = np.fromiter(map(xxhash.xxh3_128_digest, texts), "S16", len(docs))
+    docs["hash"] = hashes.view("<u8").reshape(-1, 2)
     docs["file"], docs["line"] = documents.origins["file"], documents.origins["line"]
     docs["text_bytes"] = documents.sum_by_document(documents.segments.lengths)
     return docs

@@ -34,10 +34,12 @@ class ShardFormat:
 def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> bytes:
     """The `.idx` of sequences with these lengths, `per_document` of them to a document."""
     count = len(lengths)
-    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * DTYPES[dtype].itemsize
+    offsets = np.zeros(count, "<i8")
+    np.cumsum(lengths[:-1], out=offsets[1:])
+    offsets *= DTYPES[dtype].itemsize
     firsts = np.arange(0, count + 1, per_document, dtype="<i8")
     header = _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, len(firsts))
-    tables = (lengths.astype("<i4"), offsets.astype("<i8"), firsts)
+    tables = (np.ascontiguousarray(lengths, "<i4"), offsets, firsts)
     return b"".join([header, *(table.data for table in tables)])
 
 
