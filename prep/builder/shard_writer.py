@@ -1,6 +1,7 @@
 """Writes documents into shards that are named for their content."""
 
 import hashlib
+import mmap
 import os
 import sys
 from collections import defaultdict
@@ -119,8 +120,8 @@ class _OpenShard:
         if file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
             # The disk works while we tokenize, so the last fsync has little left to wait for.
             self._syncing.result()  # A failed write is reported only once.
-            self._syncing = self._pool.submit(_write_back, file.fileno())
             self._sent = file.tell()
+            self._syncing = self._pool.submit(_write_back, file.fileno(), self._sent)
 
     def add_to_mask(self, learned: Mask) -> None:
         self._learned += int(np.count_nonzero(learned))
@@ -182,8 +183,9 @@ def _packed(bits: Mask) -> bytes:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
-def _write_back(descriptor: int) -> None:
+def _write_back(descriptor: int, size: int) -> None:
     os.fsync(descriptor)
     if sys.platform == "linux":
         # Or the output would push the input, and a running trainer's shards, out of memory.
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        # The page at the end stays, since the next write would have to read it back.
+        os.posix_fadvise(descriptor, 0, size - mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)

@@ -1,9 +1,11 @@
 """Files, folders and patterns on this machine."""
 
 import glob
+import io
 import json
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from functools import cache
@@ -18,6 +20,8 @@ from prep.sources.folders import FileFilter
 
 # Timestamps are coarse: a write this soon after another may not change them.
 _SETTLING_NS = 2_000_000_000
+
+_READ_AHEAD_BYTES = 4 << 20
 
 
 def find(entry: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
@@ -122,9 +126,19 @@ def describe(path: str) -> SourceFile:
     )
 
 
+class _ReadingAhead(io.BufferedReader):
+    """The disk fetches the next batch while this one is tokenized. Linux alone reads too little."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if len(data) >= _READ_AHEAD_BYTES // 4 and sys.platform == "linux":
+            os.posix_fadvise(self.fileno(), self.tell(), _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+        return data
+
+
 def open_file(file: SourceFile) -> BinaryIO:
     try:
-        return open(file.url, "rb")
+        return _ReadingAhead(io.FileIO(file.url))
     except OSError as error:
         raise _unreadable(file.url, error) from None
 
