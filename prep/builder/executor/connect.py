@@ -62,6 +62,9 @@ def start_private_ray(stack: ExitStack, cpus: int) -> None:
         RAY_raylet_client_num_connect_attempts="1000",
         # Only a dashboard reads the history of tasks, and the exit would wait to send it.
         RAY_task_events_report_interval_ms="0",
+        # Or glibc returns each batch's buffers to the kernel, which must clear them for the next.
+        MALLOC_MMAP_THRESHOLD_=str(32 << 20),
+        MALLOC_TRIM_THRESHOLD_=str(64 << 20),
     )
     started = ray_internals.keep_on_loopback(stack)
     ray_internals.save_time(stack)

@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from prep.ragged import Ragged, TextList, Texts
 from prep.settings import MB
 from prep.tokenization.engines.interface import failing_as
@@ -29,12 +27,9 @@ class Gigatoken:
 
     def encode(self, texts: TextList, threads: int) -> Ragged:
         self._bound_cache()
-        texts = Texts.of(texts)
         with failing_as(Refused):
-            # Wrapping a batch costs milliseconds, but only a batch lets other threads run.
-            if threads == 1 and texts.are_long:
-                return Ragged.from_rows(list(map(self._backend.encode, texts)), self._dtype)
-            layout = self._backend.encode_batch(_as_awkward(texts), parallel=threads > 1).layout
+            batch = _as_awkward(Texts.of(texts))
+            layout = self._backend.encode_batch(batch, parallel=threads > 1).layout
             return Ragged(layout.content.data, layout.offsets.data)
 
     def _bound_cache(self) -> None:
@@ -52,7 +47,6 @@ class Gigatoken:
             from gigatoken import Tokenizer
 
             self._backend: Any = Tokenizer.from_json(self._definition).backend
-            self._dtype = np.uint16 if self._backend.vocab_size <= 1 << 16 else np.int32
 
 
 def _as_awkward(texts: Texts) -> Any:
