@@ -27,8 +27,8 @@ class Ragged:
         return cls(values, offsets)
 
     @classmethod
-    def from_rows(cls, rows: Sequence[NDArray[Any]], dtype: Any = np.int32) -> Self:
-        values = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
+    def from_rows(cls, rows: Sequence[NDArray[Any]]) -> Self:
+        values = np.concatenate([np.empty(0, np.int32), *rows], dtype=np.int32, casting="unsafe")
         return cls.from_lengths(values, lengths_of(rows))
 
     @classmethod
