@@ -1,6 +1,5 @@
 """`concat`: windows over the whole split, across the borders of documents and shards."""
 
-import itertools
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -89,13 +88,15 @@ class Concat:
         """The windows. The index is left alone, so a store need not send it."""
         split, size = self.split, self.split.dtype.itemsize
         shards, starts = locate(split.first_tokens, firsts)
-        data = {shard: split.shard_bytes(shard) for shard in dict.fromkeys(shards.tolist())}
-        wanted, places = width * size, zip(shards.tolist(), (starts * size).tolist(), strict=True)
+        numbers, wanted = shards.tolist(), width * size
+        data = {shard: split.shard_bytes(shard) for shard in dict.fromkeys(numbers)}
+        places = zip(numbers, (starts * size).tolist(), strict=True)
         views = [data[shard][start : start + wanted] for shard, start in places]
-        for row in np.flatnonzero(firsts + width > split.first_tokens[shards + 1]).tolist():
-            later = itertools.count(int(shards[row]) + 1)
-            while missing := wanted - len(views[row]):
-                head = split.shard_bytes(next(later), width)[:missing]
+        for row in [row for row, view in enumerate(views) if len(view) < wanted]:
+            shard = numbers[row]
+            while missing := wanted - len(views[row]):  # The window ends in a later shard.
+                shard += 1
+                head = split.shard_bytes(shard, width)[:missing]
                 views[row] = memoryview(b"".join((views[row], head)))
         return np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
 
