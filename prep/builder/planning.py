@@ -169,7 +169,7 @@ class Planner:
 
 def _hash(unit: Unit) -> dict[str, str]:
     try:
-        return unit.digests()
+        return {each.name: each.digest() for each in unit.ranges}
     finally:
         for each in unit.ranges:
             if not each.file.remote and not is_unchanged(each.file):

@@ -30,6 +30,7 @@ class UnitReader:
         self.range = 0  # The one being read.
         self.lines = [0] * len(unit.ranges)
         self.members: dict[int, list[tuple[str, str]]] = {}
+        self.digests: dict[str, str] = {}
         self.read = self.bytes_read = 0
         self.funnel = curator.funnel()
 
@@ -55,20 +56,33 @@ class UnitReader:
 
     def batches(self) -> Iterator[Documents]:
         """As the source has them, before any step."""
+        fields, limited = self._curator.fields, self._unit.limit is not None
+        small = readers.SmallFiles(fields)
+        # A limit must open no file too many, and a named field is looked for in each file.
+        gathering = not limited and set(fields) <= {WHOLE_RECORD}
         files = 0  # In the ranges so far.
         for number, each in enumerate(self._unit.ranges):
             self.range, before = number, self.bytes_read
             with readers.open_range(each.file, each.options, each.start, each.end) as reader:
-                fields = self._curator.fields
-                for documents in _requiring(fields, readers.read(reader, fields), each):
-                    for origins in (documents.origins, *(d.origins for d in documents.drops)):
-                        origins["file"] += files
-                    self.lines[number] = reader.lines_read
-                    self.bytes_read = before + reader.bytes_read
-                    if reader.members:
-                        self.members[number] = reader.members
-                    yield documents
+                if gathering and small.add(files, reader):
+                    self._note_progress(number, reader, before)
+                    yield from small.take() if small.is_full else ()
+                else:
+                    yield from small.take()
+                    for documents in _requiring(fields, readers.read(reader, fields), each):
+                        for origins in (documents.origins, *(d.origins for d in documents.drops)):
+                            origins["file"] += files
+                        self._note_progress(number, reader, before)
+                        yield documents
+                if not limited:
+                    self.digests[each.name] = each.digest(reader)
             files += len(self.members.get(number, [each]))
+        yield from small.take()
+
+    def _note_progress(self, number: int, reader: readers.RangeReader, bytes_before: int) -> None:
+        self.lines[number], self.bytes_read = reader.lines_read, bytes_before + reader.bytes_read
+        if reader.members:
+            self.members[number] = reader.members
 
     def _curate_in(self, pool: Executor, threads: int) -> Iterator[Documents]:
         """Several batches at a time. They come out in the order that they were read."""

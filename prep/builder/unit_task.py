@@ -71,7 +71,7 @@ class UnitContext:
 @dataclass(frozen=True)
 class Built:
     product: Product
-    digests: dict[str, str]  # Of each range, taken after it was read.
+    digests: dict[str, str]  # By the name of each range, as it was read.
     engine: str
 
 
@@ -129,7 +129,6 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
             if not context.curator.cost:
                 yield Progress(reader.bytes_read, tokens, only_writes_left=True)
             finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
-            digests = unit.digests()  # While those wait for the disk.
         except (DataError, FileNotFoundError) as error:
             return Failed(reader.range, error)
         product = Product(
@@ -147,7 +146,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
             excluded_bytes=excluded_bytes,
             exclusions_digest=context.excluded.digest,
         )
-        return Built(product, digests, encoder.engine)
+        return Built(product, reader.digests, encoder.engine)
 
 
 def _one_ahead(batches: Iterator[Documents], pool: ThreadPoolExecutor) -> Iterator[Documents]:

@@ -9,7 +9,7 @@ import xxhash
 
 from prep.cache import key_of
 from prep.formats import FORMATS
-from prep.readers import ReadOptions, open_range
+from prep.readers import RangeReader, ReadOptions, open_range
 from prep.sources import SourceFile
 
 _FILES_PER_GROUP = 2_000  # On average, when they are tiny.
@@ -30,15 +30,15 @@ class FileRange:
     def name(self) -> str:
         return f"{self.file_key}:{self.start}"
 
-    def digest(self) -> str:
-        """A hash of its content."""
+    def digest(self, finished: RangeReader | None = None) -> str:
+        """A hash of its content. A reader that has been through it saves reading it again."""
         if self.file.remote:  # The server's own hash or tag saves a second download.
             return key_of(self.file.signature, self.start)
-        digest, as_stored = xxhash.xxh3_128(), ReadOptions("text", 0)
-        with open_range(self.file, as_stored, self.start, self.end) as reader:
-            for block in reader.decompressed():
-                digest.update(block)
-        return digest.hexdigest()
+        # In a file written moments ago, only a fresh read shows a change under the reader.
+        if finished and self.file.settled:
+            return finished.digest()
+        with open_range(self.file, self.options, self.start, self.end) as reader:
+            return reader.digest()
 
 
 class UnitFile(NamedTuple):
@@ -83,11 +83,8 @@ class Unit:
                 )
         return files
 
-    def digests(self) -> dict[str, str]:
-        """By the name of each range. None under a limit, which reads only the start of them."""
-        return {} if self.limit else {each.name: each.digest() for each in self.ranges}
-
     def is_hashed(self, digests: Mapping[str, str]) -> bool:
+        """Under a limit it needs no hashes, since only the start of it is read."""
         return bool(self.limit) or all(each.name in digests for each in self.ranges)
 
     def key(self, encoding_key: str, digests: Mapping[str, str]) -> str | None:

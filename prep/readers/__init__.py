@@ -15,13 +15,16 @@ from prep.readers.detect import examine, module_for
 from prep.readers.options import ReadOptions, Survey, member_settings
 from prep.readers.ranges import RangeReader, open_range
 from prep.readers.records import NOT_UTF8, BadRecord, bad_records
+from prep.readers.text import SmallFiles
 from prep.settings import SourceSettings
 from prep.sources import SourceFile, open_file, suffixes
 
 __all__ = [
     "NOT_UTF8",
     "BadRecord",
+    "RangeReader",
     "ReadOptions",
+    "SmallFiles",
     "Survey",
     "bad_records",
     "is_current",

@@ -11,20 +11,18 @@ from dataclasses import replace
 from typing import BinaryIO
 
 import msgspec
-import numpy as np
 
 from prep.documents import Documents
 from prep.errors import DataError
 from prep.formats import FORMATS
 from prep.printable import some_of
-from prep.ragged import Texts
-from prep.readers import tar_members, text, zip_members
+from prep.readers import tar_members, zip_members
 from prep.readers.detect import FileHead, examine, module_for
 from prep.readers.field_names import NO_TEXT
 from prep.readers.options import Survey, member_settings
 from prep.readers.random_access import Member, as_stream
 from prep.readers.ranges import RangeReader
-from prep.readers.records import BATCH_BYTES, RawRecords
+from prep.readers.text import SmallFiles
 from prep.settings import SourceSettings
 from prep.sources import SourceFile, archives
 
@@ -53,7 +51,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
 
 def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
     settings = msgspec.json.decode(reader.options.member_settings, type=SourceSettings)
-    chosen, small = _choose(reader, settings), _SmallDocuments(settings.text_field, fields)
+    chosen, small = _choose(reader, settings), SmallFiles(fields)
     notices: dict[str, list[str]] = defaultdict(list)
     total, done = sum(file.size for file, _ in chosen) + 1, 0
     for number, (file, member) in enumerate(chosen):
@@ -64,11 +62,10 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
         name = file.path.removeprefix(f"{reader.file.path}/")
         reader.members.append((name, FORMATS[found.options.format].position))
         inner = RangeReader(file, stream, found.options, 0, file.size)
-        if (whole := text.small_document(inner)) is not None:
-            small.add(number, whole)
-        if whole is None or small.size >= BATCH_BYTES:
+        is_small = small.add(number, inner)
+        if small.is_full or not is_small:
             yield from small.take()
-        for documents in module_for(found.options).read(inner, fields) if whole is None else ():
+        for documents in () if is_small else module_for(found.options).read(inner, fields):
             for origins in (documents.origins, *(drops.origins for drops in documents.drops)):
                 origins["file"] = number
             reader.bytes_read = reader.end * (done + inner.bytes_read) // total
@@ -106,27 +103,3 @@ def _survey_member(file: SourceFile, stream: BinaryIO, settings: SourceSettings)
         raise DataError(f"{file.shown} is a table in an archive. Unpack it, and name its files.")
     found: Survey = module_for(head.options).survey(head, settings, file.size + 1)
     return found
-
-
-class _SmallDocuments:
-    """Members that are one short document each. A batch for each would cost more than its text."""
-
-    def __init__(self, text_field: str, fields: Sequence[str]) -> None:
-        self._text_field, self._fields = text_field, fields
-        self._texts: dict[int, bytes] = {}
-        self.size = 0
-
-    def add(self, member: int, text: bytes) -> None:
-        self._texts[member] = text
-        self.size += len(text) + 100
-
-    def take(self) -> Iterator[Documents]:
-        if not self._texts:
-            return
-        members, texts = list(self._texts), Texts.of(self._texts.values())
-        self._texts, self.size = {}, 0
-        records = RawRecords(np.zeros(len(members), np.int64))
-        records.columns.append(texts)
-        documents = records.finish(self._fields, lambda n: {self._text_field: texts[n].decode()})
-        documents.origins["file"] = members
-        yield documents

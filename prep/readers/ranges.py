@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import numpy as np
+import xxhash
 
 from prep.errors import DamagedFile, DataError, UsageError
 from prep.ragged import gather
@@ -31,6 +32,18 @@ _BOMS = {
 _WITHOUT_BOM = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 
 
+class _RunningHash:
+    """Of a range's first `size` bytes. A reader's copies share it, so it skips what it has seen."""
+
+    def __init__(self) -> None:
+        self.hash, self.size = xxhash.xxh3_128(), 0
+
+    def see(self, offset: int, data: bytes) -> None:
+        if offset == self.size:
+            self.hash.update(data)
+            self.size += len(data)
+
+
 @dataclass
 class RangeReader:
     """An open range, and how far its format's module has come in it."""
@@ -45,6 +58,7 @@ class RangeReader:
     lines_read: int = 0
     # For an archive: each member's name and `Format.position`. An origin's file indexes this.
     members: list[tuple[str, str]] = field(default_factory=list)
+    _hashed: _RunningHash = field(default_factory=_RunningHash)
 
     def next_records(self, count: int) -> RawRecords:
         """A batch for the next `count` lines, rows or items."""
@@ -52,13 +66,21 @@ class RangeReader:
         return RawRecords(np.arange(self.lines_read - count, self.lines_read))
 
     def read(self, size: int) -> bytes:
-        size = min(size, self.end - self.start - self.bytes_read)
+        if not (size := min(size, self.end - self.start - self.bytes_read)):
+            return b""
         self.stream.seek(self.start + self.bytes_read)
         data = self.stream.read(size)
         if len(data) < size:
             raise DataError(f"{self.file.shown} shrank while it was being read. Build again.")
+        self._hashed.see(self.bytes_read, data)
         self.bytes_read += size
         return data
+
+    def digest(self) -> str:
+        """A hash of the range as stored. It reads only what has not passed through `read`."""
+        while self._hashed.size < self.end - self.start:
+            replace(self, bytes_read=self._hashed.size).read(self.step)
+        return self._hashed.hash.hexdigest()
 
     def decompressed(self) -> Iterator[bytes]:
         if (codec := self.options.compression) is None:

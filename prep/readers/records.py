@@ -15,6 +15,7 @@ from prep.settings import MB
 BATCH_BYTES = 2 << 20
 BATCH_RECORDS = 1 << 16  # Tiny records cost memory, and bad ones time, far beyond their bytes.
 NOT_UTF8 = "not valid UTF-8"
+_WORTH_ARROW_BYTES = BATCH_BYTES // 8
 
 _TYPES = {
     dict: "an object",
@@ -93,20 +94,24 @@ class RawRecords:
         """`record_at` gives the record at a position, and is called only if `fields` needs it."""
         self.columns = self.columns or [[b""] * len(self.lines)]
         first, *others = self.columns
-        segments = chain.from_iterable(zip(first, *others, strict=True)) if others else first
+        segments = Texts.of(
+            chain.from_iterable(zip(first, *others, strict=True)) if others else first
+        )
         origins = np.zeros(len(self.lines), ORIGIN)
         origins["line"] = self.lines
         bad, null = sorted(self.bad), sorted(self.null - self.bad.keys())
         drops = [Drops("bad", origins[bad], [self.bad[index] for index in bad])] if bad else []
         drops += [Drops("empty", origins[null])] if null else []
         gone = self.bad.keys() | self.null | self.no_record
-        keep = np.ones(len(origins), bool)
-        keep[list(gone)] = False
-        records = list(map(record_at, np.flatnonzero(keep).tolist())) if fields else []
+        records = [record_at(n) for n in range(len(origins)) if n not in gone] if fields else []
+        if gone:
+            keep = np.ones(len(origins), bool)
+            keep[list(gone)] = False
+            segments, origins = segments.select(keep.repeat(len(self.columns))), origins[keep]
         return Documents(
-            Texts.of(segments).select(keep.repeat(len(self.columns))),
-            np.full(len(origins) - len(gone), len(self.columns)),
-            origins[keep] if gone else origins,
+            segments,
+            np.full(len(origins), len(self.columns)),
+            origins,
             {name: np.fromiter((_value(r, name) for r in records), object) for name in fields},
             drops=tuple(drops),
             repaired=len(self.repaired - gone),
@@ -132,7 +137,9 @@ def too_long(limit: int) -> str:
 
 
 def all_utf8(texts: Texts) -> bool:
-    """Faster than `is_utf8` for each, and other threads run meanwhile."""
+    """Arrow is faster than `is_utf8` for each, and other threads run meanwhile."""
+    if len(texts.values) < _WORTH_ARROW_BYTES:
+        return all(map(is_utf8, texts))
     import pyarrow as pa  # Late, because it is slow to load.
 
     buffers = [None, pa.py_buffer(texts.offsets), pa.py_buffer(texts.values)]

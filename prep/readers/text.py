@@ -70,15 +70,47 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
         yield records.finish(fields, partial(_record, options.fields[0][0], records.columns[0]))
 
 
-def small_document(reader: RangeReader) -> bytes | None:
-    """The text of a short file that is one sound document, or None if it needs `read`."""
-    options = reader.options
-    if options.text_mode != "file" or options.compression or reader.end > BATCH_BYTES:
-        return None
-    text = b"".join(replace(reader).chunks())
-    if len(text) > options.max_record_bytes or END_OF_TEXT.encode() in text or not is_utf8(text):
-        return None
-    return _crlf_to_lf(text)
+class SmallFiles:
+    """Files that are one short document each. A batch for each would cost more than its text."""
+
+    def __init__(self, fields: Sequence[str]) -> None:
+        self._fields, self._text_field = fields, ""
+        self._texts: dict[int, bytes] = {}
+        self._size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= BATCH_BYTES
+
+    def add(self, number: int, reader: RangeReader) -> bool:
+        """Read a file, which its origin will know by this number. False if it needs `read`."""
+        options = reader.options
+        if options.text_mode != "file" or options.compression or reader.end > BATCH_BYTES:
+            return False
+        text = b"".join(reader.chunks())
+        if (
+            len(text) > options.max_record_bytes
+            or END_OF_TEXT.encode() in text
+            or not is_utf8(text)
+        ):
+            reader.bytes_read = 0
+            return False
+        self._texts[number], self._text_field = _crlf_to_lf(text), options.fields[0][0]
+        self._size += len(text) + 100
+        reader.lines_read = 1
+        return True
+
+    def take(self) -> Iterator[Documents]:
+        """Those that have been added, as one batch."""
+        if not self._texts:
+            return
+        numbers, texts = list(self._texts), Texts.of(self._texts.values())
+        self._texts, self._size = {}, 0
+        records = RawRecords(np.zeros(len(numbers), np.int64))
+        records.columns.append(texts)
+        documents = records.finish(self._fields, partial(_record, self._text_field, texts))
+        documents.origins["file"] = numbers
+        yield documents
 
 
 def _record(name: str, texts: TextList, index: int) -> Record:

@@ -83,6 +83,8 @@ class FileFilter:
 
     def is_excluded(self, path: str) -> bool:
         """Whether a pattern in `source.exclude` matches the end of a file's or folder's path."""
+        if not self.settings.exclude:
+            return False
         matching = [one for one in self.settings.exclude if _compile_pattern(one).match(path)]
         self.exclusions.update(matching)
         return bool(matching)
