@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
 from prep.documents import WHOLE_RECORD, Documents
+from prep.ragged import gather
 from prep.readers import arrow, conversations
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
@@ -56,10 +57,11 @@ def _batches(reader: RangeReader, fields: Sequence[str]) -> Iterator[Any]:
     }
     total, done = sum(group.num_rows for group in groups.values()), 0
     rows = 4  # In a batch. It follows the sizes seen, as the stored ones say little.
-    for index in groups:
-        longest = _longest_value(reader.stream, parquet.metadata, index, names)
+    # Tiny row groups are read together, since each call costs as much as hundreds of short rows.
+    for run in gather(groups, _FEW_BYTES, lambda index: groups[index].total_byte_size):
+        longest = max(_longest_value(reader.stream, parquet.metadata, n, names) for n in run)
         most = min(max(1, _WORST_BATCH_BYTES // longest), _MOST_ROWS)
-        for batch in parquet.iter_batches(min(rows, most), [index], names, use_threads=False):
+        for batch in parquet.iter_batches(min(rows, most), run, names, use_threads=False):
             fitting = BATCH_BYTES * len(batch) // max(1, batch.get_total_buffer_size())
             rows = max(1, min(fitting, 4 * rows, _MOST_ROWS))
             parquet.reader.set_batch_size(min(rows, most))

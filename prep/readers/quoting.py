@@ -60,12 +60,15 @@ class QuotingCheck:
         self._quoted_needlessly: int | None = None
         self._has_bare_prose = self._has_bare_comma = False
 
-    def see_unquoted(self, record: bytearray) -> None:
+    def see_unquoted(self, record: bytes) -> None:
         self._has_bare_prose = self._has_bare_prose or b" " in record
         self._has_bare_comma = self._has_bare_comma or b", " in record
 
-    def see(self, line: int, text: str, row: list[str] | None) -> None:
-        """`text` is a record with a quotation mark in it, and `row` its cells if it is sound."""
+    def see(self, line: int, record: bytes, row: list[str] | None) -> None:
+        """`record` has a quotation mark in it, and `row` is its cells if it is sound."""
+        if row and "none" not in self.possible and '"' not in "".join(row):
+            return
+        text = record.decode(errors="surrogateescape")
         if row is None:
             if '\\"' in text:
                 self._suggested.setdefault("backslash", line)

@@ -91,3 +91,20 @@ def test_the_output_may_lie_inside_the_source(tmp_path, options):
     build(tmp_path, *options, "--max-bad", 1)
     assert build(tmp_path, *options, "--max-bad", 1)["status"] == "unchanged"
     assert build(tmp_path / "**" / "*", *options, "--max-bad", 1)["status"] == "unchanged"
+
+
+def test_small_files_keep_their_places_among_other_files(tmp_path, options):
+    files = {
+        "a.md": "one",
+        "b.md": b"\xe9",
+        "c.txt": "two\nthree\n",
+        "d.md": " ",
+        "e.md": "fo\r\nur",
+    }
+    for name, data in files.items():
+        write(tmp_path / "in" / name, data)
+    result = build(tmp_path / "in", *options, "--max-bad", 1)
+    assert built_texts(tmp_path / "out") == ["one", "two", "three", "fo\nur"]
+    train = prep.open_dataset(tmp_path / "out")["train"]
+    assert [str(train.origin(n)) for n in range(4)] == ["a.md:1", "c.txt:1", "c.txt:2", "e.md:1"]
+    assert result["records"]["dropped"] == {"bad": 1, "empty": 1}

@@ -188,3 +188,11 @@ def test_delta_encoded_strings_match_their_published_values():
     for name in rows[0]:
         got = read_all(shared("parquet/delta_byte_array.parquet"), text_field=name)
         assert got.texts == [row[name] for row in rows if row[name]]
+
+
+def test_tiny_row_groups_give_the_same_rows_as_one(tmp_path):
+    texts = [None if number % 7 == 0 else f"{number % 50:0300}" for number in range(3000)]
+    got = read_all(write(tmp_path / "a.parquet", parquet(texts, row_group_size=3)))
+    assert list(zip(got.lines, got.texts, strict=True)) == [
+        (number, text) for number, text in enumerate(texts, 1) if text
+    ]

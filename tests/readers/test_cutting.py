@@ -1,12 +1,14 @@
 """Wherever a file is cut, into pieces or into chunks, no record is lost or doubled."""
 
+import io
 import json
-from itertools import groupby
+from itertools import groupby, pairwise
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xxhash import xxh3_128_hexdigest
 
 from prep import readers
 from prep.readers.ranges import RangeReader
@@ -145,3 +147,26 @@ def test_a_large_file_gives_pieces_of_about_the_size_asked(tmp_path, name):
     got = read_all(write(tmp_path / name, data), len(data) // 10)
     assert got.texts == texts
     assert 6 <= got.pieces <= 11
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "is_read_in_order"),
+    [
+        ("a.jsonl", jsonl(["one", "two", "three"] * 9), True),
+        ("a.jsonl.gz", COMPRESS["gz"](jsonl(["one", "two"])), True),
+        ("a.csv", as_csv([["text"], ["one"], ["two"]]), True),
+        ("a.parquet", parquet(["one", "two", "three"] * 9, row_group_size=4), False),
+    ],
+    ids=["jsonl", "gzip", "csv", "parquet"],
+)
+def test_a_range_is_hashed_as_stored_and_only_once_if_it_is_read_in_order(
+    tmp_path, name, data, is_read_in_order
+):
+    (file,) = listed(write(tmp_path / name, data))
+    survey = readers.survey(file, SourceSettings(), 100)
+    for start, end in pairwise(survey.borders):
+        reader = RangeReader(file, io.BytesIO(data), survey.options, start, end, step=16)
+        assert sum(map(len, readers.read(reader)))
+        if is_read_in_order:
+            reader.stream.close()
+        assert reader.digest() == xxh3_128_hexdigest(data[start:end])
