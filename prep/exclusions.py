@@ -61,6 +61,8 @@ class Hashes:
 
     def among(self, docs: NDArray[Any]) -> Mask:
         """Which of these entries of a `.docs` file are in the set."""
+        if not self:
+            return np.zeros(len(docs), bool)
         return self._has(np.ascontiguousarray(docs["hash"]).view(_HASH).ravel())
 
     def _has(self, hashes: NDArray[Any]) -> Mask:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prep.builder.executor import Executor, ExecutorKind
-from prep.builder.mix import build_mix
 from prep.builder.pipeline import Options, build_dataset
 from prep.builder.result import BuildResult
 from prep.mix_recipe import MixRecipe, load_any_recipe
@@ -39,6 +38,8 @@ def build(
 
 def run_build(recipe: Recipe | MixRecipe, options: Options) -> BuildResult:
     if isinstance(recipe, MixRecipe):
+        from prep.builder.mix import build_mix  # Late, so that one dataset does not wait for it.
+
         return build_mix(recipe, options)
     executor = Executor(options.executor, options.workers, options.address)
     return build_dataset(recipe, options, executor)[0]

@@ -59,9 +59,9 @@ class CachedTasks:
         # The largest go first, so that no worker is left alone with one at the end.
         missing = sorted(self.missing(jobs), key=lambda job: -job.work)
         self.executor.expect([int(job.work) for job in missing], self.cache.storage, sources)
-        total = max(1, sum(job.work for job in missing))
-        for job in missing:
-            job.threads = self.executor.threads(job.work / total)
+        works = [job.work for job in missing]
+        for job, threads in zip(missing, self.executor.threads(works), strict=True):
+            job.threads = threads
         results = self.executor.map(
             task, context, missing, lambda n, now: on_progress(missing[n], now)
         )

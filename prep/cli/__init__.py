@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (build, reading, maintenance):
         module.add_parsers(commands)
     args = parser.parse_args(argv)
-    gc.set_threshold(700, 10, 100)  # Full collections would add a third to the time of imports.
+    gc.set_threshold(10_000)  # At the default, collections add a third to the time of imports.
     atexit.register(gc.freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
     try:
         with _logging_to_stderr(quiet=getattr(args, "quiet", False)), interruptible():

@@ -107,7 +107,6 @@ def _build_all(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, targets: list[str], out: str | None) -> "Recipe | MixRecipe":
-    from prep.metrics import update_recipe_metric
     from prep.mix_recipe import load_any_recipe
     from prep.recipe import is_recipe
 
@@ -116,6 +115,8 @@ def _load(args: argparse.Namespace, targets: list[str], out: str | None) -> "Rec
         recipe = load_any_recipe(targets, overrides(args) | ({"out": out} if out else {}))
     finally:
         if args.metrics and not args.dry_run and is_recipe(targets[0]):
+            from prep.metrics import update_recipe_metric
+
             update_recipe_metric(args.metrics, targets[0], valid=recipe is not None)
     return recipe
 
@@ -124,7 +125,6 @@ def _build(args: argparse.Namespace, recipe: "Recipe | MixRecipe") -> None:
     from prep.builder.api import run_build
     from prep.builder.pipeline import Options
     from prep.cli.summary import print_summary
-    from prep.metrics import update_metrics
 
     options = Options(
         args.executor,
@@ -142,6 +142,8 @@ def _build(args: argparse.Namespace, recipe: "Recipe | MixRecipe") -> None:
             result = run_build(recipe, options)
     finally:
         if args.metrics and not args.dry_run:
+            from prep.metrics import update_metrics
+
             update_metrics(args.metrics, recipe.out, result is not None, time.monotonic() - started)
     with contextlib.nullcontext() if args.dry_run else after_publishing():
         if args.json:

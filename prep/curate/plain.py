@@ -83,11 +83,11 @@ class Template(Step):
 
 def is_blank(texts: Texts) -> Mask:
     blank: Mask = texts.lengths == 0
-    # A look at three bytes rules out nearly all texts, without a call for each.
+    # A look at five bytes rules out nearly all texts, without a call for each.
     rows = np.flatnonzero(~blank)
-    for share in (0, 0.5, 1):
-        places = texts.offsets[rows] + ((texts.lengths[rows] - 1) * share).astype(np.int64)
-        rows = rows[_IN_A_SPACE[texts.values[places]]]
+    for quarter in (4, 2, 0, 3, 1):
+        places = texts.offsets.take(rows) + ((texts.lengths.take(rows) - 1) * quarter >> 2)
+        rows = rows.compress(_IN_A_SPACE.take(texts.values.take(places)))
     for row in rows.tolist():
         blank[row] = bool(_BLANK.fullmatch(texts[row]))
     return blank

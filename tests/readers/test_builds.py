@@ -106,5 +106,6 @@ def test_small_files_keep_their_places_among_other_files(tmp_path, options):
     result = build(tmp_path / "in", *options, "--max-bad", 1)
     assert built_texts(tmp_path / "out") == ["one", "two", "three", "fo\nur"]
     train = prep.open_dataset(tmp_path / "out")["train"]
-    assert [str(train.origin(n)) for n in range(4)] == ["a.md:1", "c.txt:1", "c.txt:2", "e.md:1"]
+    origins = [(origin.path, origin.number) for origin in map(train.origin, range(4))]
+    assert origins == [("a.md", 1), ("c.txt", 1), ("c.txt", 2), ("e.md", 1)]
     assert result["records"]["dropped"] == {"bad": 1, "empty": 1}
