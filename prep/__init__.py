@@ -3,23 +3,24 @@
 The names in `__all__` are the public interface. Every module below this package is private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prep.dataset import (
-    Batches,
-    Dataset,
-    EncoderDecoderRows,
-    Mix,
-    Rows,
-    Split,
-    each_row_once,
-    open_dataset,
-)
 from prep.errors import DataError, ShardmillError, TryLater, UsageError
 
 if TYPE_CHECKING:
     from prep.builder.api import build
     from prep.curate.function import Drop
+    from prep.dataset import (
+        Batches,
+        Dataset,
+        EncoderDecoderRows,
+        Mix,
+        Rows,
+        Split,
+        each_row_once,
+        open_dataset,
+    )
 
 __all__ = [
     "Batches",
@@ -39,14 +40,18 @@ __all__ = [
 ]
 
 
+_HOMES = {"build": "prep.builder.api", "Drop": "prep.curate.function"}
+
+
 def __getattr__(name: str) -> Any:
-    # Imported late, so that a machine that only reads shards needs only NumPy.
-    if name == "build":
-        from prep.builder.api import build
-
-        return build
-    if name == "Drop":
-        from prep.curate.function import Drop
-
-        return Drop
+    # Imported on first use, so that a machine that only reads shards needs only NumPy, and the
+    # command can set the process up before NumPy loads.
+    if name in __all__:
+        return getattr(import_module(_HOMES.get(name, "prep.dataset")), name)
+    if name == "dataset":
+        return import_module("prep.dataset")
     raise AttributeError(f"module 'prep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,11 +5,11 @@ import atexit
 import contextlib
 import gc
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from prep.cli import build, maintenance, reading
 from prep.cli.extras import install_and_restart
 from prep.cli.output import discard, prepare_streams, print_message
 from prep.errors import MissingExtra, ShardmillError
@@ -23,6 +23,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _start_quickly()
+    from prep.cli import build, maintenance, reading
+
     prepare_streams()
     parser: argparse.ArgumentParser = _Parser(
         prog="prep", description="Turn raw text into memory-mapped token shards."
@@ -35,8 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (build, reading, maintenance):
         module.add_parsers(commands)
     args = parser.parse_args(argv)
-    gc.set_threshold(10_000)  # At the default, collections add a third to the time of imports.
-    atexit.register(gc.freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
     try:
         with _logging_to_stderr(quiet=getattr(args, "quiet", False)), interruptible():
             code: int = args.run(args)
@@ -53,6 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
         print_message(f"error: {error}")
         return 1
+
+
+def _start_quickly() -> None:
+    gc.set_threshold(700, 10, 100)  # Full collections would add a third to the time of imports.
+    atexit.register(gc.freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
+    # Or, as NumPy loads, a thread on every core spins for 0.1 s in wait for matrices.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 class _PrintVersion(argparse.Action):
