@@ -26,6 +26,7 @@ _DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
 
 # Raise this when a release gives other documents or ids for the same input and settings.
 _REVISION = 1
+_PLAIN = (str, int, float, type(None))
 
 
 def key_of(*parts: object) -> str:
@@ -34,8 +35,8 @@ def key_of(*parts: object) -> str:
 
 def _stable(part: object) -> object:
     """With each dataclass cut down to the fields that a key may depend on."""
-    if isinstance(part, list | tuple):
-        return [item if isinstance(item, str | int) else _stable(item) for item in part]
+    if isinstance(part, (list, tuple)):
+        return [item if isinstance(item, _PLAIN) else _stable(item) for item in part]
     if isinstance(part, dict):
         return {name: _stable(part[name]) for name in sorted(part)}
     if dataclasses.is_dataclass(part):

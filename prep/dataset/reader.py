@@ -285,7 +285,7 @@ class Rows:
         if low < -len(self) or high >= len(self):
             worst = high if high >= len(self) else low
             raise IndexError(f"{self.split.name} has {len(self):,} rows; {worst} is out of range")
-        return rows.astype(np.int64) % len(self)
+        return rows.astype(np.int64) % len(self) if low < 0 else rows.astype(np.int64)
 
 
 class EncoderDecoderRows(Rows):

@@ -56,8 +56,8 @@ class Disk(Storage):
         os.replace(scratch, self.root / name)
 
     def put_expendable(self, name: str, data: bytes) -> None:
-        (self.root / name).parent.mkdir(exist_ok=True)
-        (self.root / name).write_bytes(data)
+        (path := self.root / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
 
     def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
         if self.read(name) != expected:  # Possible where a file system ignores locks.

@@ -74,7 +74,7 @@ def _token_from_config(role: str, config: dict[str, Any], known: dict[str, int])
         [token_id] = token_id
     if not isinstance(token_id, int):
         return None
-    return next((token for token in known if known[token] == token_id), None)
+    return next((token for token, its_id in known.items() if its_id == token_id), None)
 
 
 def _find_or_add(definition: Definition, known: dict[str, int], text: str, key: str) -> str:
