@@ -3,10 +3,11 @@
 The names in `__all__` are the public interface. Every module below this package is private.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from prep import dataset
 from prep.errors import DataError, ShardmillError, TryLater, UsageError
+from prep.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prep.builder.api import build
@@ -40,18 +41,12 @@ __all__ = [
 ]
 
 
-_HOMES = {"build": "prep.builder.api", "Drop": "prep.curate.function"}
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that a machine that only reads shards needs only NumPy, and the
-    # command can set the process up before NumPy loads.
-    if name in __all__:
-        return getattr(import_module(_HOMES.get(name, "prep.dataset")), name)
-    if name == "dataset":
-        return import_module("prep.dataset")
-    raise AttributeError(f"module 'prep' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+# So that a machine that only reads shards needs only NumPy.
+__getattr__, __dir__ = lazy_names(
+    globals(),
+    {
+        "prep.builder.api": ["build"],
+        "prep.curate.function": ["Drop"],
+        "prep.dataset": [name for name in __all__ if name in dataset.__all__],
+    },
+)

@@ -11,7 +11,7 @@ def to_table(value: Any) -> dict[str, Any]:
     That list holds the fields of the class's first release, in their order, and never changes. So
     a field that is added later, with a default, shows only in the recipes that use it.
     """
-    frozen, added = _fields_of(type(value))
+    frozen, added = _fields_of(value.__class__)
     table = {name: getattr(value, name) for name in frozen}
     return table | {
         name: now for name, default in added if (now := getattr(value, name)) != default

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prep.alerts import prefixed
-from prep.dataset.mix import SOURCE_NAME
+from prep.dataset.mix_manifest import SOURCE_NAME
 from prep.errors import DataError, MissingExtra, ShardmillError, TryLater, UsageError
 from prep.printable import did_you_mean
 from prep.recipe import (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Literal
 
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, NewerFormat, version_path
-from prep.dataset.mix import MixManifest
+from prep.dataset.mix_manifest import MixManifest
 from prep.dataset.versions import M, match_version
 from prep.errors import DataError, ShardmillError, UsageError
 from prep.runlog import history

@@ -82,7 +82,9 @@ def test_whatever_a_package_offered_still_imports():
         "prep.tokenization.engines": "load_reference",
     }
     for package, names in offered.items():
-        assert set(names.split()) <= vars(importlib.import_module(package)).keys(), package
+        module = importlib.import_module(package)
+        assert [name for name in names.split() if not hasattr(module, name)] == [], package
+        assert set(names.split()) <= set(dir(module)), package
 
 
 def test_released_recipe_keys_remain():

@@ -19,7 +19,7 @@ from prep.builder.tokenizer_training import model_path, train_on_mix
 from prep.builder.units import Unit
 from prep.cache import report_damage, reported_damage
 from prep.dataset.manifest import MIX, SPLITS
-from prep.dataset.mix import Member, MixManifest
+from prep.dataset.mix_manifest import Member, MixManifest
 from prep.drop_log import LoggedSource
 from prep.errors import DataError, TryLater
 from prep.maintenance.gc import warn_of_old_versions

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prep.builder import takedowns
 from prep.builder.cached_task import Job
 from prep.builder.units import Unit
-from prep.dataset.mix import MixManifest
+from prep.dataset.mix_manifest import MixManifest
 from prep.errors import DataError
 from prep.exclusions import Record, docs_files_of, find_listed, read_list
 from prep.maintenance.mix_folder import kept_mixes, load_contents, source_folders

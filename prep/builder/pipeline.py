@@ -5,25 +5,23 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from prep import runlog, tokenization
 from prep.builder import checks, takedowns
-from prep.builder.assembly import make_drop_log, make_manifest
+from prep.builder.assembly import make_drop_log, make_manifest, shards_by_split
 from prep.builder.bad_records import check_bad_records
 from prep.builder.cached_task import CachedTasks, Job
 from prep.builder.executor import Executor, ExecutorKind
 from prep.builder.result import BuildResult, summarize
 from prep.builder.row_plans import add_row_plans
-from prep.builder.select import Stored
-from prep.builder.select.rewrite import apply_selectors
 from prep.builder.tokenizer_training import model_path, saved_tokenizer, train_tokenizer
 from prep.builder.unit_stage import UnitStage
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import Unit
-from prep.cache import Cache
+from prep.cache import Cache, Selection
 from prep.curate import Curator
-from prep.dataset.manifest import MANIFEST, Manifest
+from prep.dataset.manifest import MANIFEST, Manifest, Shard
 from prep.drop_log import LoggedSource
 from prep.errors import Locked, ShardmillError, UsageError
 from prep.exclusions import read_list
@@ -40,6 +38,9 @@ from prep.recipe import Recipe
 from prep.settings import TokenizerSettings
 from prep.sources import Listing, list_sources
 from prep.storage import Storage, open_storage, translate_os_errors
+
+if TYPE_CHECKING:
+    from prep.builder.select import Stored
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Earlier(NamedTuple):
     """A source that comes before this one in a mix, and so keeps any text that both have."""
 
     source: LoggedSource
-    stored: Stored
+    stored: "Stored"
 
 
 def build_dataset(
@@ -143,8 +144,7 @@ def _build(
             units = stage.run(listing)
             with cache.ending_attempt():
                 check_bad_records(units, recipe.source.max_bad, storage)
-                before = [each.stored for each in earlier]
-                splits, selection = apply_selectors(recipe, units, tasks, before)
+                splits, selection = _deduplicate(recipe, units, tasks, earlier)
                 splits = add_row_plans(splits, recipe.pack, tasks)
                 skipped = [file.path for file in stage.planner.skipped]
                 new = make_manifest(recipe, tokenizer, units, splits, selection, skipped, cache)
@@ -182,6 +182,16 @@ def _build(
                 elif status == "built":
                     warn_of_old_versions(storage, new, storage.url)
         return result, units
+
+
+def _deduplicate(
+    recipe: Recipe, units: Sequence[Job[Unit]], tasks: CachedTasks, earlier: Sequence[Earlier]
+) -> tuple[dict[str, list[Shard]], Selection | None]:
+    if not recipe.clean.dedup:
+        return shards_by_split(units), None
+    from prep.builder.select.rewrite import apply_selectors  # Late, so that no other build waits.
+
+    return apply_selectors(recipe, units, tasks, [each.stored for each in earlier])
 
 
 def _load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:

@@ -10,9 +10,9 @@ from prep.cache import Product, key_of
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Shard
 from prep.frozen import to_table
-from prep.maintenance.verify import read_checked
 from prep.packing.settings import PackSettings
 from prep.storage import Storage, put_by_content
+from prep.storage.checked import read_checked
 
 
 def add_row_plans(

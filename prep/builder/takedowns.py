@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from prep import dataset
 from prep.alerts import alerts
 from prep.builder.cached_task import Job
 from prep.builder.units import Unit
 from prep.cache import Cache
-from prep.dataset import Origin
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
 from prep.drop_log import DropLog, LoggedShard, read_duplicates
@@ -172,7 +172,7 @@ def _displaced(
                 near, reached = _cluster_members(storage, shard.duplicates, first, reached)
                 for entry in _unlisted(storage, shard, near, listed):
                     path, first_line, kind = files[shard.unit][entry["file"]]
-                    origin = Origin(path, first_line + int(entry["line"]), kind)
+                    origin = dataset.Origin(path, first_line + int(entry["line"]), kind)
                     yield f"{hex_of(entry)}  # {origin}{source}"
             first += shard.documents
         reached -= first

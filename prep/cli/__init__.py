@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from prep.cli.extras import install_and_restart
@@ -24,8 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     _start_quickly()
-    from prep.cli import build, maintenance, reading
-
+    argv = sys.argv[1:] if argv is None else argv
     prepare_streams()
     parser: argparse.ArgumentParser = _Parser(
         prog="prep", description="Turn raw text into memory-mapped token shards."
@@ -34,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--version", action=_PrintVersion, nargs=0, help="print the version and exit"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    # These import what they need only when they run, so that no command waits for another's.
-    for module in (build, reading, maintenance):
-        module.add_parsers(commands)
+    # These import what they need only when they run, and a build loads no other command at all.
+    for name in ["build"] if list(argv[:1]) == ["build"] else ["build", "reading", "maintenance"]:
+        import_module(f"prep.cli.{name}").add_parsers(commands)
     args = parser.parse_args(argv)
     try:
         with _logging_to_stderr(quiet=getattr(args, "quiet", False)), interruptible():
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start_quickly() -> None:
-    gc.set_threshold(700, 10, 100)  # Full collections would add a third to the time of imports.
+    gc.set_threshold(2000, 10, 35)  # Full collections would add a third to the time of imports.
     atexit.register(gc.freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
     # Or, as NumPy loads, a thread on every core spins for 0.1 s in wait for matrices.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")

@@ -1,7 +1,6 @@
 """Under `make shards`, an extra that turns out to be needed is installed, once."""
 
 import os
-import subprocess
 import sys
 
 _ALLOWED = "SHARDMILL_MAKE_EXTRAS"  # The Makefile lists here the extras that it can install.
@@ -9,6 +8,8 @@ _ALLOWED = "SHARDMILL_MAKE_EXTRAS"  # The Makefile lists here the extras that it
 
 def install_and_restart(extra: str) -> None:
     """Returns only if the extra could not be installed."""
+    import subprocess  # Late, because every command loads this module.
+
     allowed = os.environ.get(_ALLOWED, "").split()
     if extra in allowed and subprocess.call(["make", "--silent", f"extra-{extra}"]) == 0:
         allowed.remove(extra)

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from prep.curate import minhash
 from prep.curate.by_name import parse_step
-from prep.curate.function import LoneFunction
 from prep.curate.funnel import Funnel, empty_stage
 from prep.curate.plain import Length, Template, Tidy, is_blank
 from prep.curate.step import Step
@@ -116,6 +115,8 @@ class Curator:
 
 def _plain(settings: CleanSettings) -> Iterator[Step]:
     if settings.function:
+        from prep.curate.function import LoneFunction
+
         yield LoneFunction(settings.function)
     if settings.normalize or settings.lowercase or settings.strip:
         yield Tidy(settings.normalize, settings.lowercase, settings.strip)

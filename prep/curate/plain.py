@@ -20,7 +20,7 @@ _SPACES = [
     ]
 ]
 _BLANK = re.compile(rb"(?:\s++|%b)*+" % b"|".join(map(re.escape, _SPACES)))
-_IN_A_SPACE = np.isin(np.arange(256), list(b"".join(_SPACES)))
+_IN_A_SPACE = np.bincount(list(b"".join(_SPACES)), minlength=256) > 0
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,14 @@
 """The on-disk format, its reader, and batches of its rows. Needs only NumPy."""
 
-from prep.dataset.batches import Batches, each_row_once
-from prep.dataset.mix import Mix
-from prep.dataset.opening import open_dataset
-from prep.dataset.reader import Dataset, EncoderDecoderRows, Origin, Rows, Split
+from typing import TYPE_CHECKING
+
+from prep.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from prep.dataset.batches import Batches, each_row_once
+    from prep.dataset.mix import Mix
+    from prep.dataset.opening import open_dataset
+    from prep.dataset.reader import Dataset, EncoderDecoderRows, Origin, Rows, Split
 
 __all__ = [
     "Batches",
@@ -16,3 +21,14 @@ __all__ = [
     "each_row_once",
     "open_dataset",
 ]
+
+# So that a build, which needs only the format, does not wait for the reader.
+__getattr__, __dir__ = lazy_names(
+    globals(),
+    {
+        "prep.dataset.batches": ["Batches", "each_row_once"],
+        "prep.dataset.mix": ["Mix"],
+        "prep.dataset.opening": ["open_dataset"],
+        "prep.dataset.reader": ["Dataset", "EncoderDecoderRows", "Origin", "Rows", "Split"],
+    },
+)

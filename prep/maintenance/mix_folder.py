@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from prep import runlog
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, version_path
-from prep.dataset.mix import SOURCE_NAME, MixManifest
+from prep.dataset.mix_manifest import SOURCE_NAME, MixManifest
 from prep.dataset.versions import PINS, M, lock_version, match_version, split_version
 from prep.errors import DataError, UsageError
 from prep.maintenance.pins import MIX_PIN

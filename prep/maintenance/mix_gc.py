@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
 from operator import or_
 
-from prep.dataset.mix import MixManifest
+from prep.dataset.mix_manifest import MixManifest
 from prep.exclusions import Hashes, in_force
 from prep.maintenance import purge
 from prep.maintenance.gc import GcResult, collect, remove_versions

@@ -12,7 +12,7 @@ from prep.errors import DataError
 from prep.exclusions import Record, in_force, refuse_if_held
 from prep.interrupts import thread_pool
 from prep.maintenance.mix_folder import names_a_mix, open_mix_version, pin_for_mix
-from prep.maintenance.verify import checked_blocks, open_version
+from prep.maintenance.verify import open_version
 from prep.printable import some_of
 from prep.publishing import (
     parse_mix_or_none,
@@ -23,6 +23,7 @@ from prep.publishing import (
     write_lock,
 )
 from prep.storage import Mismatch, Storage, open_storage
+from prep.storage.checked import checked_blocks
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Checking one file, or a whole version, against its checksums."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -28,32 +27,7 @@ from prep.interrupts import thread_pool
 from prep.maintenance.mix_folder import names_a_mix, open_mix_version
 from prep.publishing import load_version
 from prep.storage import Disk, Mismatch, Storage, open_storage, translate_os_errors
-
-_BLOCK = 8 << 20
-
-
-def read_checked(storage: Storage, shard: Shard, name: str) -> bytes:
-    """One of a shard's files, checked, so that files derived from it cannot hide its damage."""
-    return b"".join(checked_blocks(storage, checksum_of(shard, name)))
-
-
-def checked_blocks(storage: Storage, checksum: Checksum) -> Iterator[bytes]:
-    """A file's bytes, followed by `Mismatch` if they were not the right ones."""
-    digest, size = hashlib.sha256(checksum.prefix.encode()), 0
-    try:
-        with storage.open(checksum.name) as file:
-            while block := file.read(_BLOCK):
-                digest.update(block)
-                size += len(block)
-                yield block
-    except FileNotFoundError:
-        raise Mismatch(checksum.name, "it is missing") from None
-    except OSError as error:
-        raise Mismatch(checksum.name, f"it cannot be read ({error.strerror})") from None
-    if checksum.size not in (None, size):
-        raise Mismatch(checksum.name, f"it has {size:,} bytes, not {checksum.size:,}")
-    if not digest.hexdigest().startswith(checksum.sha256):
-        raise Mismatch(checksum.name, "its checksum is wrong")
+from prep.storage.checked import checked_blocks
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from prep.errors import UsageError
@@ -74,7 +75,7 @@ def _token_from_config(role: str, config: dict[str, Any], known: dict[str, int])
         [token_id] = token_id
     if not isinstance(token_id, int):
         return None
-    return next((token for token, its_id in known.items() if its_id == token_id), None)
+    return next(compress(known, map(token_id.__eq__, known.values())), None)
 
 
 def _find_or_add(definition: Definition, known: dict[str, int], text: str, key: str) -> str:

@@ -46,7 +46,7 @@ def rebuild(corpus, *args):
 
 
 @pytest.mark.slow
-def test_nothing_to_do_reads_no_source_and_imports_no_ray(corpus):
+def test_nothing_to_do_reads_no_source_and_imports_only_what_it_needs(corpus):
     script = f"""
 import sys
 from prep.cli import main
@@ -54,7 +54,9 @@ from prep.sources import local
 local._SETTLING_NS = 0
 sys.addaudithook(lambda event, args: event == "open" and "/in/" in str(args[0]) and print(args[0]))
 main(["build", "in", "--out", "out", *{SMALL_UNITS}, "--executor", "ray", "--quiet"])
-print(*sys.modules.keys() & {{"ray", "pyarrow", "datasets", "torch"}})
+unused = "builder.mix builder.select curate.function dataset.reader dataset.remote export metrics"
+unused = [f"prep.{{name}}" for name in unused.split()]
+print(*sys.modules.keys() & {{"ray", "pyarrow", "datasets", "torch", *unused}})
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=corpus.parent, capture_output=True)
     assert (done.stdout, done.stderr) == (b"\n", b"")

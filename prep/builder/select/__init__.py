@@ -17,9 +17,9 @@ from prep.builder.units import Unit
 from prep.dataset.checksums import Checksum
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Shard
-from prep.maintenance.verify import read_checked
 from prep.ragged import Mask, gather
 from prep.storage import Storage
+from prep.storage.checked import read_checked
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,12 @@ from prep.cache import Entries, Product, Selection, key_of
 from prep.dataset.index import DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.drop_log import read_duplicates
-from prep.maintenance.verify import read_checked
 from prep.packing.layout import unpack_mask
 from prep.ragged import Ragged
 from prep.recipe import Recipe
 from prep.settings import CleanSettings
 from prep.storage import Mismatch, Storage
+from prep.storage.checked import read_checked
 
 _COPY_TOKENS = 4_000_000
 
@@ -35,7 +35,7 @@ def apply_selectors(
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     """The shards that remain in each split, and what was left out of them."""
     splits, selectors = shards_by_split(units), _selectors(recipe.clean)
-    if not (selectors and any(splits.values())):
+    if not any(splits.values()):
         return splits, None
     cache, shard_format = tasks.cache, tasks.shard_format
     own = Stored.of(cache.storage, units)
@@ -64,8 +64,8 @@ def _content(shard: Shard) -> tuple[str, ...]:
 
 def _selectors(clean: CleanSettings) -> list[Selector]:
     """A document counts for the first that drops it."""
-    exact: list[Selector] = [ExactDuplicates()] if clean.dedup else []
-    return [*exact, NearDuplicates(clean.minhash)] if clean.dedup == "near" else exact
+    exact = ExactDuplicates()
+    return [exact, NearDuplicates(clean.minhash)] if clean.dedup == "near" else [exact]
 
 
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:

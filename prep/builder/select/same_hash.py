@@ -12,9 +12,9 @@ from prep.builder.executor import Executor
 from prep.builder.select import Corpus, shuffle
 from prep.builder.select.shuffle import Entries, Part, Shuffle
 from prep.dataset.checksums import Checksum
-from prep.maintenance.verify import checked_blocks
 from prep.ragged import gather
 from prep.storage import Storage
+from prep.storage.checked import checked_blocks
 
 _WORK_PER_HASH = 25  # In bytes of text that could be tokenized meanwhile.
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, stated_version, version_of, version_path
-from prep.dataset.mix import Mix, MixManifest
+from prep.dataset.mix import Mix
+from prep.dataset.mix_manifest import MixManifest
 from prep.dataset.remote.cache import Cache
 from prep.dataset.remote.reader import RemoteDataset
 from prep.dataset.remote.urls import Url
