@@ -110,7 +110,7 @@ class Order:
             if first < last:
                 datasets, draws = stage.draws(first, last)
                 rows = np.empty_like(draws)
-                for dataset in np.unique(datasets):
+                for dataset in np.flatnonzero(np.bincount(datasets)).tolist():
                     own = datasets == dataset
                     rows[own] = self._rows(dataset, stage.places[dataset], draws[own])
                 parts.append(np.stack([datasets, rows, draws]))

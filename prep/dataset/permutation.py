@@ -32,15 +32,16 @@ def derived_keys(key: Array, numbers: Array) -> Array:
 
 def permuted(places: Array, sizes: Array | int, keys: Array) -> Array:
     """Where each place goes in the permutation of `range(size)` that its key chooses."""
-    sizes, keys = (np.broadcast_to(each, places.shape) for each in (sizes, keys))
     bit_lengths = np.frexp(sizes - 1)[1]
     bits = np.maximum(bit_lengths, _FEWEST_BITS).astype(np.uint64)
+    sizes, keys = (np.broadcast_to(each, places.shape) for each in (sizes, keys))
 
     # Cycle walking: permuting again until a result is in range permutes the numbers below `size`.
     results = _feistel(places.astype(np.uint64), keys, bits)
     outside = np.flatnonzero(results >= sizes)
     while len(outside):
-        results[outside] = _feistel(results[outside], keys[outside], bits[outside])
+        their_bits = bits[outside] if bits.size > 1 else bits  # One for all is much quicker.
+        results[outside] = _feistel(results[outside], keys[outside], their_bits)
         outside = outside[results[outside] >= sizes[outside]]
     return results.astype(np.int64)
 

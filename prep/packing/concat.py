@@ -46,15 +46,16 @@ class Concat:
 
     def batch(self, rows: Array, positions: bool) -> Batch:
         firsts, width = rows * self.pack.step, self.pack.seq_len
-        batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
         if positions:
             windows, sizes = self._read_pieces(firsts, width + 1)
-            counts = count_within(sizes, np.min_scalar_type(width))
-            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
         else:
             windows = self._read(firsts, width + 1)
+        batch = blank_rows(np.ones((len(rows), width), np.bool_), positions)
         batch["input_ids"][:] = windows[:, :-1]
         batch["targets"][:] = windows[:, 1:]
+        if positions:
+            counts = count_within(sizes, np.min_scalar_type(width))
+            batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
         if self.split.masked:
             learned = self._read_masks(firsts, width + 1)
             batch["targets"][~learned[:, 1:]] = self.pack.ignore
@@ -92,7 +93,7 @@ class Concat:
         data = {shard: split.shard_bytes(shard) for shard in dict.fromkeys(numbers)}
         places = zip(numbers, (starts * size).tolist(), strict=True)
         views = [data[shard][start : start + wanted] for shard, start in places]
-        for row in [row for row, view in enumerate(views) if len(view) < wanted]:
+        for row in range(len(views)) if min(map(len, views)) < wanted else ():
             shard = numbers[row]
             while missing := wanted - len(views[row]):  # The window ends in a later shard.
                 shard += 1
