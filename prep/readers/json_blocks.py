@@ -21,6 +21,7 @@ from prep.readers.options import FieldPath, ReadOptions
 _MOST_VALUES = 40  # In a record. Each takes memory in every row, even a row that lacks it.
 _BYTES_PER_VALUE = 24  # Arrow is quicker over text, and slower over everything else.
 _SAMPLE_BYTES = 1 << 16
+_SHORT_LINE_BYTES = 200  # Below this, a pass over every byte beats a call for each line.
 _TYPES = {bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
 
 # Older releases of Arrow take some of these. Where one is installed, no block goes through it.
@@ -39,15 +40,21 @@ def columns(block: bytes, options: ReadOptions) -> list[Texts] | None:
     allowance = iter(range(min(_MOST_VALUES, line_bytes // _BYTES_PER_VALUE)))
     try:
         shape = _type_of(msgspec.json.decode(block[: block.find(b"\n")]), allowance)
-        sizes = np.fromiter(map(len, io.BytesIO(block)), np.int64)
-        lines = Texts.from_lengths(np.frombuffer(block, np.uint8), sizes)
-        if sizes.max() > options.max_record_bytes or not (_braced(lines) and _is_strict()):
+        lines = _lines(block, line_bytes)
+        if lines.lengths.max() > options.max_record_bytes or not (_braced(lines) and _is_strict()):
             return None
         records = _parse(block, shape)
         found = [_texts(records, path) for path in options.fields]
     except (ValueError, RecursionError, msgspec.DecodeError, pa.ArrowException):
         return None
     return found if len(records) == len(lines) else None
+
+
+def _lines(block: bytes, line_bytes: int) -> Texts:
+    data = np.frombuffer(block, np.uint8)
+    if line_bytes < _SHORT_LINE_BYTES:
+        return Texts(data, np.append(0, np.flatnonzero(data == ord("\n")) + 1))
+    return Texts.from_lengths(data, np.fromiter(map(len, io.BytesIO(block)), np.int64))
 
 
 def _braced(lines: Texts) -> bool:
