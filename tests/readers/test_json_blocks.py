@@ -72,16 +72,18 @@ def test_a_sound_block_is_taken_whole(records, escaped, newline):
 
 
 @strict
-def test_a_large_file_needs_no_parse_for_each_line(tmp_path):
-    texts = [f"{number} {text}" for number, text in enumerate(FILLER * 10)]
+@pytest.mark.parametrize("words", [20, 200])
+def test_a_large_file_needs_no_parse_for_each_line(tmp_path, words):
+    texts = [f"{number} " + "word " * words for number in range(3000)]
     with mock.patch("prep.readers.json_values.decode", side_effect=AssertionError):
         got = read_all(write(tmp_path / "a.jsonl", jsonl(texts)))
     assert (got.texts, got.lines) == (texts, list(range(1, 3001)))
 
 
 @pytest.mark.parametrize("line", ODD_LINES, ids=lambda line: ascii(line[:40]))
-def test_an_odd_line_is_read_alike_in_a_large_file(tmp_path, line):
-    path = write(tmp_path / "a.jsonl", jsonl(FILLER) + line + b"\n" + jsonl(["after"]))
+@pytest.mark.parametrize("filler", [FILLER, ["word " * 20] * 2500], ids=["long", "short"])
+def test_an_odd_line_is_read_alike_in_a_large_file(tmp_path, line, filler):
+    path = write(tmp_path / "a.jsonl", jsonl(filler) + line + b"\n" + jsonl(["after"]))
     assert read_all(path) == line_by_line(path)
 
 
