@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import islice, pairwise
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from prep.documents import WHOLE_RECORD, Documents
 from prep.errors import DamagedFile, DataError
-from prep.ragged import Texts
+from prep.ragged import Texts, gather
 from prep.readers import advice, conversations, field_names
 from prep.readers.detect import FileHead
 from prep.readers.options import FieldPath, ReadOptions, Survey
@@ -31,6 +32,7 @@ _STRINGS = {
     pa.large_string(): pa.large_binary(),
     pa.string_view(): pa.binary_view(),
 }
+_VIEWS = (pa.string_view(), pa.binary_view())
 _TEXT_TYPES = {*_STRINGS, *_STRINGS.values(), pa.null()}
 
 
@@ -183,32 +185,33 @@ def _leaves(parent: Iterable[Any], above: FieldPath = ()) -> Iterator[tuple[Fiel
 
 
 def _regrouped(batches: Iterable[Any], names: set[str]) -> Iterator[list[Any]]:
-    """Lists of record batches, each list of about BATCH_BYTES."""
-    group, size = [], 0
-    for batch in filter(len, batches):
-        ends = np.cumsum(_row_bytes(batch, names))
-        cuts = (np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist()
-        for start, stop in pairwise([0, *cuts, len(batch)]):
-            group.append(batch.slice(start, stop - start))
-            size += ends[stop - 1] - (ends[start - 1] if start else 0)
-            if size >= BATCH_BYTES * 3 // 4:
-                yield group
-                group, size = [], 0
-    if group:
-        yield group
+    """Lists of record batches, each list of about BATCH_BYTES with these columns decoded."""
+    pieces = (piece for batch in filter(len, batches) for piece in _pieces(batch, names))
+    for group in gather(pieces, BATCH_BYTES * 3 // 4, itemgetter(1)):
+        yield [batch for batch, _ in group]
 
 
-def _row_bytes(batch: Any, names: set[str]) -> NDArray[np.int64]:
-    """About what each row takes with these columns decoded. Rows may share one stored text."""
-    sizes = np.full(len(batch), batch.get_total_buffer_size() // len(batch) + 16)
-    used = [batch[n] for n, name in enumerate(batch.schema.names) if name in names]
-    for column, lengths in dictionaries(used):
-        sizes += pa.array(lengths).take(column.indices).fill_null(0).to_numpy()
-    for column in _leaf_arrays(used):
-        if column.type in (pa.string_view(), pa.binary_view()):
+def _pieces(batch: Any, names: set[str]) -> Iterator[tuple[Any, int]]:
+    """The batch in slices of about BATCH_BYTES at most, each with its size."""
+    stored = batch.get_total_buffer_size() + 16 * len(batch)
+    shared = list(_shared_bytes([batch[n] for n, x in enumerate(batch.schema.names) if x in names]))
+    if not shared and stored <= BATCH_BYTES:
+        yield batch, stored
+        return
+    sizes = sum(shared, np.full(len(batch), stored // len(batch)))
+    cuts = (np.flatnonzero(np.diff(sizes.cumsum() // BATCH_BYTES)) + 1).tolist()
+    for start, stop in pairwise([0, *cuts, len(batch)]):
+        yield batch.slice(start, stop - start), int(sizes[start:stop].sum())
+
+
+def _shared_bytes(columns: list[Any]) -> Iterator[NDArray[Any]]:
+    """Each row's length, for each column whose rows may share one stored text."""
+    for column, lengths in dictionaries(columns):
+        yield pa.array(lengths).take(column.indices).fill_null(0).to_numpy()
+    for column in _leaf_arrays(columns):
+        if column.type in _VIEWS:
             views = np.frombuffer(column.buffers()[1], np.uint32, 4 * (column.offset + len(column)))
-            sizes += views[4 * column.offset :: 4]  # Each starts with its length.
-    return sizes
+            yield views[4 * column.offset :: 4]  # Each starts with its length.
 
 
 def dictionaries(columns: Iterable[Any]) -> Iterator[tuple[Any, NDArray[np.int64]]]:
@@ -242,14 +245,14 @@ def _checked_binary(array: Any) -> Any:
 
 
 def _add_column(chunks: list[Any], options: ReadOptions, records: RawRecords) -> None:
-    texts = Texts.concatenate(list(map(Texts.from_arrow, chunks)))
-    if (column := pa.chunked_array(chunks)).null_count:
+    column = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+    texts = Texts.from_arrow(column)
+    if column.null_count:
         records.null.update(np.flatnonzero(column.is_null()).tolist())
     records.reject_long(texts.lengths, options.max_record_bytes)
     as_text = pa.string() if column.type == pa.binary() else pa.large_string()
     try:
-        for chunk in chunks:
-            chunk.view(as_text).validate(full=True)
+        column.view(as_text).validate(full=True)
     except pa.ArrowInvalid:
         records.add_unchecked(Texts.of(text or b"" for text in column.to_pylist()))
     else:
