@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start_quickly() -> None:
-    gc.set_threshold(2000, 10, 35)  # Full collections would add a third to the time of imports.
+    gc.set_threshold(2000, 50, 7)  # Searching older objects would add a third to imports.
     atexit.register(gc.freeze)  # Or Python spends 0.3 s on collecting Ray's modules.
     # Or, as NumPy loads, a thread on every core spins for 0.1 s in wait for matrices.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")

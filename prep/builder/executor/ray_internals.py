@@ -167,7 +167,7 @@ if __name__ == "__main__":
     from ray.util import serialization_addons
 
     gc.freeze()
-    gc.set_threshold(2000, 10, 35)  # As in the driver, for the imports that a task makes.
+    gc.set_threshold(2000, 50, 7)  # As in the driver, for the imports that a task makes.
     gc.enable()
     serialization_addons.apply = _skip  # It imports pydantic, for objects that we never send.
     runpy.run_module("ray._private.workers.default_worker", run_name="__main__")
