@@ -22,6 +22,7 @@ class Job(Generic[Input]):
     key: str | None  # None if only the task can tell, as for a file that was never hashed.
     work: float  # As long as it takes to tokenize this many bytes.
     threads: int = 1
+    among_last: bool = False  # Other workers may run out of jobs, and leave their cores idle.
     product: Product | None = None
     digests: dict[str, str] = field(default_factory=dict)  # To commit along with the product.
 
@@ -59,9 +60,10 @@ class CachedTasks:
         # The largest go first, so that no worker is left alone with one at the end.
         missing = sorted(self.missing(jobs), key=lambda job: -job.work)
         self.executor.expect([int(job.work) for job in missing], self.cache.storage, sources)
-        works = [job.work for job in missing]
-        for job, threads in zip(missing, self.executor.threads(works), strict=True):
-            job.threads = threads
+        total = max(1, sum(job.work for job in missing))
+        for number, job in enumerate(missing, 1):
+            job.threads = self.executor.threads(job.work / total)
+            job.among_last = len(missing) - number < self.executor.workers - 1
         results = self.executor.map(
             task, context, missing, lambda n, now: on_progress(missing[n], now)
         )

@@ -1,6 +1,6 @@
 """The task for one unit: read -> curate -> encode -> split -> write.
 
-Given more than one core, reading runs a batch ahead of the tokenizer, and writing a batch behind.
+Where a core may be free, reading runs a batch ahead of the tokenizer, and writing a batch behind.
 Slow steps that allow it work on several batches at once.
 """
 
@@ -96,7 +96,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
 
         def prefetch(batches: Iterator[Documents]) -> Iterator[Documents]:
             # On one core the threads would only take turns, and spoil the CPU's cache.
-            return _one_ahead(batches, pool) if threads > 1 else batches
+            return _one_ahead(batches, pool) if threads > 1 or job.among_last else batches
 
         try:
             curated = prefetch(reader.curated(encoder.batch_bytes(threads), pool, threads))

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.builder.cached_task import CachedTasks, Job
-from prep.builder.executor import Executor, on_ray, share_cores
+from prep.builder.executor import Executor, on_ray
 from prep.builder.executor.inline import Progress, run_inline
 from prep.builder.executor.on_ray import take_jobs
 from prep.cache import Cache
@@ -146,15 +146,14 @@ def test_a_task_that_a_failure_cuts_short_is_closed_at_once(tmp_path, failing):
     assert closed == ["first", "second"]
 
 
-@pytest.mark.parametrize(
-    ("work", "cores", "threads"),
-    [
-        ([9, 9, 9, 9], 2, [1, 1, 1, 1]),
-        ([9, 9, 9], 2, [1, 1, 2]),
-        ([9] * 10, 8, [1] * 8 + [4, 4]),
-        ([90, 5, 5], 4, [4, 1, 1]),
-        ([0, 0], 2, [1, 1]),
-    ],
-)
-def test_cores_that_would_be_idle_go_to_the_tasks_that_are_left(work, cores, threads):
-    assert share_cores(work, cores) == threads
+@pytest.mark.parametrize(("workers", "expected"), [(1, []), (2, [10]), (4, [30, 20, 10])])
+def test_the_jobs_that_may_outlast_another_worker_are_told_so(tmp_path, workers, expected):
+    told = []
+
+    def task(_, job):
+        told.extend([job.work] * job.among_last)
+
+    executor = Executor("inline", workers, None)
+    tasks = CachedTasks(Cache(open_storage(str(tmp_path))), executor, None)
+    tasks.run(task, None, [Job(None, None, work) for work in (20, 50, 10, 40, 30)])
+    assert told == expected

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import accumulate
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from prep import interrupts
@@ -74,11 +73,11 @@ class Executor(ExitStack):
             if self._address:
                 self.workers = self._max_workers or max(1, self._ray.cpus())
 
-    def threads(self, work: Sequence[float]) -> list[int]:
-        """The threads for each of these tasks, which start in this order."""
+    def threads(self, share: float) -> int:
+        """The threads for a task that is this share of all the work."""
         if not self._ray:
-            return [self.workers] * len(work)
-        return [1] * len(work) if self._address else share_cores(work, self.workers)
+            return self.workers
+        return 1 if self._address else max(1, round(share * self.workers))
 
     def map(
         self,
@@ -110,12 +109,3 @@ class Executor(ExitStack):
 
         shared_output = storage if callers_ray or self._address else None
         return self.enter_context(RayRunner(self._max_workers, check_signals, shared_output))
-
-
-def share_cores(work: Sequence[float], cores: int) -> list[int]:
-    """Each task gets cores for its share of the work that is left when its round of tasks starts.
-
-    That is one each, but for a task that dwarfs the rest, or a last round that is short of tasks.
-    """
-    left = list(accumulate(reversed(work)))[::-1]
-    return [max(1, round(cores * own / max(1, left[n - n % cores]))) for n, own in enumerate(work)]
