@@ -17,6 +17,12 @@ from trainer.run.record import Run
 log = logging.getLogger(__name__)
 
 _WINDOWED_TOKENS = 2**25
+_ENOUGH_TOKENS = 2**17  # For a validation loss that shows the trend.
+
+
+def default_rows(trained: int, seq_len: int) -> int:
+    """The rows to evaluate after training on `trained`. A fiftieth takes under 1% of the time."""
+    return max(32, trained // 50, min(trained // 4, _ENOUGH_TOKENS // seq_len))
 
 
 class Validation:
@@ -83,7 +89,7 @@ class Validation:
             self._holds[rows] = hold_if_room(rows, shards)
 
         def add_own_rows() -> None:
-            # Every batch has `size` rows, so a compiled model needs one more graph and no more.
+            # Every batch has `size` rows, as in training, so nothing is compiled for another size.
             for arrays in each_row_once_in(rows, shards, size, world.rank, world.size, max_rows):
                 batch = {key: torch.from_numpy(a).to(compute.device) for key, a in arrays.items()}
                 for part in micro_batches(batch, size, masked):

@@ -28,7 +28,7 @@ from trainer.banner import log_banner
 from trainer.cli import deferred_signals, run_command
 from trainer.data import prefetch
 from trainer.distributed import World, init_world
-from trainer.evaluate import Validation
+from trainer.evaluate import Validation, default_rows
 from trainer.learner import Learner
 from trainer.run import checkpoint, stores
 from trainer.run.datasets import typed_urls
@@ -115,9 +115,8 @@ def train(
     save_every = run.options.checkpoint_every or interval
 
     def evaluate_at(step: int) -> Metrics:
-        # Reading a quarter as many rows as were trained on takes under a tenth of the time.
         trained = settings.global_batch * (step if step == settings.steps else eval_every)
-        return validation(run.options.eval_rows or max(trained // 4, 32))
+        return validation(run.options.eval_rows or default_rows(trained, settings.seq_len))
 
     if plan.steps_done == settings.steps:  # A store failed in the last evaluation.
         evaluation = evaluate_at(settings.steps)

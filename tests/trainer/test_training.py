@@ -27,6 +27,7 @@ from tests.support.training import (
 )
 from trainer.config import Settings
 from trainer.distributed import World
+from trainer.evaluate import default_rows
 from trainer.hardware import Compute
 from trainer.learner import Learner, learning_rate
 from trainer.model.base import Shape
@@ -150,6 +151,14 @@ def test_validation_figures_match_a_count_by_hand(reference, shards):
     assert last["val_accuracy"] == pytest.approx(np.mean(right))
 
 
+@pytest.mark.parametrize(
+    ("trained", "seq_len", "rows"),
+    [(10, 64, 32), (2400, 64, 600), (1000, 1024, 128), (256_000, 1024, 5120), (400, 8192, 32)],
+)
+def test_a_long_run_evaluates_a_smaller_share_of_rows(trained, seq_len, rows):
+    assert default_rows(trained, seq_len) == rows
+
+
 @pytest.mark.slow
 def test_bits_per_byte_count_the_bytes_of_the_text(tmp_path):
     shards = write_counting(tmp_path / "data")
@@ -197,7 +206,7 @@ def test_gradient_checkpointing_keeps_fewer_activations():
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.01), ("fp16", 0.01)]
 )
-def test_the_block_and_the_loss_compile_once_to_train_and_once_to_evaluate(
+def test_the_block_and_the_loss_compile_once_for_training_and_evaluation(
     flags, tmp_path, monkeypatch, precision, tolerance
 ):
     """With Inductor's code generation left out, which takes minutes on a CPU."""
@@ -210,7 +219,7 @@ def test_the_block_and_the_loss_compile_once_to_train_and_once_to_evaluate(
     hard += ["--precision", precision]
     train(*hard, "--out", tmp_path / "compiled", "--compile")
     train(*hard, "--out", tmp_path / "eager")
-    assert backend.frame_count == 4
+    assert backend.frame_count == (3 if precision == "fp16" else 2)  # fp16 trains on another loss.
     for line, expected in zip(*map(metrics, tmp_path.iterdir()), strict=True):
         for name in {"loss", "val_loss"} & line.keys():
             assert line[name] == pytest.approx(expected[name], abs=tolerance)

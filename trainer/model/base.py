@@ -61,7 +61,7 @@ class Model(nn.Module):
     def score(self, ids: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         """For evaluation: the summed loss, the correct predictions and the number of targets."""
         # Row by row, so that only one row's logits are ever held in 32 bits.
-        rows = map(score_logits, self.logits(ids, positions), targets)
+        rows = map(_score_logits, self.logits(ids, positions), targets)
         return torch.stack(list(rows)).sum(0)
 
     def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -94,7 +94,7 @@ class Model(nn.Module):
         raise NotImplementedError
 
 
-def score_logits(logits: Tensor, targets: Tensor) -> Tensor:
+def _score_logits(logits: Tensor, targets: Tensor) -> Tensor:
     loss = F.cross_entropy(logits.float(), targets, reduction="sum")
     correct, counted = (logits.argmax(-1) == targets).sum(), (targets != IGNORE).sum()
     return torch.stack([loss.double(), correct.double(), counted.double()])

@@ -156,6 +156,11 @@ class Llama(Model):
         for block in self.layers:
             if self.recompute and self.training:
                 x = checkpoint(block, x, cos, sin, mask, None, use_reentrant=False)
+            elif self._compiled and not self.training:
+                # With gradients off, torch would compile the block again. Detaching the output
+                # frees what the block kept for a backward pass.
+                with torch.enable_grad():
+                    x = block(x.requires_grad_(), cos, sin, mask, None).detach()
             else:
                 x = block(x, cos, sin, mask, cache)
         return cast(Tensor, self.norm(x))

@@ -5,6 +5,7 @@ are turned into its loss and its gradients at once, and dropped.
 """
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from trainer.model.base import IGNORE, score_logits
+from trainer.model.base import IGNORE
 
 # A GPU needs large products to be busy. On a CPU, larger chunks only take more memory.
 _GPU_LOGITS, _CPU_LOGITS = 2**29, 2**24
@@ -33,13 +34,12 @@ class ChunkedLoss:
             return torch.compile(function, fullgraph=True, dynamic=False) if compile else function
 
         self._loss = prepare(_loss)
-        self._loss_and_gradients = prepare(_loss_and_gradients)
-        self._score = prepare(_score)
+        self._loss_and_gradient = prepare(_loss_and_gradient)
 
     def __call__(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         """The loss, summed over the targets that are not IGNORE."""
         if _compute_dtype(x) != torch.float16:
-            return _EarlyGradients.apply(x, head, targets, self._loss_and_gradients)  # type: ignore[no-any-return, no-untyped-call]
+            return _EarlyGradients.apply(x, head, targets, self._loss_and_gradient)  # type: ignore[no-any-return, no-untyped-call]
         # fp16's gradients need the loss scale, which only the backward pass knows. So that pass
         # computes the logits again.
         weight = _cast_and_pad(head)
@@ -52,27 +52,34 @@ class ChunkedLoss:
     def score(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         """See `Model.score`."""
         weight = _cast_and_pad(head)
-        scores = [
-            self._score(part, weight, wanted, len(head))
-            for part, wanted in _chunks(x, targets, len(head))
-        ]
-        return torch.stack(scores).sum(0)
+
+        def score_chunk(part: Tensor, wanted: Tensor) -> Tensor:
+            logits = _logits(part, weight, len(head))
+            # The gradient is wasted, but that takes less time than compiling another function.
+            losses, _ = self._loss_and_gradient(logits, wanted)
+            counts = (logits.argmax(-1) == wanted).sum(), (wanted != IGNORE).sum()
+            return torch.stack([losses.sum().double(), *counts])
+
+        return torch.stack(list(starmap(score_chunk, _chunks(x, targets, len(head))))).sum(0)
 
 
 class _EarlyGradients(torch.autograd.Function):
     """Finds the gradients in the forward pass, so that no logit is kept or computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, of_chunk: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, head: Tensor, targets: Tensor, of_logits: Any) -> Tensor:
         weight = _cast_and_pad(head.detach())
         weight_grad = torch.zeros_like(weight, dtype=head.dtype)
-        results = [
-            of_chunk(part, weight, wanted, len(head), weight_grad)
-            for part, wanted in _chunks(x.detach(), targets, len(head))
-        ]
-        losses, x_grads = zip(*results, strict=True)
+
+        def of_chunk(part: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+            losses, grad = of_logits(_logits(part, weight, len(head)), wanted)
+            _add_product(weight_grad, grad.T, part)
+            return losses, grad @ weight
+
+        chunks = _chunks(x.detach(), targets, len(head))
+        losses, x_grads = zip(*starmap(of_chunk, chunks), strict=True)
         ctx.save_for_backward(torch.cat(x_grads).type_as(x), weight_grad[: len(head)])
-        return torch.stack(losses).sum()
+        return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
@@ -80,30 +87,30 @@ class _EarlyGradients(torch.autograd.Function):
         return x_grad.mul_(scale), head_grad.mul_(scale), None, None
 
 
-def _loss_and_gradients(
-    x: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, weight_grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A chunk's loss and the gradient of `x`. That of `weight` is added to `weight_grad`."""
+def _loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the gradient of their sum with respect to the logits."""
     counted, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
-    log_chances = _logits(x, weight, vocab_size).log_softmax(-1, dtype=torch.float32)
-    of_target = log_chances.gather(-1, targets)
+    log_chances = logits.log_softmax(-1, dtype=torch.float32)
+    of_target = log_chances.gather(-1, targets) * counted
     # A logit's gradient is its chance, less 1 for the target. The 1 is taken off in 32 bits,
     # because 16 would round a chance of 0.999 to 1.
-    grad = log_chances.exp_().type_as(weight)
-    grad.scatter_(-1, targets, of_target.expm1().type_as(weight))
-    if weight.dtype == weight_grad.dtype:
-        weight_grad.addmm_(grad.T, x * counted)
+    grad = log_chances.exp_().mul_(counted).type_as(logits)
+    grad.scatter_(-1, targets, of_target.expm1().type_as(logits))
+    return -of_target, grad
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to `total`, which may have more bits than they do."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        weight_grad.add_(grad.T @ (x * counted))
-    return -(of_target * counted).sum(), (grad @ weight) * counted
+        total.add_(left @ right)
 
 
 def _loss(x: Tensor, weight: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     return F.cross_entropy(_logits(x, weight, vocab_size).float(), targets, reduction="sum")
-
-
-def _score(x: Tensor, weight: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
-    return score_logits(_logits(x, weight, vocab_size), targets)
 
 
 def _logits(x: Tensor, weight: Tensor, vocab_size: int) -> Tensor:

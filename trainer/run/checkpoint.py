@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from trainer.data import Tensors
+from trainer.hardware import Timestamp
 from trainer.learner import Learner
 from trainer.run.folder import CHECKPOINTS, atomic_folder, remove_folder, unreadable
 from trainer.run.record import Run, read_run
@@ -47,7 +48,8 @@ class Writer:
         self._finish()  # First, so that the host never holds two copies.
         weights = _host_copy(self.learner.model.state_dict(keep_vars=True))
         state = _host_copy(self.learner.state())
-        self._writing = self._thread.submit(self._write, step, weights, state)
+        copied = Timestamp(self.learner.compute.device)
+        self._writing = self._thread.submit(self._write, step, weights, state, copied)
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -67,9 +69,10 @@ class Writer:
         if writing:
             writing.result()
 
-    def _write(self, step: int, weights: Tensors, state: Tensors) -> None:
+    def _write(self, step: int, weights: Tensors, state: Tensors, copied: Timestamp) -> None:
         """Write a checkpoint, then delete those that `--keep` has no room for."""
         out, run = self.out, self.run
+        copied.wait()
         with atomic_folder(folder_for(out, step)) as folder:
             for name, data in self._tokenizer_files.items():
                 (folder / name).write_bytes(data)
@@ -87,8 +90,12 @@ class Writer:
 
 
 def _host_copy(tensors: Tensors) -> Tensors:
-    """Tied weights, which are one tensor under two names, stay tied."""
-    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in set(tensors.values())}
+    """From a GPU the copy goes to pinned memory, and is only queued, ahead of the next step.
+
+    Tied weights, which are one tensor under two names, stay tied.
+    """
+    unique = set(tensors.values())
+    copies = {each: each.detach().to("cpu", copy=True, non_blocking=True) for each in unique}
     return {name: copies[tensor] for name, tensor in tensors.items()}
 
 
