@@ -5,7 +5,6 @@ import glob
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -160,10 +159,10 @@ def parse_setting(text: str) -> tuple[str, Any]:
         raise UsageError(f"--set takes KEY=VALUE, such as pack.seq_len=2048, not {text!r}.")
     _check_keys({key: raw}, "")
     try:
-        return key, _convert(split_key(key)[1], tomllib.loads(f"value = {raw}")["value"])
+        return key, _convert(split_key(key)[1], _parse_toml(f"value = {raw}")["value"])
     except RecursionError:
         raise UsageError(f"--set {key} is nested too deeply. If it is text, quote it.") from None
-    except (tomllib.TOMLDecodeError, UsageError):
+    except (ValueError, UsageError):
         return key, raw or None
 
 
@@ -203,7 +202,7 @@ def _read_keys(file: str) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data))
         if _DEEP_KEY.search(text):
             raise RecursionError
-        return dict(_flatten(tomllib.loads(text)))
+        return dict(_flatten(_parse_toml(text)))
     except RecursionError:
         raise UsageError(
             f"{file} is nested too deeply to be a recipe. See docs/recipes.md."
@@ -212,6 +211,12 @@ def _read_keys(file: str) -> dict[str, Any]:
         raise UsageError(f"Cannot read the recipe {file}: {error.strerror}.") from None
     except ValueError as error:
         raise UsageError(f"{file} is not valid TOML in UTF-8: {error}.") from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    import tomllib  # Late, since a build from paths and flags has none to read.
+
+    return tomllib.loads(text)
 
 
 def _default_out(name: str, values: dict[str, Any]) -> str:

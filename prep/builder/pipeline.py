@@ -25,7 +25,6 @@ from prep.dataset.manifest import MANIFEST, Manifest, Shard
 from prep.drop_log import LoggedSource
 from prep.errors import Locked, ShardmillError, UsageError
 from prep.exclusions import read_list
-from prep.maintenance.gc import collect, warn_of_old_versions
 from prep.publishing import (
     check_writable,
     is_dataset,
@@ -175,11 +174,14 @@ def _build(
         with reporting_failure("write the run log"):
             facts = _facts(result, recipe, current, stage, executor)
             runlog.record(storage, **facts, selection=selection_key)
-        if not recipe.in_mix:  # A mix clears out old versions once it no longer names them.
+        # A mix clears out old versions once it no longer names them.
+        if not recipe.in_mix and (options.keep or status == "built"):
+            from prep.maintenance.gc import collect, warn_of_old_versions
+
             with reporting_failure("clear out old versions"):
                 if options.keep:
                     collect(storage, options.keep)
-                elif status == "built":
+                else:
                     warn_of_old_versions(storage, new, storage.url)
         return result, units
 

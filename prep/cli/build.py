@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,7 +73,20 @@ def add_parsers(commands: Commands) -> None:
     parser.set_defaults(run=_train_tokenizer)
 
 
+def _import_builder() -> None:
+    """Imports make many objects and no garbage, so the collector is kept from searching them."""
+    gc.disable()
+    try:
+        import_module("numpy")  # First, because it loads more slowly deep in a chain of imports.
+        import_module("prep.builder.api")
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # They are now in the oldest generation, which is seldom searched.
+        gc.enable()
+
+
 def _build_all(args: argparse.Namespace) -> int:
+    _import_builder()
     from prep.publishing import is_dataset
     from prep.recipe import is_recipe
     from prep.storage import open_storage

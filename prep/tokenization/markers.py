@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 from prep.errors import UsageError
@@ -75,7 +74,8 @@ def _token_from_config(role: str, config: dict[str, Any], known: dict[str, int])
         [token_id] = token_id
     if not isinstance(token_id, int):
         return None
-    return next(compress(known, map(token_id.__eq__, known.values())), None)
+    ids = list(known.values())
+    return list(known)[ids.index(token_id)] if token_id in ids else None
 
 
 def _find_or_add(definition: Definition, known: dict[str, int], text: str, key: str) -> str:

@@ -5,8 +5,11 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from msgspec import Raw
 
 from prep.dataset.manifest import TokenizerInfo
 from prep.errors import UsageError
@@ -43,6 +46,11 @@ class _Loaded:
     config: dict[str, Any]
     files: dict[str, bytes] = field(default_factory=dict)
     folder: Path | None = None
+
+    @cached_property
+    def model_json(self) -> Raw:
+        """The bulk of the definition, serialized once. Read it only after markers are assigned."""
+        return Raw(dump(self.definition["model"]))
 
 
 def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
@@ -152,7 +160,8 @@ def _dataset_files(
         **more_config,
     }
     definition = loaded.definition | {
-        "post_processor": _bos_template(markers) if adds_bos else None
+        "post_processor": _bos_template(markers) if adds_bos else None,
+        "model": loaded.model_json,
     }
     return loaded.files | {
         DEFINITION: dump(definition),
@@ -178,18 +187,19 @@ def _info(
 ) -> TokenizerInfo:
     hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
     table = markers.vocabulary
-    tokens = sorted(table, key=table.__getitem__)
+    ids = sorted(table.values())
+    tokens = list(table) if ids == list(table.values()) else sorted(table, key=table.__getitem__)
     unk_id = definitions.unknown_id(loaded.definition)
     return TokenizerInfo(
         name=loaded.name,
-        vocab_size=table[tokens[-1]] + 1,
+        vocab_size=ids[-1] + 1,
         eos_id=markers.id_of("eos"),
         bos_id=markers.id_of("bos") if settings.bos else None,
         pad_id=markers.id_of("pad"),
         # Not the config's: GPT-2 names its EOS there, and each would count as an unknown token.
         unk_id=markers.id_of("unk") if unk_id is None and settings.unk else unk_id,
         appends_eos=bool(settings.eos),
-        identity=_digest([tokens, sorted(table.values())]),
+        identity=_digest([tokens, ids]),
         path=f"tokenizers/{_digest(hashes)}",
         files=hashes,
     )
@@ -199,9 +209,9 @@ def _encoding_rules(loaded: _Loaded) -> object:
     """The parts that decide how text is encoded."""
     if MODEL in loaded.files:
         return loaded.files[MODEL]
-    parts = [loaded.definition[part] for part in ("normalizer", "pre_tokenizer", "model")]
+    parts = [loaded.definition[part] for part in ("normalizer", "pre_tokenizer")]
     matched = definitions.ordinary_added_tokens(loaded.definition)
-    return [*parts, matched, *sorted(definitions.special_words(loaded.definition))]
+    return [*parts, loaded.model_json, matched, *sorted(definitions.special_words(loaded.definition))]
 
 
 def _warnings(name: str, probed: Probed) -> Iterator[str]:
