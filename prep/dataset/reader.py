@@ -281,11 +281,11 @@ class Rows:
         rows = np.asarray(indices)
         if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
             raise UsageError("A batch needs a flat list of one or more whole row numbers.")
-        low, high = int(rows.min()), int(rows.max())
-        if low < -len(self) or high >= len(self):
-            worst = high if high >= len(self) else low
-            raise IndexError(f"{self.split.name} has {len(self):,} rows; {worst} is out of range")
-        return rows.astype(np.int64) % len(self) if low < 0 else rows.astype(np.int64)
+        low, high, count = int(rows[rows.argmin()]), int(rows[rows.argmax()]), len(self)
+        if low < -count or high >= count:
+            worst = high if high >= count else low
+            raise IndexError(f"{self.split.name} has {count:,} rows; {worst} is out of range")
+        return rows.astype(np.int64) % count if low < 0 else rows.astype(np.int64)
 
 
 class EncoderDecoderRows(Rows):

@@ -93,13 +93,14 @@ class Concat:
         data = {shard: split.shard_bytes(shard) for shard in dict.fromkeys(numbers)}
         places = zip(numbers, (starts * size).tolist(), strict=True)
         views = [data[shard][start : start + wanted] for shard, start in places]
-        for row in range(len(views)) if min(map(len, views)) < wanted else ():
-            shard = numbers[row]
-            while missing := wanted - len(views[row]):  # The window ends in a later shard.
-                shard += 1
-                head = split.shard_bytes(shard, width)[:missing]
-                views[row] = memoryview(b"".join((views[row], head)))
-        return np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
+        if len(joined := b"".join(views)) < len(views) * wanted:
+            for row, shard in enumerate(numbers):
+                while missing := wanted - len(views[row]):  # The window ends in a later shard.
+                    shard += 1
+                    head = split.shard_bytes(shard, width)[:missing]
+                    views[row] = memoryview(b"".join((views[row], head)))
+            joined = b"".join(views)
+        return np.frombuffer(joined, split.dtype).reshape(-1, width)
 
     def _read_pieces(self, firsts: Array, width: int) -> tuple[Array, Array]:
         """The windows, and the length of each document's piece in them."""
