@@ -21,8 +21,6 @@ from prep.sources import SourceFile, open_file
 
 # How far past the limit a record is followed in the hope of reading the ones after it.
 _GIVE_UP_BYTES = 256 * MB
-# Decompressed text is gathered to nearly a whole step, because each batch has a fixed cost.
-_CHUNK_SLACK_BYTES = 256 << 10
 
 _BOMS = {
     codecs.BOM_UTF8: "utf-8",
@@ -88,8 +86,7 @@ class RangeReader:
         if (codec := self.options.compression) is None:
             return iter(lambda: self.read(self.step), b"")
         chunks = compression.decompress(self.read, codec, self.step, self.file.shown)
-        least = max(self.step // 2, self.step - _CHUNK_SLACK_BYTES)
-        return map(b"".join, gather(chunks, least, len))
+        return map(b"".join, gather(chunks, self.step // 2, len))
 
     def chunks(self) -> Iterator[bytes]:
         """UTF-8 without a byte order mark, cut anywhere."""
