@@ -47,8 +47,14 @@ class Encoder:
         return (self._fast or self._reference).name
 
     def batch_bytes(self, threads: int) -> int:
-        """The least text worth a call. The fast engine spreads only large ones over its threads."""
-        return 16_000_000 if self._fast and threads > 1 else 1_000_000
+        """The least text worth a call.
+
+        One to the fast engine has a fixed cost of milliseconds, and only a large one is spread
+        over its threads.
+        """
+        if not self._fast:
+            return 1_000_000
+        return 16_000_000 if threads > 1 else 6_000_000
 
     def encode(self, texts: TextList, threads: int = 1) -> Ragged:
         """A row of ids for each text, without markers. Raises EnginesDisagree."""
