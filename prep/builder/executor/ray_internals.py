@@ -111,10 +111,18 @@ def save_time(stack: ExitStack) -> None:
     set_environment(stack, RAY_enable_pipe_based_agent_to_parent_health_check="1")
     _patch(stack, services, "start_ray_process", start_without_agents)
     _patch(stack, utils, "get_dashboard_dependency_error", ImportError)  # It imports aiohttp.
+    _skip_serializers(stack)
     _patch(stack, Node, "start_raylet", start_with_our_workers)
     _patch(stack, Node, "start_monitor", _skip)
     _patch(stack, Node, "start_log_monitor", _skip)
     _patch(stack, Node, "kill_all_processes", _skip)  # It waits for them; `shut_down` does not.
+
+
+def _skip_serializers(stack: ExitStack) -> None:
+    """Every process would import pydantic, for objects that we never send."""
+    from ray.util import serialization_addons
+
+    _patch(stack, serialization_addons, "apply", _skip)
 
 
 def shut_down(started: list[psutil.Process]) -> None:
@@ -164,10 +172,8 @@ if __name__ == "__main__":
     if not sys.flags.safe_path:
         del sys.path[0]  # Or the modules beside this one would hide others of the same name.
     gc.disable()  # Imports make many objects and no garbage.
-    from ray.util import serialization_addons
-
+    _skip_serializers(ExitStack())
     gc.freeze()
     gc.set_threshold(2000, 50, 7)  # As in the driver, for the imports that a task makes.
     gc.enable()
-    serialization_addons.apply = _skip  # It imports pydantic, for objects that we never send.
     runpy.run_module("ray._private.workers.default_worker", run_name="__main__")
