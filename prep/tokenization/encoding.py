@@ -49,12 +49,12 @@ class Encoder:
     def batch_bytes(self, threads: int) -> int:
         """The least text worth a call.
 
-        One to the fast engine has a fixed cost of milliseconds, and only a large one is spread
-        over its threads.
+        One to the fast engine has a fixed cost of milliseconds, and each of its threads needs a
+        few MB. Any more only takes memory, which the kernel must clear for every batch.
         """
         if not self._fast:
             return 1_000_000
-        return 16_000_000 if threads > 1 else 6_000_000
+        return min(max(6, 4 * threads), 16) * 1_000_000
 
     def encode(self, texts: TextList, threads: int = 1) -> Ragged:
         """A row of ids for each text, without markers. Raises EnginesDisagree."""
