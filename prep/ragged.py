@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -75,18 +76,23 @@ class Ragged:
         lengths[rows] = new.lengths
         return self.from_lengths(np.concatenate(runs), lengths)
 
-    def wrapped(self, prefix: Sequence[int], suffix: Sequence[int], dtype: Any) -> "Ragged":
-        """Each row between `prefix` and `suffix`, as `dtype`."""
+    def wrapped(
+        self, prefix: Sequence[int], suffix: Sequence[int], dtype: Any, keep: Mask
+    ) -> "Ragged":
+        """The rows where `keep` is true, each between `prefix` and `suffix`, as `dtype`."""
         before, after = np.array(prefix, dtype), np.array(suffix, dtype)
         if self.are_long:
-            rows = _split(self.values, self.offsets[1:-1])
+            rows = compress(_split(self.values, self.offsets[1:-1]), keep.tolist())
             pieces = [piece for row in rows for piece in (before, row, after)]
-            values = np.concatenate(pieces, dtype=dtype, casting="unsafe")
+            values = np.concatenate([before[:0], *pieces], dtype=dtype, casting="unsafe")
+            lengths = self.lengths[keep]
         else:
-            places = [self.offsets[:-1]] * len(prefix) + [self.offsets[1:]] * len(suffix)
-            added = np.tile(np.concatenate([before, after]), len(self))
-            values = np.insert(self.astype(dtype).values, np.array(places, int).T.ravel(), added)
-        return Ragged.from_lengths(values, self.lengths + len(prefix) + len(suffix))
+            kept = self.select(keep).astype(dtype)
+            places = [kept.offsets[:-1]] * len(prefix) + [kept.offsets[1:]] * len(suffix)
+            added = np.tile(np.concatenate([before, after]), len(kept))
+            values = np.insert(kept.values, np.array(places, int).T.ravel(), added)
+            lengths = kept.lengths
+        return Ragged.from_lengths(values, lengths + len(prefix) + len(suffix))
 
 
 class Texts(Ragged):

@@ -30,7 +30,7 @@ from prep.documents import RENDERED, Documents
 from prep.drop_log import DropWriter
 from prep.errors import DataError
 from prep.exclusions import REASON, Hashes, hex_of
-from prep.ragged import Ragged
+from prep.ragged import Mask, Ragged
 from prep.readers import BadRecord, bad_records
 from prep.recipe import Recipe
 from prep.storage import Storage
@@ -107,12 +107,14 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
                     excluded.update(map(hex_of, docs[listed]))
                     excluded_bytes += documents.text_bytes(listed)
                     documents, docs = documents.drop(listed, REASON), docs[~listed]
-                ids = _with_markers(documents, context.tokenizer)
                 in_val = (docs["hash"][:, 0] >> 11) < unit.val_fraction * 2**53
                 signatures, learned = context.curator.signatures(documents), documents.learned
                 for writer, keep in (train, ~in_val), (val, in_val):
+                    segments = keep.repeat(context.shard_format.per_document)
+                    ids = _with_markers(documents, segments, context.tokenizer)
+                    tokens += len(ids.values)
                     writer.add(
-                        ids.select(keep.repeat(context.shard_format.per_document)),
+                        ids,
                         docs.compress(keep),  # Indexing copies a record one field at a time.
                         None if signatures is None else signatures[keep],
                         None if learned is None else learned.select(keep).values,
@@ -123,7 +125,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
                 read += documents.records
                 if (bad := dropped.counts.get("bad", 0)) > context.most_bad:
                     raise gave_up(unit, unit.files(reader.members), rejects, bad, read)
-                repaired, tokens = repaired + documents.repaired, tokens + len(ids.values)
+                repaired += documents.repaired
                 yield Progress(reader.bytes_read, tokens)
             # A slow step in the next unit would hold up the news that this one is done.
             if not context.curator.cost:
@@ -196,7 +198,8 @@ def docs_entries(documents: Documents) -> NDArray[Any]:
     return docs
 
 
-def _with_markers(documents: Documents, tokenizer: tokenization.Tokenizer) -> Ragged:
-    """The ids in the shard's type, with BOS and EOS around each segment as the recipe asks."""
+def _with_markers(documents: Documents, segments: Mask, tokenizer: tokenization.Tokenizer) -> Ragged:
+    """The ids of those segments in the shard's type, with BOS and EOS as the recipe asks."""
     assert documents.ids is not None
-    return documents.ids.wrapped(tokenizer.prefix, tokenizer.suffix, DTYPES[tokenizer.dtype])
+    dtype = DTYPES[tokenizer.dtype]
+    return documents.ids.wrapped(tokenizer.prefix, tokenizer.suffix, dtype, segments)
