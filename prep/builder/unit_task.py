@@ -198,7 +198,9 @@ def docs_entries(documents: Documents) -> NDArray[Any]:
     return docs
 
 
-def _with_markers(documents: Documents, segments: Mask, tokenizer: tokenization.Tokenizer) -> Ragged:
+def _with_markers(
+    documents: Documents, segments: Mask, tokenizer: tokenization.Tokenizer
+) -> Ragged:
     """The ids of those segments in the shard's type, with BOS and EOS as the recipe asks."""
     assert documents.ids is not None
     dtype = DTYPES[tokenizer.dtype]

@@ -211,7 +211,12 @@ def _encoding_rules(loaded: _Loaded) -> object:
         return loaded.files[MODEL]
     parts = [loaded.definition[part] for part in ("normalizer", "pre_tokenizer")]
     matched = definitions.ordinary_added_tokens(loaded.definition)
-    return [*parts, loaded.model_json, matched, *sorted(definitions.special_words(loaded.definition))]
+    return [
+        *parts,
+        loaded.model_json,
+        matched,
+        *sorted(definitions.special_words(loaded.definition)),
+    ]
 
 
 def _warnings(name: str, probed: Probed) -> Iterator[str]:
