@@ -103,8 +103,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right` to `total`, which may have more bits than they do."""
     if total.dtype == left.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.add_(left @ right)
 
