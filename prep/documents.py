@@ -160,8 +160,8 @@ class Documents:
         return replace(
             self,
             segments=self.segments.select(segments),
-            segment_counts=self.segment_counts[keep],
-            origins=self.origins[keep],
+            segment_counts=self.segment_counts.compress(keep),
+            origins=self.origins.compress(keep),  # Indexing copies a record one field at a time.
             fields={name: column[keep] for name, column in self.fields.items()},
             ids=None if self.ids is None else self.ids.select(sequences),
             learned=None if self.learned is None else self.learned.select(sequences),

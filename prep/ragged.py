@@ -61,9 +61,7 @@ class Ragged:
         """The rows where `keep` is true. Each run of neighbours is copied in one go."""
         if keep.all():
             return self
-        edges = np.flatnonzero(np.diff(keep, prepend=False, append=False))
-        runs = _split(self.values, self.offsets[edges])[1::2]
-        return self.from_lengths(np.concatenate([self.values[:0], *runs]), self.lengths[keep])
+        return self.from_lengths(np.concatenate(self._runs(keep)), self.lengths.compress(keep))
 
     def replace(self, rows: NDArray[np.intp], new: "Ragged") -> Self:
         """With the rows of `new` in place of the numbered ones, which must be in order."""
@@ -80,19 +78,27 @@ class Ragged:
         self, prefix: Sequence[int], suffix: Sequence[int], dtype: Any, keep: Mask
     ) -> "Ragged":
         """The rows where `keep` is true, each between `prefix` and `suffix`, as `dtype`."""
-        before, after = np.array(prefix, dtype), np.array(suffix, dtype)
+        lengths = self.lengths.compress(keep) + len(prefix) + len(suffix)
+        result = Ragged.from_lengths(np.empty(lengths.sum(), dtype), lengths)
+        values, starts, stops = result.values, result.offsets[:-1], result.offsets[1:]
         if self.are_long:
+            before, after = np.array(prefix, dtype), np.array(suffix, dtype)
             rows = compress(_split(self.values, self.offsets[1:-1]), keep.tolist())
             pieces = [piece for row in rows for piece in (before, row, after)]
-            values = np.concatenate([before[:0], *pieces], dtype=dtype, casting="unsafe")
-            lengths = self.lengths[keep]
-        else:
-            kept = self.select(keep).astype(dtype)
-            places = [kept.offsets[:-1]] * len(prefix) + [kept.offsets[1:]] * len(suffix)
-            added = np.tile(np.concatenate([before, after]), len(kept))
-            values = np.insert(kept.values, np.array(places, int).T.ravel(), added)
-            lengths = kept.lengths
-        return Ragged.from_lengths(values, lengths + len(prefix) + len(suffix))
+            np.concatenate([before[:0], *pieces], out=values, casting="unsafe")
+            return result
+        unmarked = np.ones(len(values), bool)
+        for firsts, markers in (starts, prefix), (stops - len(suffix), suffix):
+            for shift, marker in enumerate(markers):
+                values[firsts + shift], unmarked[firsts + shift] = marker, False
+        values[unmarked] = np.concatenate(self._runs(keep), dtype=dtype, casting="unsafe")
+        return result
+
+    def _runs(self, keep: Mask) -> list[NDArray[Any]]:
+        """The values of each run of neighbouring rows that are kept, after an empty one."""
+        edges = self.offsets.take(np.flatnonzero(np.diff(keep, prepend=False, append=False)))
+        slices = map(slice, [0, *edges[::2].tolist()], [0, *edges[1::2].tolist()])
+        return list(map(self.values.__getitem__, slices))
 
 
 class Texts(Ragged):
