@@ -61,7 +61,7 @@ class Ragged:
         """The rows where `keep` is true. Each run of neighbours is copied in one go."""
         if keep.all():
             return self
-        return self.from_lengths(np.concatenate(self._runs(keep)), self.lengths.compress(keep))
+        return self.from_lengths(np.concatenate(self._runs(keep)), self.lengths[keep])
 
     def replace(self, rows: NDArray[np.intp], new: "Ragged") -> Self:
         """With the rows of `new` in place of the numbered ones, which must be in order."""
@@ -78,7 +78,7 @@ class Ragged:
         self, prefix: Sequence[int], suffix: Sequence[int], dtype: Any, keep: Mask
     ) -> "Ragged":
         """The rows where `keep` is true, each between `prefix` and `suffix`, as `dtype`."""
-        lengths = self.lengths.compress(keep) + len(prefix) + len(suffix)
+        lengths = self.lengths[keep] + len(prefix) + len(suffix)
         result = Ragged.from_lengths(np.empty(lengths.sum(), dtype), lengths)
         values, starts, stops = result.values, result.offsets[:-1], result.offsets[1:]
         if self.are_long:

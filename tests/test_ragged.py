@@ -20,3 +20,11 @@ def test_rows_are_read_and_wrapped_as_lists_would_be(repeats, rows, prefix, suff
     kept = [row for row, wanted in zip(rows, keep, strict=True) if wanted]
     expected = [np.array([*prefix, *row, *suffix], "<u2").tobytes() for row in kept]
     assert [wrapped[n] for n in range(len(wrapped))] == expected
+
+
+def test_a_mask_that_is_too_short_loses_no_row_in_silence():
+    texts, keep = Texts.of([b"a", b"b", b"c"]), np.array([True, False])
+    with pytest.raises(IndexError):
+        texts.select(keep)
+    with pytest.raises(IndexError):
+        texts.wrapped([], [0], "<u2", keep)
