@@ -5,14 +5,14 @@ import mmap
 import os
 import sys
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.dataset.index import ShardFormat, encode_index
+from prep.dataset.index import ShardFormat, index_parts
 from prep.dataset.manifest import Shard
 from prep.ragged import Mask, Ragged
 from prep.storage import Storage, content_name, put_by_content
@@ -75,17 +75,26 @@ class ShardWriter(ExitStack):
 class _GrowingFile:
     """Hashed and written as it comes: for short documents, even a table outweighs the text."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._scratch = storage, storage.scratch()
-        self.file = self._scratch.open("wb")
+    def __init__(self, storage: Storage, pool: Executor) -> None:
+        self._storage, self._pool, self._scratch = storage, pool, storage.scratch()
+        self._file = self._scratch.open("wb")
         self.sha256 = hashlib.sha256()
+        self._sent = 0
+        self._syncing: Future[None] = Future()
+        self._syncing.set_result(None)
 
-    def add(self, array: NDArray[Any]) -> None:
-        self.sha256.update(array.data)
-        self.file.write(array.data)
+    def add(self, data: memoryview) -> None:
+        self.sha256.update(data)
+        self._file.write(data)
+        if self._file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
+            # The disk works while we tokenize, so the last fsync has little left to wait for.
+            self._syncing.result()  # A failed write is reported only once.
+            self._sent = self._file.tell()
+            self._syncing = self._pool.submit(_write_back, self._file.fileno(), self._sent)
 
     def put(self, name: str) -> str:
-        self.file.close()
+        self._syncing.result()
+        self._file.close()
         self._storage.put_file(name, self._scratch)
         return name
 
@@ -94,34 +103,26 @@ class _GrowingFile:
 
     def discard(self) -> None:
         self._scratch.unlink(missing_ok=True)
-        self.file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+        self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
 
 
 class _OpenShard:
     def __init__(self, storage: Storage, shard_format: ShardFormat) -> None:
         self._storage, self._format = storage, shard_format
-        self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(storage))
+        self._pool = pool = ThreadPoolExecutor(4)  # A thread for each file.
+        self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(storage, pool))
         self._lengths: list[NDArray[Any]] = []
-        self._unknown = self._learned = self._sent = self.text_bytes = 0
+        self._unknown = self._learned = self.text_bytes = 0
         self._mask = bytearray()
         self._spare_bits: Mask = np.empty(0, bool)  # Too few to fill the mask's next byte.
-        self._pool = ThreadPoolExecutor(3)
-        self._syncing: Future[None] = Future()
-        self._syncing.set_result(None)
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
-        self._files["ids"].add(ids)
-        self._files["docs"].add(docs)
+        self._files["ids"].add(ids.data)
+        self._files["docs"].add(docs.data)
         self._lengths.append(lengths.astype(np.int32))
         self.text_bytes += int(docs["text_bytes"].sum(dtype=np.int64))
         if self._format.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._format.unk_id))
-        file = self._files["ids"].file
-        if file.tell() - self._sent >= _WRITE_BACK_BYTES and self._syncing.done():
-            # The disk works while we tokenize, so the last fsync has little left to wait for.
-            self._syncing.result()  # A failed write is reported only once.
-            self._sent = file.tell()
-            self._syncing = self._pool.submit(_write_back, file.fileno(), self._sent)
 
     def add_to_mask(self, learned: Mask) -> None:
         self._learned += int(np.count_nonzero(learned))
@@ -131,7 +132,7 @@ class _OpenShard:
         self._spare_bits = bits[whole:].copy()
 
     def add_signatures(self, signatures: NDArray[Any]) -> None:
-        self._files["signatures"].add(np.ascontiguousarray(signatures, "<u8"))
+        self._files["signatures"].add(np.ascontiguousarray(signatures, "<u8").data)
 
     def finish_signatures(self) -> str | None:
         file = self._files.get("signatures")
@@ -140,15 +141,16 @@ class _OpenShard:
     def finish(self) -> Shard:
         sha256 = self._files["ids"].sha256.hexdigest()
         lengths = np.concatenate(self._lengths)
-        index = encode_index(lengths, self._format.dtype, self._format.per_document)
+        index = self._files["index"]
         # Megatron wants one name for the `.bin` and the `.idx`, so that name covers both.
-        both = hashlib.sha256(sha256.encode())
-        both.update(index)
-        stem = content_name("shards", both.hexdigest(), "")
+        index.sha256.update(sha256.encode())
+        for part in index_parts(lengths, self._format.dtype, self._format.per_document):
+            index.add(part)
+        stem = content_name("shards", index.sha256.hexdigest(), "")
         # Together, so that they share their waits for the disk or the network.
         with self._pool as pool:
-            ids = pool.submit(self._put_ids, f"{stem}.bin")
-            indexed = pool.submit(self._storage.put, f"{stem}.idx", index)
+            ids = pool.submit(self._files["ids"].put, f"{stem}.bin")
+            indexed = pool.submit(index.put, f"{stem}.idx")
             docs = self._files["docs"].put_by_content("shards", ".docs")
             mask = None
             if self._format.masked:
@@ -168,10 +170,6 @@ class _OpenShard:
             mask=mask,
             learned_tokens=self._learned if mask else None,
         )
-
-    def _put_ids(self, name: str) -> None:
-        self._syncing.result()
-        self._files["ids"].put(name)
 
     def discard(self) -> None:
         self._pool.shutdown()

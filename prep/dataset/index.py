@@ -1,6 +1,7 @@
 """The two tables beside each shard's ids: Megatron's `.idx`, and our `.docs`."""
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ DOCS = np.dtype([("hash", "<u8", 2), ("line", "<u8"), ("file", "<u4"), ("text_by
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
+_PART_ENTRIES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,23 @@ class ShardFormat:
 
 def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> bytes:
     """The `.idx` of sequences with these lengths, `per_document` of them to a document."""
-    count = len(lengths)
-    offsets = np.zeros(count, "<i8")
-    np.cumsum(lengths[:-1], out=offsets[1:])
-    offsets *= DTYPES[dtype].itemsize
-    firsts = np.arange(0, count + 1, per_document, dtype="<i8")
-    header = _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, len(firsts))
-    tables = (np.ascontiguousarray(lengths, "<i4"), offsets, firsts)
-    return b"".join([header, *(table.data for table in tables)])
+    return b"".join(index_parts(lengths, dtype, per_document))
+
+
+def index_parts(lengths: NDArray[Any], dtype: str, per_document: int) -> Iterator[memoryview]:
+    """`encode_index` a part at a time: the index of very short documents outweighs their ids."""
+    count, firsts = len(lengths), range(0, len(lengths) + 1, per_document)
+    yield memoryview(_HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, len(firsts)))
+    yield np.ascontiguousarray(lengths, "<i4").data
+    written = 0  # The bytes of ids before this part.
+    for start in range(0, count, _PART_ENTRIES):
+        sizes = lengths[start : start + _PART_ENTRIES].astype(np.int64) * DTYPES[dtype].itemsize
+        ends = written + np.cumsum(sizes)
+        yield (ends - sizes).astype("<i8", copy=False).data
+        written = int(ends[-1])
+    for start in range(0, len(firsts), _PART_ENTRIES):
+        part = firsts[start : start + _PART_ENTRIES]
+        yield np.arange(part.start, part.stop, part.step, dtype="<i8").data
 
 
 def decode_index(

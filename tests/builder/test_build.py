@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import json
 import struct
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -43,6 +44,25 @@ def test_files_are_laid_out_as_format_1_says(tmp_path):
     assert manifest["splits"]["val"]["shards"] == []
     unsealed = (out / "manifest.json").read_bytes().replace(manifest["version"].encode(), b"")
     assert manifest["version"] == hashlib.sha256(unsealed).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("per_document", [1, 2], ids=["texts", "pairs"])
+def test_the_index_of_many_documents_is_whole(tmp_path, per_document):
+    """It is written in parts. The last of these holds only the entry that ends the table."""
+    count = 1 << 17
+    records = [{"text": str(n), "answer": "yes"} for n in range(count)]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    out, pairs = tmp_path / "out", ["--target-field", "answer"] if per_document == 2 else []
+    build(source, "--out", out, "--tokenizer", "bytes", "--val-fraction", 0, *pairs)
+
+    lengths = [len(text) + 1 for each in records for text in [*each.values()][:per_document]]
+    offsets = [2 * end for end in accumulate(lengths[:-1], initial=0)]
+    firsts = range(0, len(lengths) + 1, per_document)
+    layout = f"<QBQQ{len(lengths)}i{len(offsets)}q{count + 1}q"
+    tables = struct.pack(layout, 1, 8, len(lengths), count + 1, *lengths, *offsets, *firsts)
+    (shard,) = manifest_of(out)["splits"]["train"]["shards"]
+    assert (out / shard["idx"]).read_bytes() == b"MMIDIDX\0\0" + tables
+    assert run_prep("verify", out).returncode == 0
 
 
 @pytest.mark.slow

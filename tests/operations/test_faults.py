@@ -155,7 +155,10 @@ def test_a_read_only_output(tmp_path, update_at):
         assert update.rerun() == update.units - 2
 
 
-def test_a_write_error_that_the_disk_reports_early_is_not_forgotten(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("count", "words"), [(300, 1000), (70_000, 0)], ids=[".bin", ".docs"])
+def test_a_write_error_that_the_disk_reports_early_is_not_forgotten(
+    tmp_path, monkeypatch, count, words
+):
     """Linux reports a failed write to one fsync, so the one that ends the shard would pass."""
     fsync, errors = os.fsync, [OSError(errno.EIO, "Input/output error")]
 
@@ -165,7 +168,7 @@ def test_a_write_error_that_the_disk_reports_early_is_not_forgotten(tmp_path, mo
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", failing_once)
-    source = write_jsonl(tmp_path / "in.jsonl", [f"{n} {'word ' * 1000}" for n in range(300)])
+    source = write_jsonl(tmp_path / "in.jsonl", [f"{n} {'word ' * words}" for n in range(count)])
     done = run_prep("build", source, "--out", tmp_path / "out", "--tokenizer", "bytes")
     assert (done.returncode, "Input/output error" in done.stderr) == (1, True)
     assert not (tmp_path / "out/manifest.json").exists()
