@@ -123,7 +123,7 @@ class Texts(Ragged):
     def __iter__(self) -> Iterator[bytes]:
         if self.are_long:
             return map(bytes, self.buffers())
-        return map(io.BytesIO(self.values.data).read, self.lengths.tolist())
+        return map(io.BytesIO(self.values.data).read, self.lengths.data)
 
     def buffers(self) -> Iterator[bytes | memoryview]:
         """For a caller that needs no `bytes`: long rows are then not copied."""

@@ -4,6 +4,7 @@ Where a core may be free, reading runs a batch ahead of the tokenizer, and writi
 Slow steps that allow it work on several batches at once.
 """
 
+import io
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -190,9 +191,9 @@ def docs_entries(documents: Documents) -> NDArray[Any]:
     elif len(documents.segments) > len(documents):
         # No UTF-8 text holds this byte.
         texts = (b"\xff".join(islice(segments, n)) for n in documents.segment_counts.tolist())
-    docs = np.empty(len(documents), DOCS)
-    hashes = np.fromiter(map(xxhash.xxh3_128_digest, texts), "S16", len(docs))
-    docs["hash"] = hashes.view("<u8").reshape(-1, 2)
+    docs, hashes = np.empty(len(documents), DOCS), io.BytesIO()
+    hashes.writelines(map(xxhash.xxh3_128_digest, texts))
+    docs["hash"] = np.frombuffer(hashes.getvalue(), "<u8").reshape(-1, 2)
     docs["file"], docs["line"] = documents.origins["file"], documents.origins["line"]
     docs["text_bytes"] = documents.sum_by_document(documents.segments.lengths)
     return docs
