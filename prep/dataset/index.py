@@ -1,7 +1,7 @@
 """The two tables beside each shard's ids: Megatron's `.idx`, and our `.docs`."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,18 +40,28 @@ def encode_index(lengths: NDArray[Any], dtype: str, per_document: int = 1) -> by
 
 def index_parts(lengths: NDArray[Any], dtype: str, per_document: int) -> Iterator[memoryview]:
     """`encode_index` a part at a time: the index of very short documents outweighs their ids."""
-    count, firsts = len(lengths), range(0, len(lengths) + 1, per_document)
-    yield memoryview(_HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], count, len(firsts)))
+    yield memoryview(index_header(len(lengths), dtype, per_document))
     yield np.ascontiguousarray(lengths, "<i4").data
-    written = 0  # The bytes of ids before this part.
-    for start in range(0, count, _PART_ENTRIES):
-        sizes = lengths[start : start + _PART_ENTRIES].astype(np.int64) * DTYPES[dtype].itemsize
-        ends = written + np.cumsum(sizes)
-        yield (ends - sizes).astype("<i8", copy=False).data
-        written = int(ends[-1])
-    for start in range(0, len(firsts), _PART_ENTRIES):
-        part = firsts[start : start + _PART_ENTRIES]
-        yield np.arange(part.start, part.stop, part.step, dtype="<i8").data
+    starts = range(0, len(lengths), _PART_ENTRIES)
+    yield from derived_tables((lengths[n : n + _PART_ENTRIES] for n in starts), dtype, per_document)
+
+
+def index_header(sequences: int, dtype: str, per_document: int) -> bytes:
+    return _HEADER.pack(_MAGIC, 1, _DTYPE_CODES[dtype], sequences, sequences // per_document + 1)
+
+
+def derived_tables(
+    lengths_in_parts: Iterable[NDArray[Any]], dtype: str, per_document: int
+) -> Iterator[memoryview]:
+    """What follows the lengths: each sequence's offset, then each document's first sequence."""
+    sequences = tokens = 0
+    for lengths in lengths_in_parts:
+        ends = tokens + np.cumsum(lengths, dtype=np.int64)
+        yield ((ends - lengths) * DTYPES[dtype].itemsize).astype("<i8", copy=False).data
+        sequences, tokens = sequences + len(lengths), int(ends[-1])
+    step = _PART_ENTRIES * per_document
+    for start in range(0, sequences + 1, step):
+        yield np.arange(start, min(start + step, sequences + 1), per_document, dtype="<i8").data
 
 
 def decode_index(

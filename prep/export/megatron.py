@@ -1,7 +1,6 @@
 """Megatron: each split merged into one `.bin` and its `.idx`."""
 
 import logging
-import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,16 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.dataset import Split
-from prep.dataset.index import encode_index
+from prep.dataset.index import derived_tables, index_header
 from prep.export.job import Chunk, Job, files
 
 log = logging.getLogger(__name__)
 
 BLOCK_SEQUENCES = 1 << 20
-
-_COUNTS = struct.Struct("<QQ")
-_COUNTS_AT = 18  # After the magic, the version and the dtype.
-_TABLES_AT = _COUNTS_AT + _COUNTS.size
 
 
 def check(job: Job) -> None:
@@ -42,32 +37,25 @@ def write(job: Job, split: Split, folder: Path) -> None:
 
 def _write_files(split: Split, chunks: Iterable[Chunk], ids: BinaryIO, index: BinaryIO) -> None:
     """Builds the index in its file, since the tables of a billion documents take 20 GB."""
-    index.write(encode_index(np.empty(0), split.dataset.manifest.dtype)[:_TABLES_AT])
+    dtype, per_document = split.dataset.manifest.dtype, split.per_document
+    lengths_at = index.write(index_header(0, dtype, per_document))  # Until the count is known.
     sequences = 0
     for chunk in chunks:
         ids.write(chunk.ids.data)
         index.write(chunk.lengths.astype("<i4").data)
         sequences += chunk.lengths.size
 
-    tokens = 0
-    for lengths in _read_back(index, sequences):
-        ends = tokens + np.cumsum(lengths, dtype="<i8")
-        index.write(((ends - lengths) * split.dtype.itemsize).data)
-        tokens = int(ends[-1])
-
-    documents = sequences // split.per_document
-    for start in range(0, documents + 1, BLOCK_SEQUENCES):
-        numbers = np.arange(start, min(start + BLOCK_SEQUENCES, documents + 1), dtype="<i8")
-        index.write((numbers * split.per_document).data)
-    index.seek(_COUNTS_AT)
-    index.write(_COUNTS.pack(sequences, documents + 1))
+    for part in derived_tables(_read_back(index, lengths_at, sequences), dtype, per_document):
+        index.write(part)
+    index.seek(0)
+    index.write(index_header(sequences, dtype, per_document))
 
 
-def _read_back(index: BinaryIO, sequences: int) -> Iterator[NDArray[np.int32]]:
+def _read_back(index: BinaryIO, lengths_at: int, sequences: int) -> Iterator[NDArray[np.int32]]:
     """The lengths already in the index, in blocks, leaving its position as it was."""
     for start in range(0, sequences, BLOCK_SEQUENCES):
         position = index.tell()
-        index.seek(_TABLES_AT + 4 * start)
+        index.seek(lengths_at + 4 * start)
         lengths = np.frombuffer(index.read(4 * min(BLOCK_SEQUENCES, sequences - start)), "<i4")
         index.seek(position)
         yield lengths

@@ -40,6 +40,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(job, "BLOCK_DOCUMENTS", 37)
     monkeypatch.setattr(job, "CHUNK_TOKENS", 25)
     monkeypatch.setattr(megatron, "BLOCK_SEQUENCES", 14)
+    monkeypatch.setattr("prep.dataset.index._PART_ENTRIES", 14)
 
 
 @pytest.fixture
