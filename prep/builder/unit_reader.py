@@ -1,14 +1,12 @@
 """Reads the ranges of a unit, and puts their documents through the recipe's steps."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
 from prep import readers
+from prep.builder.threads import Threads
 from prep.builder.units import FileRange, Unit
 from prep.curate import Curator
 from prep.curate.funnel import Funnel
@@ -19,7 +17,7 @@ from prep.printable import one_line
 from prep.ragged import gather
 from prep.readers import field_names
 
-MOST_STEP_THREADS = 4  # One thread reads, and cannot feed more.
+_MOST_STEP_THREADS = 4  # One thread reads, and cannot feed more.
 _THREAD_BATCH_BYTES = 4_000_000
 _RECORDS_TO_FIND_A_FIELD = 10_000
 
@@ -35,22 +33,28 @@ class UnitReader:
         self.funnel = curator.funnel()
 
     def curated(
-        self, batch_bytes: int, pool: Executor | None = None, threads: int = 1
+        self, batch_bytes: int, threads: Threads | None = None, cores: int = 1
     ) -> Iterator[Documents]:
-        """Batches of about this much text, up to the unit's limit. Slow steps run in `pool`."""
-        if (left := self._unit.limit) is None:
-            if pool and threads > 1 and self._curator.thread_safe:
-                yield from self._curate_in(pool, min(threads, MOST_STEP_THREADS))
-                return
-            for batches in gather(self.batches(), batch_bytes, _memory):
-                yield self._curate(Documents.concatenate(batches))
-            return
+        """Batches of about this much text, up to the unit's limit. Slow steps use `threads`."""
+        if self._unit.limit is not None:
+            return self._curated_up_to(self._unit.limit)
+        if threads and cores > 1 and self._curator.thread_safe:
+            batches = self._gathered(_THREAD_BATCH_BYTES)
+            curated = threads.map(self._curate, batches, min(cores, _MOST_STEP_THREADS))
+        else:
+            curated = map(self._curate, self._gathered(batch_bytes))
+        return (self._count(*each) for each in curated)
+
+    def _gathered(self, batch_bytes: int) -> Iterator[Documents]:
+        return map(Documents.concatenate, gather(self.batches(), batch_bytes, _memory))
+
+    def _curated_up_to(self, left: int) -> Iterator[Documents]:
         rest: Documents | None
         for rest in self.batches():
             while rest is not None:
                 # No step sees more documents than could still be kept.
                 head, rest = _split(rest, left) if len(rest) >= left else (rest, None)
-                yield (kept := self._curate(head))
+                yield (kept := self._count(*self._curate(head)))
                 if not (left := left - len(kept)):
                     return
 
@@ -84,29 +88,16 @@ class UnitReader:
         if reader.members:
             self.members[number] = reader.members
 
-    def _curate_in(self, pool: Executor, threads: int) -> Iterator[Documents]:
-        """Several batches at a time. They come out in the order that they were read."""
+    def _count(self, read: int, left: Documents, funnel: Funnel) -> Documents:
+        self.read += read
+        self.funnel.merge(funnel.stages)
+        return left
 
-        def apply(batches: list[Documents]) -> tuple[Documents, Funnel]:
-            funnel = self._curator.funnel()
-            return self._curator.apply(Documents.concatenate(batches), funnel), funnel
-
-        unread = gather(self.batches(), _THREAD_BATCH_BYTES, _memory)
-        pending = deque[Future[tuple[Documents, Funnel]]]()
-        while True:
-            for batches in islice(unread, threads + 1 - len(pending)):
-                self.read += sum(batch.records for batch in batches)
-                pending.append(pool.submit(apply, batches))
-            if not pending:
-                return
-            documents, funnel = pending.popleft().result()
-            self.funnel.merge(funnel.stages)
-            yield documents
-
-    def _curate(self, documents: Documents) -> Documents:
-        self.read += documents.records
+    def _curate(self, documents: Documents) -> tuple[int, Documents, Funnel]:
+        """What to give `_count`. Several threads may be in here, and only one in there."""
+        funnel = self._curator.funnel()
         try:
-            return self._curator.apply(documents, self.funnel)
+            return documents.records, self._curator.apply(documents, funnel), funnel
         except StepFailed as failure:
             file, line = failure.origin.tolist()
             culprit = self._unit.files(self.members)[file]

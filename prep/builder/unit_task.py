@@ -1,16 +1,16 @@
 """The task for one unit: read -> curate -> encode -> split -> write.
 
-Where a core may be free, reading runs a batch ahead of the tokenizer, and writing a batch behind.
-Slow steps that allow it work on several batches at once.
+Where a core may be free, one thread reads ahead, two encode a batch each, and the task's own
+thread writes. Slow steps that allow it also work on several batches at once.
 """
 
 import io
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,7 +22,8 @@ from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_r
 from prep.builder.cached_task import Job
 from prep.builder.executor.inline import Progress
 from prep.builder.shard_writer import ShardWriter
-from prep.builder.unit_reader import MOST_STEP_THREADS, UnitReader
+from prep.builder.threads import Threads
+from prep.builder.unit_reader import UnitReader
 from prep.builder.units import Unit
 from prep.cache import Product
 from prep.curate import Curator
@@ -35,6 +36,9 @@ from prep.ragged import Mask, Ragged
 from prep.readers import BadRecord, bad_records
 from prep.recipe import Recipe
 from prep.storage import Storage
+
+# While one batch is in the engine, which has threads of its own, the other is on its way in or out.
+_BATCHES_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
@@ -84,42 +88,54 @@ class Failed:
     error: DataError | OSError
 
 
+class _Rows(NamedTuple):
+    """The arguments of `ShardWriter.add`."""
+
+    sequences: Ragged
+    docs: NDArray[Any]
+    signatures: NDArray[Any] | None
+    learned: Mask | None
+
+
+class _Ready(NamedTuple):
+    """A batch that has only to be written and counted."""
+
+    documents: Documents
+    train: _Rows
+    val: _Rows
+    excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
+    excluded_bytes: int
+
+
 def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None, Built | Failed]:
-    unit, threads = job.input, job.threads
+    unit = job.input
     reader, encoder = UnitReader(unit, context.curator), tokenization.encoder(context.tokenizer)
+    encode = _encoding(context.tokenizer, encoder, job.threads)
     dropped, rejects, read, repaired, tokens = DropWriter(), list[BadRecord](), 0, 0, 0
     excluded, excluded_bytes = set[str](), 0
+
+    def make_ready(documents: Documents) -> _Ready:
+        return _split(encode(documents), context, unit.val_fraction)
+
     with (
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as train,
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as val,
-        ThreadPoolExecutor(2 + MOST_STEP_THREADS) as pool,
+        ThreadPoolExecutor(2) as pool,
+        Threads() as threads,
     ):
-
-        def prefetch(batches: Iterator[Documents]) -> Iterator[Documents]:
-            # On one core the threads would only take turns, and spoil the CPU's cache.
-            return _one_ahead(batches, pool) if threads > 1 or job.among_last else batches
-
         try:
-            curated = prefetch(reader.curated(encoder.batch_bytes(threads), pool, threads))
-            for documents in prefetch(map(_encoding(context.tokenizer, encoder, threads), curated)):
-                # Last, so that whether a document is listed affects no other count, nor --limit.
-                docs = docs_entries(documents)
-                if (listed := context.excluded.among(docs)).any():
-                    excluded.update(map(hex_of, docs[listed]))
-                    excluded_bytes += documents.text_bytes(listed)
-                    documents, docs = documents.drop(listed, REASON), docs[~listed]
-                in_val = (docs["hash"][:, 0] >> 11) < unit.val_fraction * 2**53
-                signatures, learned = context.curator.signatures(documents), documents.learned
-                for writer, keep in (train, ~in_val), (val, in_val):
-                    segments = keep.repeat(context.shard_format.per_document)
-                    ids = _with_markers(documents, segments, context.tokenizer)
-                    tokens += len(ids.values)
-                    writer.add(
-                        ids,
-                        docs.compress(keep),  # Indexing copies a record one field at a time.
-                        None if signatures is None else signatures[keep],
-                        None if learned is None else learned.select(keep).values,
-                    )
+            curated = reader.curated(encoder.batch_bytes(job.threads), threads, job.threads)
+            if job.threads > 1 or job.among_last:
+                batches = threads.map(make_ready, curated, _BATCHES_AT_ONCE)
+            else:  # On one core the threads would only take turns, and spoil the CPU's cache.
+                batches = map(make_ready, curated)
+            for batch in batches:
+                for writer, rows in (train, batch.train), (val, batch.val):
+                    writer.add(*rows)
+                    tokens += len(rows.sequences.values)
+                excluded.update(batch.excluded)
+                excluded_bytes += batch.excluded_bytes
+                documents = batch.documents
                 rejects += islice(bad_records(documents), MOST_LISTED - len(rejects))
                 for drops in documents.drops:
                     dropped.add(drops)
@@ -152,11 +168,26 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
         return Built(product, reader.digests, encoder.engine)
 
 
-def _one_ahead(batches: Iterator[Documents], pool: ThreadPoolExecutor) -> Iterator[Documents]:
-    coming = pool.submit(next, batches, None)
-    while (documents := coming.result()) is not None:
-        coming = pool.submit(next, batches, None)
-        yield documents
+def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Ready:
+    """Sends each encoded document to a split, by its hash, unless that hash is excluded."""
+    docs, excluded, excluded_bytes = docs_entries(documents), [], 0
+    # Last, so that whether a document is listed affects no other count, nor --limit.
+    if (listed := context.excluded.among(docs)).any():
+        excluded, excluded_bytes = list(map(hex_of, docs[listed])), documents.text_bytes(listed)
+        documents, docs = documents.drop(listed, REASON), docs[~listed]
+    signatures, learned = context.curator.signatures(documents), documents.learned
+
+    def rows(keep: Mask) -> _Rows:
+        segments = keep.repeat(context.shard_format.per_document)
+        return _Rows(
+            _with_markers(documents, segments, context.tokenizer),
+            docs.compress(keep),  # Indexing copies a record one field at a time.
+            None if signatures is None else signatures[keep],
+            None if learned is None else learned.select(keep).values,
+        )
+
+    in_val = (docs["hash"][:, 0] >> 11) < val_fraction * 2**53
+    return _Ready(documents, rows(~in_val), rows(in_val), excluded, excluded_bytes)
 
 
 def _encoding(

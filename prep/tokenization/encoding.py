@@ -34,6 +34,8 @@ class EnginesDisagree(ShardmillError):
 
 
 class Encoder:
+    """Several threads may share one."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._reference = load_reference(tokenizer.library, tokenizer.files)
         self._finder = SuspectFinder(tokenizer.suspects or ())
@@ -49,22 +51,22 @@ class Encoder:
     def batch_bytes(self, threads: int) -> int:
         """The least text worth a call.
 
-        One to the fast engine has a fixed cost of milliseconds, and each of its threads needs a
-        few MB. Any more only takes memory, which the kernel must clear for every batch.
+        One to the fast engine has a fixed cost, and gives each of its threads a MB at a time.
+        Any more only takes memory, which the kernel must clear for every batch.
         """
         if not self._fast:
             return 1_000_000
-        return min(max(6, 4 * threads), 16) * 1_000_000
+        return (6 if threads == 1 else min(threads, 16)) * 1_000_000
 
     def encode(self, texts: TextList, threads: int = 1) -> Ragged:
         """A row of ids for each text, without markers. Raises EnginesDisagree."""
         texts = Texts.of(texts)
-        if self._fast and len(texts):
-            encode = partial(self._encode_fast, self._fast, threads=threads)
+        if (fast := self._fast) and len(texts):
+            encode = partial(self._encode_fast, fast, threads=threads)
             try:
                 return encode_in_parts(encode, texts, self._reference, FAST_PART_BYTES)
             except Refused as reason:
-                names = self._fast.name, self._reference.name
+                names = fast.name, self._reference.name
                 log.warning("%s failed on a batch, so %s takes over: %s", *names, reason)
                 self._fast = None
         return self._encode_by_reference(texts, threads)

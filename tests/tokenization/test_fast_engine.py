@@ -1,11 +1,15 @@
 import functools
+import os
 import random
 import sys
+import threading
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -206,6 +210,44 @@ def test_the_engine_is_renewed_when_memory_has_grown(fast, monkeypatch):
         assert_exact((name, tokenizer, ours), AWKWARD)
         backends.append(ours._fast._backend)
     assert backends[0] is backends[1] and backends[1] is not backends[2] is backends[3]
+
+
+def test_the_engine_is_renewed_only_once_no_other_thread_holds_the_old_one(fast, monkeypatch):
+    """Or the old cache would count as memory in use, and the limit would rise for ever."""
+    name, tokenizer, _ = fast("trained")
+    resident, inside, waiting = [10**8], threading.Event(), threading.Event()
+    monkeypatch.setattr(giga, "resident_bytes", lambda: resident[0])
+    ours, convert = Encoder(tokenizer), giga._as_awkward
+    engine, wait = ours._fast, ours._fast._call_ended.wait
+    old = engine._backend
+
+    def hold_the_first_call(texts):
+        if not inside.is_set():
+            resident[0] += 2 * giga.CACHE_BYTES
+            inside.set()
+            assert waiting.wait(20) and engine._backend is old
+        return convert(texts)
+
+    monkeypatch.setattr(giga, "_as_awkward", hold_the_first_call)
+    monkeypatch.setattr(engine._call_ended, "wait", lambda *args: (waiting.set(), wait(*args)))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(assert_exact, (name, tokenizer, ours), AWKWARD)
+        assert inside.wait(60)
+        assert_exact((name, tokenizer, ours), AWKWARD)
+        first.result()
+    assert ours._fast is engine and engine._backend is not old
+
+
+def test_threads_that_share_an_encoder_get_the_librarys_ids_and_leave_its_setting(fast):
+    def setting():
+        return getattr(tokenizers, "get_max_threads", lambda: None)(), dict(os.environ)
+
+    before, parts = setting(), [[*PROSE[n::8], *AWKWARD] for n in range(8)] * 4
+    expected = [library_ids(GPT2, part) for part in parts[:8]] * 4
+    for ours in (fast(GPT2)[2], Encoder(replace(fast(GPT2)[1], suspects=None))):
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(encoded, [ours] * 32, parts, [1, 3] * 16)) == expected
+        assert setting() == before
 
 
 def test_resident_bytes_sees_an_allocation():

@@ -3,6 +3,9 @@
 import mmap
 import resource
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,8 @@ from prep.ragged import Ragged, TextList, Texts
 from prep.settings import MB
 from prep.tokenization.engines.interface import failing_as
 
-CACHE_BYTES = 256 * MB
+CACHE_BYTES = 256 * MB  # For one thread. Each has a cache of its own.
+_MOST_CACHE_BYTES = 2 * CACHE_BYTES
 
 
 class Refused(Exception):
@@ -22,21 +26,35 @@ class Gigatoken:
 
     def __init__(self, definition: bytes) -> None:
         self._definition = definition
-        self._limit = 0
+        self._limit = self._calls = 0
+        self._call_ended = threading.Condition()
         self._load()
 
     def encode(self, texts: TextList, threads: int) -> Ragged:
-        self._bound_cache()
-        with failing_as(Refused):
+        with self._one_more_call(threads), failing_as(Refused):
             batch = _as_awkward(Texts.of(texts))
             layout = self._backend.encode_batch(batch, parallel=threads > 1).layout
             return Ragged(layout.content.data, layout.offsets.data)
 
-    def _bound_cache(self) -> None:
+    @contextmanager
+    def _one_more_call(self, threads: int) -> Iterator[None]:
+        with self._call_ended:
+            self._bound_cache(threads)
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._call_ended:
+                self._calls -= 1
+                self._call_ended.notify_all()
+
+    def _bound_cache(self, threads: int) -> None:
         """Its cache of words grows without bound, and only a new engine starts an empty one."""
         if not self._limit:  # By the first batch, the steps have taken the memory that they need.
-            self._limit = resident_bytes() + CACHE_BYTES
-        elif resident_bytes() > self._limit:
+            self._limit = resident_bytes() + min(threads * CACHE_BYTES, _MOST_CACHE_BYTES)
+        # Another thread's call would keep the old cache alive.
+        self._call_ended.wait_for(lambda: not self._calls or resident_bytes() <= self._limit)
+        if not self._calls and resident_bytes() > self._limit:
             del self._backend
             self._load()
             # The limit rises only if something else holds the memory, so that we do not thrash.

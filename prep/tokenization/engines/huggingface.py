@@ -1,6 +1,7 @@
 """The `tokenizers` library, in both its generations: the reference for tokenizer.json."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -16,6 +17,7 @@ from prep.tokenization.definition import Definition
 from prep.tokenization.engines.interface import Reference, failing_as
 
 _UNREACHABLE = "\U0010ffff \U0010ffff"  # Noncharacters, round a space that no word holds.
+_THREAD_SETTING = threading.Lock()  # The library has one for the whole process.
 
 
 def load(data: bytes) -> Reference:
@@ -56,16 +58,11 @@ class _Current(_Engine):
     quick = True
 
     def encode(self, texts: TextList, threads: int) -> Ragged:
-        import tokenizers
-
-        before = tokenizers.get_max_threads()  # The process may be the user's own.
-        tokenizers.set_max_threads(threads)
-        try:
+        strings = list(map(bytes.decode, texts))
+        with _THREAD_SETTING, _max_threads(threads):
             encodings = self._tokenizer.encode_batch(
-                list(map(bytes.decode, texts)), add_special_tokens=False, encode_special_tokens=True
+                strings, add_special_tokens=False, encode_special_tokens=True
             )
-        finally:
-            tokenizers.set_max_threads(before)
         rows: list[Any] = list(map(np.from_dlpack, map(attrgetter("ids_dlpack"), encodings)))
         return Ragged.from_rows(rows)
 
@@ -74,12 +71,23 @@ class _Legacy(_Engine):
     quick = False
 
     def encode(self, texts: TextList, threads: int) -> Ragged:
-        with _parallelism(threads > 1):
-            encodings = self._tokenizer.encode_batch_fast(
-                list(map(bytes.decode, texts)), add_special_tokens=False
-            )
+        strings = list(map(bytes.decode, texts))
+        with _THREAD_SETTING, _parallelism(threads > 1):
+            encodings = self._tokenizer.encode_batch_fast(strings, add_special_tokens=False)
         ids = chain.from_iterable(map(attrgetter("ids"), encodings))
         return Ragged.from_lengths(np.fromiter(ids, np.int32), lengths_of(encodings))
+
+
+@contextmanager
+def _max_threads(count: int) -> Iterator[None]:
+    import tokenizers
+
+    before = tokenizers.get_max_threads()  # The process may be the user's own.
+    tokenizers.set_max_threads(count)
+    try:
+        yield
+    finally:
+        tokenizers.set_max_threads(before)
 
 
 @contextmanager
