@@ -23,7 +23,8 @@ from prep.sources import Listing, is_unchanged, list_sources
 log = logging.getLogger(__name__)
 
 _TRIES = 3  # When the source changes under the build.
-_THREAD_EFFICIENCY = 0.95  # Of steps in threads, against as many Ray workers.
+# What one process's threads get done, as a share of what as many Ray workers would.
+_EFFICIENCY_OF_STEPS, _EFFICIENCY_OF_TOKENIZING = 0.95, 2 / 3
 _MOST_BUSY_CORES = 3  # A third of their work holds the interpreter's lock.
 _DOUBTED = "the fast engine gave wrong ids, and may have made this unit"
 
@@ -90,9 +91,9 @@ class UnitStage:
             if not self._is_distrusted():
                 tokenizer = tokenization.prepare(tokenizer, sum(u.text_bytes for u in units))
             self._by_reference = tokenizer.suspects is None
-            cost = _cost(tokenizer, self._context.curator, self._tasks.executor.workers)
+            tokenizing, cores = tokenization.relative_cost(tokenizer), self._tasks.executor.workers
             for job in missing:
-                job.work *= cost
+                job.work *= _cost(job.input, tokenizing, self._context.curator, cores)
             context = replace(self._context, tokenizer=tokenizer)
             files = [unit.ranges[0].file for unit in units]
             with show_progress(sum(unit.size for unit in units), self._shown) as self._advance:
@@ -145,14 +146,17 @@ class UnitStage:
         return doubted
 
 
-def _cost(tokenizer: tokenization.Tokenizer, curator: Curator, cores: int) -> float:
-    """What a byte of text counts for, when the executor asks whether Ray would repay its start."""
-    tokenizing = tokenization.relative_cost(tokenizer)
+def _cost(unit: Unit, tokenizing: int, curator: Curator, cores: int) -> float:
+    """What a byte of text counts for, when the executor asks whether Ray would repay its start.
+
+    Ray can gain only the share of the machine that this process's threads would leave idle.
+    """
+    efficiency = 0.0
     if curator.thread_safe and curator.cost > tokenizing:
-        # Ray can gain only the share of the machine that the steps' threads leave idle.
-        busy = min(_THREAD_EFFICIENCY, _MOST_BUSY_CORES / cores)
-        return (tokenizing + curator.cost) * (1 - busy)
-    return tokenizing + curator.cost
+        efficiency = _EFFICIENCY_OF_STEPS
+    elif tokenizing == 1 and not (curator.steps or curator.cost) and unit.is_quick_to_read:
+        efficiency = _EFFICIENCY_OF_TOKENIZING
+    return (tokenizing + curator.cost) * (1 - min(efficiency, _MOST_BUSY_CORES / cores))
 
 
 def _why(job: Job[Unit], keys: RecipeKeys, last: Entries) -> str:

@@ -13,6 +13,7 @@ from prep.readers import RangeReader, ReadOptions, open_range
 from prep.sources import SourceFile
 
 _FILES_PER_GROUP = 2_000  # On average, when they are tiny.
+_BYTES_PER_OPEN = 100_000  # As much is read in the time that it takes to go to the next file.
 _options_key = functools.lru_cache(maxsize=1024)(key_of)  # Most files share their options.
 
 
@@ -67,6 +68,17 @@ class Unit:
         """A guess."""
         first = self.ranges[0].options
         return self.size * (3 if first.compression or FORMATS[first.format].compressed else 1)
+
+    @property
+    def is_quick_to_read(self) -> bool:
+        """Whether one thread can read it as fast as several others tokenize it."""
+        file, options = self.ranges[0].file, self.ranges[0].options
+        return (
+            FORMATS[options.format].quick
+            and options.compression in (None, "gzip", "zstd")
+            and not file.remote
+            and self.size >= _BYTES_PER_OPEN * (len(self.ranges) - 1)
+        )
 
     @property
     def settled(self) -> bool:

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import hashlib
 import json
@@ -114,6 +115,34 @@ def test_auto_puts_off_ray_for_steps_whose_threads_fill_a_small_machine(tmp_path
     for executor, workers in (("inline", 2), ("ray", 4)):
         done = build_small(recipe, tmp_path / executor, "--workers", workers)
         assert done["executor"] == executor
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, files, args, executor",
+    [
+        ("jsonl", 2, [], "inline"),
+        ("jsonl.gz", 2, [], "inline"),
+        ("jsonl", 2, ["--workers", 8], "ray"),
+        ("jsonl", 2, ["--set", "clean.lowercase=true"], "ray"),
+        ("jsonl", 1000, [], "ray"),
+        ("jsonl.bz2", 2, [], "ray"),
+        ("txt", 2, ["--format", "text", "--text-mode", "line"], "ray"),
+    ],
+)
+def test_auto_puts_off_ray_where_one_thread_can_read_for_a_small_machine(
+    tmp_path, monkeypatch, name, files, args, executor
+):
+    suffix = name.rpartition(".")[2]
+    compress = {"gz": gzip.compress, "bz2": bz2.compress}.get(suffix)
+    (source := tmp_path / "in").mkdir()
+    texts, size = sentences(1000), 0
+    for n in range(files):
+        data = jsonl(texts[n::files])
+        size += (source / f"{n}.{name}").write_bytes(compress(data) if compress else data)
+    # Twice the text that starts Ray where reading is slow.
+    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", size * (3 if compress else 1) // 2)
+    assert build_small(source, tmp_path / "out", "--workers", 2, *args)["executor"] == executor
 
 
 def test_every_document_knows_its_true_line(tmp_path):
