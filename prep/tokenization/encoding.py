@@ -4,6 +4,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -37,12 +38,14 @@ class Encoder:
     """Several threads may share one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._reference = load_reference(tokenizer.library, tokenizer.files)
         self._finder = SuspectFinder(tokenizer.suspects or ())
         self._fast: Engine | None = None
-        if tokenizer.suspects is not None:
-            with suppress(Refused):  # This machine may lack what the driver's has.
-                self._fast = load_fast(tokenizer)
+        with ThreadPoolExecutor(1) as pool:  # Each engine takes a fifth of a second to load.
+            reference = pool.submit(load_reference, tokenizer.library, tokenizer.files)
+            if tokenizer.suspects is not None:
+                with suppress(Refused):  # This machine may lack what the driver's has.
+                    self._fast = load_fast(tokenizer)
+        self._reference = reference.result()
 
     @property
     def engine(self) -> str:

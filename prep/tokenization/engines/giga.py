@@ -62,6 +62,7 @@ class Gigatoken:
 
     def _load(self) -> None:
         with failing_as(Refused):
+            import awkward  # noqa: F401  # Not at the first batch, when other threads would wait.
             from gigatoken import Tokenizer
 
             self._backend: Any = Tokenizer.from_json(self._definition).backend
