@@ -3,15 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import TypeVar
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
 
-class Threads(ExitStack):
-    """Closing this ends every thread that `map` started, once its batch is done."""
+class Threads:
+    def __init__(self) -> None:
+        self._pools: list[ThreadPoolExecutor] = []
+
+    def close(self) -> None:
+        """Starts no more batches, and waits for those in hand."""
+        for wait in (False, True):
+            for pool in self._pools:
+                pool.shutdown(wait, cancel_futures=True)
 
     def map(
         self, work: Callable[[Batch], Result], batches: Iterator[Batch], count: int
@@ -20,7 +26,8 @@ class Threads(ExitStack):
 
         Results and errors come in the order of the batches. Neither a batch nor a result is None.
         """
-        reading, working = self._pool(1), self._pool(count)
+        reading, working = ThreadPoolExecutor(1), ThreadPoolExecutor(count)
+        self._pools += reading, working
 
         def work_on(coming: Future[Batch | None]) -> Result | None:
             return None if (batch := coming.result()) is None else work(batch)
@@ -35,8 +42,3 @@ class Threads(ExitStack):
                 yield result
 
         return results()
-
-    def _pool(self, count: int) -> ThreadPoolExecutor:
-        pool = ThreadPoolExecutor(count)
-        self.callback(pool.shutdown, cancel_futures=True)
-        return pool

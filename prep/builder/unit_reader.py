@@ -98,7 +98,7 @@ class UnitReader:
         funnel = self._curator.funnel()
         try:
             return documents.records, self._curator.apply(documents, funnel), funnel
-        except StepFailed as failure:
+        except StepFailed as failure:  # From a user's function, which runs in the reading thread.
             file, line = failure.origin.tolist()
             culprit = self._unit.files(self.members)[file]
             self.range, each = culprit.range, self._unit.ranges[culprit.range]

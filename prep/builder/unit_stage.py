@@ -91,9 +91,9 @@ class UnitStage:
             if not self._is_distrusted():
                 tokenizer = tokenization.prepare(tokenizer, sum(u.text_bytes for u in units))
             self._by_reference = tokenizer.suspects is None
-            tokenizing, cores = tokenization.relative_cost(tokenizer), self._tasks.executor.workers
+            cost = _cost(units, tokenizer, self._context.curator, self._tasks.executor.workers)
             for job in missing:
-                job.work *= _cost(job.input, tokenizing, self._context.curator, cores)
+                job.work *= cost
             context = replace(self._context, tokenizer=tokenizer)
             files = [unit.ranges[0].file for unit in units]
             with show_progress(sum(unit.size for unit in units), self._shown) as self._advance:
@@ -146,15 +146,18 @@ class UnitStage:
         return doubted
 
 
-def _cost(unit: Unit, tokenizing: int, curator: Curator, cores: int) -> float:
+def _cost(
+    units: list[Unit], tokenizer: tokenization.Tokenizer, curator: Curator, cores: int
+) -> float:
     """What a byte of text counts for, when the executor asks whether Ray would repay its start.
 
     Ray can gain only the share of the machine that this process's threads would leave idle.
     """
-    efficiency = 0.0
+    tokenizing, efficiency = tokenization.relative_cost(tokenizer), 0.0
+    only_tokenizing = tokenizing == 1 and not (curator.steps or curator.cost)
     if curator.thread_safe and curator.cost > tokenizing:
         efficiency = _EFFICIENCY_OF_STEPS
-    elif tokenizing == 1 and not (curator.steps or curator.cost) and unit.is_quick_to_read:
+    elif only_tokenizing and all(unit.is_quick_to_read for unit in units):
         efficiency = _EFFICIENCY_OF_TOKENIZING
     return (tokenizing + curator.cost) * (1 - min(efficiency, _MOST_BUSY_CORES / cores))
 

@@ -7,6 +7,7 @@ thread writes. Slow steps that allow it also work on several batches at once.
 import io
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -100,7 +101,7 @@ class _Rows(NamedTuple):
 class _Ready(NamedTuple):
     """A batch that has only to be written and counted."""
 
-    documents: Documents
+    documents: Documents  # Without their ids, which are in the rows.
     train: _Rows
     val: _Rows
     excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
@@ -121,7 +122,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as train,
         ShardWriter(context.storage, context.shard_format, context.shard_bytes) as val,
         ThreadPoolExecutor(2) as pool,
-        Threads() as threads,
+        closing(Threads()) as threads,
     ):
         try:
             curated = reader.curated(encoder.batch_bytes(job.threads), threads, job.threads)
@@ -187,7 +188,8 @@ def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _
         )
 
     in_val = (docs["hash"][:, 0] >> 11) < val_fraction * 2**53
-    return _Ready(documents, rows(~in_val), rows(in_val), excluded, excluded_bytes)
+    train, val = rows(~in_val), rows(in_val)
+    return _Ready(replace(documents, ids=None, learned=None), train, val, excluded, excluded_bytes)
 
 
 def _encoding(

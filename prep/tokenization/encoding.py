@@ -41,11 +41,10 @@ class Encoder:
         self._finder = SuspectFinder(tokenizer.suspects or ())
         self._fast: Engine | None = None
         with ThreadPoolExecutor(1) as pool:  # Each engine takes a fifth of a second to load.
-            reference = pool.submit(load_reference, tokenizer.library, tokenizer.files)
-            if tokenizer.suspects is not None:
-                with suppress(Refused):  # This machine may lack what the driver's has.
-                    self._fast = load_fast(tokenizer)
-        self._reference = reference.result()
+            fast = None if tokenizer.suspects is None else pool.submit(load_fast, tokenizer)
+            self._reference = load_reference(tokenizer.library, tokenizer.files)
+            with suppress(Refused):  # This machine may lack what the driver's has.
+                self._fast = fast.result() if fast else None
 
     @property
     def engine(self) -> str:

@@ -55,7 +55,7 @@ class Gigatoken:
         # Another thread's call would keep the old cache alive.
         self._call_ended.wait_for(lambda: not self._calls or resident_bytes() <= self._limit)
         if not self._calls and resident_bytes() > self._limit:
-            del self._backend
+            self._backend: Any = None
             self._load()
             # The limit rises only if something else holds the memory, so that we do not thrash.
             self._limit = max(self._limit, resident_bytes() + CACHE_BYTES // 4)
@@ -65,7 +65,7 @@ class Gigatoken:
             import awkward  # noqa: F401  # Not at the first batch, when other threads would wait.
             from gigatoken import Tokenizer
 
-            self._backend: Any = Tokenizer.from_json(self._definition).backend
+            self._backend = Tokenizer.from_json(self._definition).backend
 
 
 def _as_awkward(texts: Texts) -> Any:
