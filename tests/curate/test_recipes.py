@@ -1,5 +1,6 @@
 """Steps as a user meets them: named in a recipe, and run by `prep build`."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -186,15 +187,18 @@ def test_steps_that_work_on_several_batches_at_once_give_the_bytes_of_one_thread
     settings += ["--val-fraction", 0, "--executor", "inline", "--workers"]
     build(tmp_path / "in", "--out", tmp_path / "one", *settings, 1)
 
-    together, plain = threading.Barrier(2), Pii.apply
+    together, calls, plain = threading.Barrier(2), itertools.count(), Pii.apply
 
     def apply(step, documents):
-        if documents.records:  # Not the empty batch that prepares the step.
+        # An empty batch prepares the step. Only the first two after it are sure to meet: the
+        # reader waits for the oldest batch, whose neighbours may all have finished.
+        if documents.records and next(calls) < 2:
             together.wait(60)
         return plain(step, documents)
 
     monkeypatch.setattr(Pii, "apply", apply)
     monkeypatch.setattr("prep.builder.unit_reader._THREAD_BATCH_BYTES", 1)
     build(tmp_path / "in", "--out", tmp_path / "several", *settings, 3)
+    assert next(calls) == 12
     assert published(tmp_path / "several") == published(tmp_path / "one")
     assert len(texts_of(tmp_path / "one")) == 12
