@@ -17,12 +17,12 @@ from pathlib import Path
 from unittest import mock
 
 import prep
-from prep.builder.cached_task import Job
 from prep.builder.unit_task import Built
-from prep.cache import Cache, Product
 from prep.dataset.manifest import Shard
 from prep.readers import ReadOptions, Survey
 from prep.sources import Listing, SourceFile
+from prep.tasks.cache import Cache, Product
+from prep.tasks.cached_task import Job
 
 UNIT = 100_000_000
 

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.pages import MB, every_nth, read_pages
-from prep.curate.c4 import C4
-from prep.curate.fineweb import FineWeb
-from prep.curate.gopher_quality import GopherQuality
-from prep.curate.gopher_repetition import GopherRepetition
-from prep.documents import ORIGIN, Documents
-from prep.ragged import Texts
+from prep.core.documents import ORIGIN, Documents
+from prep.core.ragged import Texts
+from prep.steps.c4 import C4
+from prep.steps.fineweb import FineWeb
+from prep.steps.gopher_quality import GopherQuality
+from prep.steps.gopher_repetition import GopherRepetition
 
 REPEATS, SLICE_MB = 9, 5
 STEPS = [GopherRepetition(), GopherQuality(), C4(terminal_punctuation=False), FineWeb()]

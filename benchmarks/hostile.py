@@ -15,8 +15,8 @@ from collections.abc import Callable
 
 from benchmarks.filters import STEPS, as_documents
 from benchmarks.pages import MB
-from prep.curate.language import Language
-from prep.curate.pii import Pii
+from prep.steps.language import Language
+from prep.steps.pii import Pii
 
 ALL_STEPS = [Language(), *STEPS, Pii()]
 

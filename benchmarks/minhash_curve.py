@@ -15,9 +15,9 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.pages import MB, every_nth, read_pages
-from prep.curate.minhash import band_hashes
-from prep.ragged import Texts
-from prep.settings import MinHashSettings
+from prep.core.ragged import Texts
+from prep.recipe.settings import MinHashSettings
+from prep.steps.minhash import band_hashes
 
 SETTINGS = MinHashSettings()
 BORDERS = [0.1, 0.35, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1]

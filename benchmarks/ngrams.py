@@ -19,10 +19,10 @@ from pathlib import Path
 from benchmarks.filters import as_documents
 from benchmarks.hostile import TEXTS
 from benchmarks.pages import MB, enlarged, read_pages
-from prep.curate.decontaminate import Decontaminate
-from prep.curate.minhash import band_hashes
-from prep.documents import Documents
-from prep.settings import MinHashSettings
+from prep.core.documents import Documents
+from prep.recipe.settings import MinHashSettings
+from prep.steps.decontaminate import Decontaminate
+from prep.steps.minhash import band_hashes
 
 ITEM_WORDS, PAGES_MB, HOSTILE_MB = 100, 100, 50
 

@@ -11,8 +11,8 @@ import numpy as np
 from isal import igzip
 
 from prep import readers, sources
-from prep.ragged import Texts
-from prep.settings import SourceSettings
+from prep.core.ragged import Texts
+from prep.recipe.settings import SourceSettings
 
 MB = 1_000_000
 

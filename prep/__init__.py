@@ -6,12 +6,11 @@ The names in `__all__` are the public interface. Every module below this package
 from typing import TYPE_CHECKING
 
 from prep import dataset
-from prep.errors import DataError, ShardmillError, TryLater, UsageError
-from prep.lazy import lazy_names
+from prep.core.errors import DataError, ShardmillError, TryLater, UsageError
+from prep.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prep.builder.api import build
-    from prep.curate.function import Drop
     from prep.dataset import (
         Batches,
         Dataset,
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
         each_row_once,
         open_dataset,
     )
+    from prep.steps.function import Drop
 
 __all__ = [
     "Batches",
@@ -46,7 +46,7 @@ __getattr__, __dir__ = lazy_names(
     globals(),
     {
         "prep.builder.api": ["build"],
-        "prep.curate.function": ["Drop"],
+        "prep.steps.function": ["Drop"],
         "prep.dataset": [name for name in __all__ if name in dataset.__all__],
     },
 )

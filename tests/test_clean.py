@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from prep.curate.plain import is_blank
-from prep.ragged import Texts
+from prep.core.ragged import Texts
+from prep.steps.plain import is_blank
 from tests.support.commands import run_prep
 from tests.support.corpus import SMALL_UNITS, build_small, sentences, texts_of, write_jsonl
 from tests.support.paths import ROOT

@@ -11,7 +11,7 @@ import pytest
 import xxhash
 
 import prep
-from prep.recipe import _TYPES
+from prep.recipe.loading import _TYPES
 from tests.support.commands import build, run_prep
 from tests.support.corpus import published
 from tests.support.paths import ROOT
@@ -66,16 +66,16 @@ def test_released_names_and_arguments_remain():
 
 def test_whatever_a_package_offered_still_imports():
     offered = {
-        "prep.builder.executor": "Context Executor ExecutorKind Job Result",
+        "prep.tasks.executor": "Context Executor ExecutorKind Job Result",
         "prep.cli": "main",
         "prep.dataset": """Batches Dataset EncoderDecoderRows Origin Rows Split each_row_once
             open_dataset""",
         "prep.export": "FORMATS Job export",
-        "prep.packing": """PackSettings PackingStats make_plan measure needs_plan plan_shard
+        "prep.dataset.packing": """PackSettings PackingStats make_plan measure needs_plan plan_shard
             unplanned_layout""",
         "prep.readers": "BadRecord Layout Records Survey lines_before read survey",
         "prep.sources": "Listing SourceFile is_unchanged list_sources open_file",
-        "prep.storage": """Disk MARKER Storage content_name explained fsync_path open_storage
+        "prep.store": """Disk MARKER Storage content_name explained fsync_path open_storage
             put_by_content write_atomically""",
         "prep.tokenization": """Codec Encoder Tokenizer encoder load_codec prepare relative_cost
             resolve train_sentencepiece""",

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from prep.files import lock_file, write_atomically
+from prep.core.files import lock_file, write_atomically
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.ragged import Ragged, Texts
+from prep.core.ragged import Ragged, Texts
 
 markers = st.lists(st.integers(0, 65535), max_size=2)
 rows_and_keep = st.lists(st.tuples(st.binary(max_size=4), st.booleans()), max_size=5)

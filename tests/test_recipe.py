@@ -1,8 +1,8 @@
 import pytest
 
-from prep.errors import UsageError
-from prep.mix_recipe import load_any_recipe
-from prep.recipe import load_recipe, parse_setting, shipped_recipes
+from prep.core.errors import UsageError
+from prep.recipe.loading import load_recipe, parse_setting, shipped_recipes
+from prep.recipe.mix import load_any_recipe
 from tests.support.commands import run_prep
 
 

@@ -10,11 +10,11 @@ import shutil
 
 import pytest
 
-from prep.cache import key_of
+from prep.core.frozen import to_table
 from prep.dataset.manifest import Shard
-from prep.frozen import to_table
 from prep.readers import ReadOptions
 from prep.sources import local
+from prep.tasks.cache import key_of
 from tests.support.commands import build
 from tests.support.corpus import manifest_of, published
 from tests.support.paths import ROOT

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
+from prep.core.errors import ShardmillError
+from prep.core.printable import printable
 from prep.dataset.remote.fetcher import stop_waiting
 from prep.dataset.remote.urls import is_url
-from prep.errors import ShardmillError
-from prep.printable import printable
 from trainer.distributed import World
 
 

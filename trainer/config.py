@@ -13,8 +13,8 @@ from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from prep.core.errors import UsageError
 from prep.dataset.window import DEFAULT_WINDOW
-from prep.errors import UsageError
 from trainer.model.base import Shape
 from trainer.timeline import STAGE_EXAMPLE, stage_flag, steps_before_decay, steps_or_share
 

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from prep.core.errors import ShardmillError, UsageError
+from prep.core.interrupts import thread_pool
 from prep.dataset import Batches, Rows
 from prep.dataset.batches import (
     Weights,
@@ -26,9 +28,7 @@ from prep.dataset.batches import (
     release_shards,
 )
 from prep.dataset.mix import MixedRows
-from prep.errors import ShardmillError, UsageError
-from prep.interrupts import thread_pool
-from prep.packing.layout import Batch
+from prep.dataset.packing.layout import Batch
 
 Tensors = dict[str, Tensor]
 

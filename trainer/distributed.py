@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
-from prep.errors import ShardmillError
+from prep.core.errors import ShardmillError
 
 T = TypeVar("T")
 

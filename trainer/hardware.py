@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from prep.errors import UsageError
+from prep.core.errors import UsageError
 from trainer.config import Options, Settings
 from trainer.model.base import Model
 

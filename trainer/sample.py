@@ -12,8 +12,8 @@ import trainer.threads  # noqa: F401
 
 import torch
 
-from prep.errors import UsageError
-from prep.printable import printable
+from prep.core.errors import UsageError
+from prep.core.printable import printable
 from trainer.cli import run_command
 from trainer.config import COUNT, NON_NEGATIVE, WHOLE, Parser, local_path
 from trainer.hardware import select_device

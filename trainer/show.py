@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from prep.core.errors import UsageError
 from prep.dataset.batches import PlacedStages, make_order
-from prep.errors import UsageError
 from trainer.cli import display_path, run_command
 from trainer.config import COUNT, POSITIVE, Parser, local_path
 from trainer.run import stores

@@ -18,11 +18,11 @@ import trainer.threads  # noqa: F401
 
 import torch
 
+from prep.core.errors import DataError, ShardmillError
+from prep.core.printable import printable
 from prep.dataset import Batches
 from prep.dataset.remote.cache import TooSmall
 from prep.dataset.remote.fetcher import stop_waiting
-from prep.errors import DataError, ShardmillError
-from prep.printable import printable
 from trainer import config, hardware
 from trainer.banner import log_banner
 from trainer.cli import deferred_signals, run_command

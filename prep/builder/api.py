@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prep.builder.executor import Executor, ExecutorKind
 from prep.builder.pipeline import Options, build_dataset
 from prep.builder.result import BuildResult
-from prep.mix_recipe import MixRecipe, load_any_recipe
-from prep.recipe import Recipe
+from prep.recipe.loading import Recipe
+from prep.recipe.mix import MixRecipe, load_any_recipe
+from prep.tasks.executor import Executor, ExecutorKind
 
 Location = str | os.PathLike[str]
 

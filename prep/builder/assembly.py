@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from hashlib import sha256
 
-from prep.builder.cached_task import Job
 from prep.builder.units import Unit, UnitFile
-from prep.cache import Cache, Product, Selection
-from prep.curate.funnel import Funnel
+from prep.core.documents import Amount, Stage
+from prep.core.frozen import to_table
 from prep.dataset.manifest import SPLITS, Manifest, RecordCounts, Shard, SplitInfo
-from prep.documents import Amount, Stage
-from prep.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
-from prep.exclusions import REASON
-from prep.frozen import to_table
-from prep.recipe import Recipe
-from prep.storage import content_name
+from prep.recipe.loading import Recipe
+from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
+from prep.steps.funnel import Funnel
+from prep.store import content_name
+from prep.tasks.cache import Cache, Product, Selection
+from prep.tasks.cached_task import Job
 from prep.tokenization import Tokenizer
+from prep.versions.exclusions import REASON
 
 
 def shards_by_split(units: Sequence[Job[Unit]]) -> dict[str, list[Shard]]:

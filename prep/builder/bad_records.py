@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from prep.builder.assembly import files_by_unit
-from prep.builder.cached_task import Job
 from prep.builder.units import Unit, UnitFile
-from prep.errors import DataError
+from prep.core.errors import DataError
 from prep.readers import NOT_UTF8, BadRecord
-from prep.settings import SourceSettings
-from prep.storage import Storage, put_by_content
+from prep.recipe.settings import SourceSettings
+from prep.store import Storage, put_by_content
+from prep.tasks.cached_task import Job
 
 log = logging.getLogger(__name__)
 

@@ -5,22 +5,22 @@ import logging
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from prep import runlog
-from prep.alerts import alerts
-from prep.builder.cached_task import Job
 from prep.builder.planning import RecipeKeys
 from prep.builder.result import BuildResult
 from prep.builder.units import Unit
-from prep.cache import Cache, key_of
+from prep.core.alerts import alerts
+from prep.core.errors import DataError
+from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
-from prep.drop_log import LoggedSource
-from prep.errors import DataError
-from prep.exclusions import REASON
-from prep.packing.settings import PackSettings
-from prep.printable import one_line
-from prep.recipe import Recipe
+from prep.dataset.packing.settings import PackSettings
+from prep.recipe.loading import Recipe
+from prep.select.drop_log import LoggedSource
 from prep.sources import Listing, suffixes
-from prep.storage import Storage
+from prep.store import Storage
+from prep.tasks.cache import Cache, key_of
+from prep.tasks.cached_task import Job
+from prep.versions import runlog
+from prep.versions.exclusions import REASON
 
 log = logging.getLogger(__name__)
 

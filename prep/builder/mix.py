@@ -8,25 +8,26 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from prep import runlog
 from prep.builder import mix_takedowns
-from prep.builder.cached_task import Job
-from prep.builder.executor import Executor
 from prep.builder.pipeline import Earlier, Options, build_dataset, logging_failure
 from prep.builder.result import BuildResult
-from prep.builder.select import Stored
 from prep.builder.tokenizer_training import model_path, train_on_mix
 from prep.builder.units import Unit
-from prep.cache import report_damage, reported_damage
+from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import MIX, SPLITS
 from prep.dataset.mix_manifest import Member, MixManifest
-from prep.drop_log import LoggedSource
-from prep.errors import DataError, TryLater
-from prep.maintenance.gc import warn_of_old_versions
-from prep.maintenance.mix_folder import pin_for_mix
-from prep.maintenance.mix_gc import collect_mix
-from prep.mix_recipe import MixRecipe, naming_source
-from prep.publishing import (
+from prep.recipe.mix import MixRecipe, naming_source
+from prep.select import Stored
+from prep.select.drop_log import LoggedSource
+from prep.store import Mismatch, Storage, open_storage
+from prep.tasks.cache import report_damage, reported_damage
+from prep.tasks.cached_task import Job
+from prep.tasks.executor import Executor
+from prep.versions import runlog
+from prep.versions.gc import warn_of_old_versions
+from prep.versions.mix_folder import pin_for_mix
+from prep.versions.mix_gc import collect_mix
+from prep.versions.publishing import (
     check_writable,
     load_version,
     parse_mix_or_none,
@@ -35,7 +36,6 @@ from prep.publishing import (
     source_storage,
     write_lock,
 )
-from prep.storage import Mismatch, Storage, open_storage
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from prep.builder import takedowns
-from prep.builder.cached_task import Job
 from prep.builder.units import Unit
+from prep.core.errors import DataError
 from prep.dataset.mix_manifest import MixManifest
-from prep.errors import DataError
-from prep.exclusions import Record, docs_files_of, find_listed, read_list
-from prep.maintenance.mix_folder import kept_mixes, load_contents, source_folders
-from prep.publishing import write_lock
-from prep.storage import Storage
+from prep.store import Storage
+from prep.tasks.cached_task import Job
+from prep.versions.exclusions import Record, docs_files_of, find_listed, read_list
+from prep.versions.mix_folder import kept_mixes, load_contents, source_folders
+from prep.versions.publishing import write_lock
 
 
 def put_in_force(storage: Storage, path: str | None) -> Record | None:

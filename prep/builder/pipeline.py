@@ -7,25 +7,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from prep import runlog, tokenization
+from prep import tokenization
 from prep.builder import checks, takedowns
 from prep.builder.assembly import make_drop_log, make_manifest, shards_by_split
 from prep.builder.bad_records import check_bad_records
-from prep.builder.cached_task import CachedTasks, Job
-from prep.builder.executor import Executor, ExecutorKind
 from prep.builder.result import BuildResult, summarize
 from prep.builder.row_plans import add_row_plans
 from prep.builder.tokenizer_training import model_path, saved_tokenizer, train_tokenizer
 from prep.builder.unit_stage import UnitStage
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import Unit
-from prep.cache import Cache, Selection
-from prep.curate import Curator
+from prep.core.errors import Locked, ShardmillError, UsageError
 from prep.dataset.manifest import MANIFEST, Manifest, Shard
-from prep.drop_log import LoggedSource
-from prep.errors import Locked, ShardmillError, UsageError
-from prep.exclusions import read_list
-from prep.publishing import (
+from prep.recipe.loading import Recipe
+from prep.recipe.settings import TokenizerSettings
+from prep.select.drop_log import LoggedSource
+from prep.sources import Listing, list_sources
+from prep.steps import Curator
+from prep.store import Storage, open_storage, translate_os_errors
+from prep.tasks.cache import Cache, Selection
+from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.executor import Executor, ExecutorKind
+from prep.versions import runlog
+from prep.versions.exclusions import read_list
+from prep.versions.publishing import (
     check_writable,
     is_dataset,
     parse_or_none,
@@ -33,13 +38,9 @@ from prep.publishing import (
     reporting_failure,
     write_lock,
 )
-from prep.recipe import Recipe
-from prep.settings import TokenizerSettings
-from prep.sources import Listing, list_sources
-from prep.storage import Storage, open_storage, translate_os_errors
 
 if TYPE_CHECKING:
-    from prep.builder.select import Stored
+    from prep.select import Stored
 
 log = logging.getLogger(__name__)
 
@@ -176,7 +177,7 @@ def _build(
             runlog.record(storage, **facts, selection=selection_key)
         # A mix clears out old versions once it no longer names them.
         if not recipe.in_mix and (options.keep or status == "built"):
-            from prep.maintenance.gc import collect, warn_of_old_versions
+            from prep.versions.gc import collect, warn_of_old_versions
 
             with reporting_failure("clear out old versions"):
                 if options.keep:
@@ -191,7 +192,7 @@ def _deduplicate(
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     if not recipe.clean.dedup:
         return shards_by_split(units), None
-    from prep.builder.select.rewrite import apply_selectors  # Late, so that no other build waits.
+    from prep.select.rewrite import apply_selectors  # Late, so that no other build waits.
 
     return apply_selectors(recipe, units, tasks, [each.stored for each in earlier])
 

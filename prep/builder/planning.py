@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from prep import readers
-from prep.builder.cached_task import Job
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import FileRange, Unit, group_files
-from prep.cache import Cache, Entries, key_of
-from prep.documents import WHOLE_RECORD
-from prep.errors import DamagedFile, DataError, TryLater
-from prep.exclusions import REASON
-from prep.interrupts import thread_pool
-from prep.recipe import Recipe
+from prep.core.documents import WHOLE_RECORD
+from prep.core.errors import DamagedFile, DataError, TryLater
+from prep.core.interrupts import thread_pool
+from prep.recipe.loading import Recipe
 from prep.sources import Listing, SourceFile, is_unchanged
+from prep.tasks.cache import Cache, Entries, key_of
+from prep.tasks.cached_task import Job
+from prep.versions.exclusions import REASON
 
 _READING = (
     *("text_field", "target_field", "format", "text_mode"),

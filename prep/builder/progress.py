@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from prep.builder.executor.inline import Progress
+from prep.tasks.executor.inline import Progress
 
 _LINE_SECONDS = 10
 

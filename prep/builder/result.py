@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from prep import packing
+from prep.core.frozen import to_table
+from prep.dataset import packing
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, SplitInfo
-from prep.frozen import to_table
-from prep.packing.layout import Array
-from prep.packing.settings import PackSettings
-from prep.storage import Storage
+from prep.dataset.packing.layout import Array
+from prep.dataset.packing.settings import PackSettings
+from prep.store import Storage
 
 _QUICK_DOCUMENTS = 20_000_000  # Measuring the rows of more is left to `prep inspect`.
 

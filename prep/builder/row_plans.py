@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import msgspec
 
-from prep import packing
-from prep.builder.cached_task import CachedTasks, Job
-from prep.cache import Product, key_of
+from prep.core.frozen import to_table
+from prep.dataset import packing
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Shard
-from prep.frozen import to_table
-from prep.packing.settings import PackSettings
-from prep.storage import Storage, put_by_content
-from prep.storage.checked import read_checked
+from prep.dataset.packing.settings import PackSettings
+from prep.store import Storage, put_by_content
+from prep.store.checked import read_checked
+from prep.tasks.cache import Product, key_of
+from prep.tasks.cached_task import CachedTasks, Job
 
 
 def add_row_plans(

@@ -15,17 +15,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from prep import dataset
-from prep.alerts import alerts
-from prep.builder.cached_task import Job
 from prep.builder.units import Unit
-from prep.cache import Cache
+from prep.core.alerts import alerts
+from prep.core.printable import one_line, some_of
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
-from prep.drop_log import DropLog, LoggedShard, read_duplicates
-from prep.exclusions import Hashes, Record, docs_files_of, find_listed, hex_of
-from prep.printable import one_line, some_of
-from prep.publishing import HOLD
-from prep.storage import Mismatch, Storage, read_by_content
+from prep.select.drop_log import DropLog, LoggedShard, read_duplicates
+from prep.store import Mismatch, Storage, read_by_content
+from prep.tasks.cache import Cache
+from prep.tasks.cached_task import Job
+from prep.versions.exclusions import Hashes, Record, docs_files_of, find_listed, hex_of
+from prep.versions.publishing import HOLD
 
 log = logging.getLogger(__name__)
 

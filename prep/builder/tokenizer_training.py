@@ -11,14 +11,14 @@ from prep import readers, tokenization
 from prep.builder.unit_reader import UnitReader
 from prep.builder.unit_task import docs_entries
 from prep.builder.units import FileRange, Unit
-from prep.curate import Curator
-from prep.errors import DamagedFile, DataError
-from prep.exclusions import Hashes, read_list
-from prep.mix_recipe import MixRecipe, naming_source
-from prep.recipe import Recipe
-from prep.settings import MB, TokenizerSettings, TrainTokenizerSettings
+from prep.core.errors import DamagedFile, DataError
+from prep.recipe.loading import Recipe
+from prep.recipe.mix import MixRecipe, naming_source
+from prep.recipe.settings import MB, TokenizerSettings, TrainTokenizerSettings
 from prep.sources import Listing, SourceFile, list_sources
-from prep.storage import translate_os_errors, write_atomically
+from prep.steps import Curator
+from prep.store import translate_os_errors, write_atomically
+from prep.versions.exclusions import Hashes, read_list
 
 log = logging.getLogger(__name__)
 

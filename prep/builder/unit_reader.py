@@ -8,14 +8,14 @@ import numpy as np
 from prep import readers
 from prep.builder.threads import Threads
 from prep.builder.units import FileRange, Unit
-from prep.curate import Curator
-from prep.curate.funnel import Funnel
-from prep.curate.step import StepFailed
-from prep.documents import MISSING, WHOLE_RECORD, Documents
-from prep.errors import DataError
-from prep.printable import one_line
-from prep.ragged import gather
+from prep.core.documents import MISSING, WHOLE_RECORD, Documents
+from prep.core.errors import DataError
+from prep.core.printable import one_line
+from prep.core.ragged import gather
 from prep.readers import field_names
+from prep.steps import Curator
+from prep.steps.funnel import Funnel
+from prep.steps.step import StepFailed
 
 _MOST_STEP_THREADS = 4  # One thread reads, and cannot feed more.
 _THREAD_BATCH_BYTES = 4_000_000

@@ -7,18 +7,18 @@ from dataclasses import replace
 import msgspec
 
 from prep import tokenization
-from prep.builder.cached_task import CachedTasks, Job
-from prep.builder.executor.inline import Progress
 from prep.builder.planning import Planner, RecipeKeys, SourceChanged
 from prep.builder.progress import show_progress
 from prep.builder.takedowns import forget_outdated
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
 from prep.builder.units import Unit
-from prep.cache import Entries, Product
-from prep.curate import Curator
-from prep.printable import some_of
-from prep.recipe import Recipe
+from prep.core.printable import some_of
+from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
+from prep.steps import Curator
+from prep.tasks.cache import Entries, Product
+from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.executor.inline import Progress
 
 log = logging.getLogger(__name__)
 

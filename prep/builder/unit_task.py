@@ -20,23 +20,23 @@ from numpy.typing import NDArray
 
 from prep import tokenization
 from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_rejects
-from prep.builder.cached_task import Job
-from prep.builder.executor.inline import Progress
-from prep.builder.shard_writer import ShardWriter
 from prep.builder.threads import Threads
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import Unit
-from prep.cache import Product
-from prep.curate import Curator
+from prep.core.documents import RENDERED, Documents
+from prep.core.errors import DataError
+from prep.core.ragged import Mask, Ragged
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
-from prep.documents import RENDERED, Documents
-from prep.drop_log import DropWriter
-from prep.errors import DataError
-from prep.exclusions import REASON, Hashes, hex_of
-from prep.ragged import Mask, Ragged
 from prep.readers import BadRecord, bad_records
-from prep.recipe import Recipe
-from prep.storage import Storage
+from prep.recipe.loading import Recipe
+from prep.select.drop_log import DropWriter
+from prep.steps import Curator
+from prep.store import Storage
+from prep.tasks.cache import Product
+from prep.tasks.cached_task import Job
+from prep.tasks.executor.inline import Progress
+from prep.tasks.shard_writer import ShardWriter
+from prep.versions.exclusions import REASON, Hashes, hex_of
 
 # While one batch is in the engine, which has threads of its own, the other is on its way in or out.
 _BATCHES_AT_ONCE = 2
@@ -66,7 +66,7 @@ class UnitContext:
             tokenizer.dtype, per_document, tokenizer.info.unk_id, bool(tokenizer.chat)
         )
         if tokenizer.chat:
-            from prep.curate.chat import Render  # Late, since plain text needs no jinja2.
+            from prep.steps.chat import Render  # Late, since plain text needs no jinja2.
             from prep.tokenization.chat.encoding import between_markers
 
             curator, tokenizer = curator.then(Render(tokenizer.chat)), between_markers(tokenizer)

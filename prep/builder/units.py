@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from prep.cache import key_of
-from prep.formats import FORMATS
+from prep.core.formats import FORMATS
 from prep.readers import RangeReader, ReadOptions, open_range
 from prep.sources import SourceFile
+from prep.tasks.cache import key_of
 
 _FILES_PER_GROUP = 2_000  # On average, when they are tiny.
 _BYTES_PER_OPEN = 100_000  # As much is read in the time that it takes to go to the next file.

@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from prep.cli.extras import install_and_restart
 from prep.cli.output import discard, prepare_streams, print_message
-from prep.errors import MissingExtra, ShardmillError
-from prep.interrupts import Interrupted, interruptible
-from prep.printable import one_line
+from prep.core.errors import MissingExtra, ShardmillError
+from prep.core.interrupts import Interrupted, interruptible
+from prep.core.printable import one_line
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,7 +67,7 @@ class _PrintVersion(argparse.Action):
     """argparse's own action would have every command look the version up."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from prep.runlog import library_versions
+        from prep.versions.runlog import library_versions
 
         print("shardmill", library_versions()["shardmill"])
         parser.exit()

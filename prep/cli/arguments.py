@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from prep.formats import RECORD_FORMATS
+from prep.core.formats import RECORD_FORMATS
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -64,7 +64,7 @@ def add_source_flags(parser: argparse.ArgumentParser) -> "argparse._ArgumentGrou
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
     """Every flag whose `dest` is a dotted key, and every --set."""
-    from prep.recipe import parse_setting
+    from prep.recipe.loading import parse_setting
 
     flags = {key: value for key, value in vars(args).items() if "." in key and value is not None}
     return dict(map(parse_setting, args.set)) | flags

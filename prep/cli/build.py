@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 from prep.cli.arguments import Commands, add_source_flags, overrides, positive
 from prep.cli.extras import install_and_restart
 from prep.cli.output import after_publishing, say
-from prep.errors import MissingExtra, ShardmillError, TryLater, UsageError
-from prep.printable import one_line
+from prep.core.errors import MissingExtra, ShardmillError, TryLater, UsageError
+from prep.core.printable import one_line
 
 if TYPE_CHECKING:
     from prep.builder.result import BuildResult
-    from prep.mix_recipe import MixRecipe
-    from prep.recipe import Recipe
+    from prep.recipe.loading import Recipe
+    from prep.recipe.mix import MixRecipe
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +87,9 @@ def _import_builder() -> None:
 
 def _build_all(args: argparse.Namespace) -> int:
     _import_builder()
-    from prep.publishing import is_dataset
-    from prep.recipe import is_recipe
-    from prep.storage import open_storage
+    from prep.recipe.loading import is_recipe
+    from prep.store import open_storage
+    from prep.versions.publishing import is_dataset
 
     if args.metrics and args.metrics.is_dir():
         raise UsageError(f"--metrics takes a file, such as {args.metrics}/shardmill.prom.")
@@ -122,15 +122,15 @@ def _build_all(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace, targets: list[str], out: str | None) -> "Recipe | MixRecipe":
-    from prep.mix_recipe import load_any_recipe
-    from prep.recipe import is_recipe
+    from prep.recipe.loading import is_recipe
+    from prep.recipe.mix import load_any_recipe
 
     recipe = None
     try:
         recipe = load_any_recipe(targets, overrides(args) | ({"out": out} if out else {}))
     finally:
         if args.metrics and not args.dry_run and is_recipe(targets[0]):
-            from prep.metrics import update_recipe_metric
+            from prep.report.metrics import update_recipe_metric
 
             update_recipe_metric(args.metrics, targets[0], valid=recipe is not None)
     return recipe
@@ -157,7 +157,7 @@ def _build(args: argparse.Namespace, recipe: "Recipe | MixRecipe") -> None:
             result = run_build(recipe, options)
     finally:
         if args.metrics and not args.dry_run:
-            from prep.metrics import update_metrics
+            from prep.report.metrics import update_metrics
 
             update_metrics(args.metrics, recipe.out, result is not None, time.monotonic() - started)
     with contextlib.nullcontext() if args.dry_run else after_publishing():
@@ -168,7 +168,7 @@ def _build(args: argparse.Namespace, recipe: "Recipe | MixRecipe") -> None:
 
 
 def _recipes(args: argparse.Namespace) -> int:
-    from prep.recipe import shipped_recipes
+    from prep.recipe.loading import shipped_recipes
 
     recipes = shipped_recipes()
     width = max(map(len, recipes))
@@ -179,7 +179,7 @@ def _recipes(args: argparse.Namespace) -> int:
 
 def _train_tokenizer(args: argparse.Namespace) -> int:
     from prep.builder.tokenizer_training import train_on_mix, train_tokenizer
-    from prep.mix_recipe import MixRecipe, load_any_recipe
+    from prep.recipe.mix import MixRecipe, load_any_recipe
     from prep.sources import list_sources
 
     if args.out.exists():

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from prep.cli.arguments import Commands, positive
 from prep.cli.output import after_publishing, say
-from prep.errors import DataError, UsageError
-from prep.printable import one_line
+from prep.core.errors import DataError, UsageError
+from prep.core.printable import one_line
 
 if TYPE_CHECKING:
-    from prep.maintenance.purge import PurgeResult
+    from prep.versions.purge import PurgeResult
 
 
 def add_parsers(commands: Commands) -> None:
@@ -52,7 +52,7 @@ def add_parsers(commands: Commands) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from prep.maintenance.verify import verify
+    from prep.versions.verify import verify
 
     verdict = verify(args.dataset)
     if verdict.faults:
@@ -67,8 +67,8 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _versions(args: argparse.Namespace) -> int:
-    from prep.maintenance.rollback import list_versions
-    from prep.storage import open_storage, translate_os_errors
+    from prep.store import open_storage, translate_os_errors
+    from prep.versions.rollback import list_versions
 
     with translate_os_errors(args.dataset):
         versions = list_versions(open_storage(args.dataset))
@@ -84,8 +84,8 @@ def _versions(args: argparse.Namespace) -> int:
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    from prep.maintenance.rollback import release, roll_back
-    from prep.storage import open_storage
+    from prep.store import open_storage
+    from prep.versions.rollback import release, roll_back
 
     storage = open_storage(args.dataset)
     if args.release:
@@ -101,12 +101,12 @@ def _rollback(args: argparse.Namespace) -> int:
 
 
 def _gc(args: argparse.Namespace) -> int:
-    from prep.maintenance.gc import collect
-    from prep.maintenance.mix_folder import has_sources
-    from prep.maintenance.mix_gc import collect_mix, purge_mix
-    from prep.maintenance.purge import PurgeResult, purge
-    from prep.publishing import write_lock
-    from prep.storage import open_storage
+    from prep.store import open_storage
+    from prep.versions.gc import collect
+    from prep.versions.mix_folder import has_sources
+    from prep.versions.mix_gc import collect_mix, purge_mix
+    from prep.versions.publishing import write_lock
+    from prep.versions.purge import PurgeResult, purge
 
     if not (args.keep or args.purge):
         raise UsageError("Say what to remove, with --keep N, --purge or both.")
@@ -143,7 +143,7 @@ def _print_gc(result: "PurgeResult", of: str, each_version: bool) -> None:
 
 
 def _sync(args: argparse.Namespace) -> int:
-    from prep.maintenance.sync import sync
+    from prep.versions.sync import sync
 
     done = sync(args.origin, args.destination)
     if not args.quiet:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from prep.printable import one_line, printable
+from prep.core.printable import one_line, printable
 
 
 def prepare_streams() -> None:

@@ -12,12 +12,12 @@ from typing import Any, get_args
 
 from prep.cli.arguments import Commands, large_count, positive
 from prep.cli.output import print_message, say
+from prep.core.errors import UsageError
+from prep.core.printable import one_line, printable
 from prep.dataset import Dataset, Mix, Split, open_dataset
+from prep.dataset.packing.settings import Mode
 from prep.dataset.remote.urls import is_url
-from prep.errors import UsageError
 from prep.export import FORMATS, Job, export, export_mix
-from prep.packing.settings import Mode
-from prep.printable import one_line, printable
 
 
 def add_parsers(commands: Commands) -> None:
@@ -86,7 +86,7 @@ def _add_dataset(parser: argparse.ArgumentParser, cached: bool = True) -> None:
 
 
 def _open(args: argparse.Namespace) -> Dataset | Mix:
-    from prep.maintenance.mix_folder import source_locations
+    from prep.versions.mix_folder import source_locations
 
     if args.source is not None and not is_url(args.dataset):
         with source_locations(args.dataset, args.source) as locations:
@@ -233,9 +233,9 @@ def _progress_bar(datasets: Iterable[Dataset]) -> Any:
 
 
 def _dropped(args: argparse.Namespace) -> int:
-    from prep.maintenance.mix_folder import source_locations
     from prep.report.dropped import list_dropped
     from prep.report.terminal import describe_dropped
+    from prep.versions.mix_folder import source_locations
 
     with source_locations(args.dataset, args.source) as locations:
         for source, dropped in list_dropped(locations, args.reason, args.limit):

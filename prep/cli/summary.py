@@ -9,9 +9,9 @@ from pathlib import Path
 
 import prep
 from prep.builder.result import BuildResult
-from prep.mix_recipe import MixRecipe
-from prep.printable import one_line
-from prep.recipe import Recipe
+from prep.core.printable import one_line
+from prep.recipe.loading import Recipe
+from prep.recipe.mix import MixRecipe
 
 
 def print_summary(result: BuildResult, recipe: Recipe | MixRecipe) -> None:

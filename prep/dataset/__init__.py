@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from prep.lazy import lazy_names
+from prep.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prep.dataset.batches import Batches, each_row_once

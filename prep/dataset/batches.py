@@ -8,16 +8,16 @@ from numbers import Integral
 
 import numpy as np
 
+from prep.core.errors import DataError, UsageError
+from prep.core.printable import some_of
 from prep.dataset.mix import MixedRows
 from prep.dataset.order import Order, Place, Stage, chain_stages
+from prep.dataset.packing import concat, pairs
+from prep.dataset.packing.layout import Array, Batch, blank_rows, locate
 from prep.dataset.reader import Rows
 from prep.dataset.remote.ahead import FetchAhead
 from prep.dataset.remote.reader import RemoteRows
 from prep.dataset.window import DEFAULT_WINDOW, window_over
-from prep.errors import DataError, UsageError
-from prep.packing import concat, pairs
-from prep.packing.layout import Array, Batch, blank_rows, locate
-from prep.printable import some_of
 
 Weights = Sequence[float] | Mapping[str, float]  # By name only for a mix.
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
+from prep.core.documents import Stage
+from prep.core.errors import DataError
+from prep.core.frozen import to_table
 from prep.dataset.index import DOCS, DTYPES, index_size
-from prep.documents import Stage
-from prep.errors import DataError
-from prep.frozen import to_table
 
 FORMAT = 2  # A dataset that a reader of format 1 would read correctly still declares format 1.
 MANIFEST = "manifest.json"

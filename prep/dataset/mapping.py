@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.errors import DataError
 from prep.dataset.index import decode_index
-from prep.errors import DataError
-from prep.packing.plan import Plan
+from prep.dataset.packing.plan import Plan
 
 # Linux allows a process 65,530 maps by default, so all open datasets share these bounded caches.
 _MOST_SHARDS = 12_000

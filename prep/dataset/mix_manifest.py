@@ -5,9 +5,9 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from prep.core.errors import DataError
+from prep.core.frozen import to_table
 from prep.dataset.manifest import check_format, version_of
-from prep.errors import DataError
-from prep.frozen import to_table
 
 MIX_FORMAT = 1
 SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It is the name of a folder.

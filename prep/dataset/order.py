@@ -16,10 +16,10 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from prep.core.errors import UsageError
+from prep.dataset.packing.layout import Array
 from prep.dataset.permutation import shuffled as shuffled
 from prep.dataset.window import Window
-from prep.errors import UsageError
-from prep.packing.layout import Array
 
 _RAREST = 1_000_000
 

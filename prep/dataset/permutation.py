@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from prep.packing.layout import Array
+from prep.dataset.packing.layout import Array
 
 _ROUNDS = 8
 _FEWEST_BITS = 6  # Halves narrower than three bits shuffle unevenly.

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.errors import UsageError
+from prep.core.printable import one_line
 from prep.dataset import mapping
 from prep.dataset.index import DOCS, DTYPES
 from prep.dataset.manifest import MANIFEST, Manifest, TokenizerInfo
+from prep.dataset.packing import PackSettings, make_plan, needs_plan, unplanned_layout
+from prep.dataset.packing.layout import Array, Batch, Layout
+from prep.dataset.packing.plan import Plan, Planned
 from prep.dataset.versions import lock_version
-from prep.errors import UsageError
-from prep.packing import PackSettings, make_plan, needs_plan, unplanned_layout
-from prep.packing.layout import Array, Batch, Layout
-from prep.packing.plan import Plan, Planned
-from prep.printable import one_line
 
 log = logging.getLogger(__name__)
 

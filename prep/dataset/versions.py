@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
+from prep.core.errors import DataError, UsageError
+from prep.core.files import lock_file
 from prep.dataset.manifest import version_path
-from prep.errors import DataError, UsageError
-from prep.files import lock_file
 
 PINS = "pins"
 

@@ -19,8 +19,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from prep.dataset.packing.layout import Array
 from prep.dataset.permutation import derived_keys, epoch_keys, permuted
-from prep.packing.layout import Array
 
 DEFAULT_WINDOW = 32  # For data in a store.
 

@@ -5,8 +5,8 @@ import logging
 import os
 from dataclasses import replace
 
+from prep.core.errors import ShardmillError, UsageError
 from prep.dataset import Dataset, Mix
-from prep.errors import ShardmillError, UsageError
 from prep.export import datatrove, destination, llmc, megatron, nanogpt, olmo, parquet
 from prep.export.job import Format, Job
 

@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from prep.core.errors import TryLater, UsageError
+from prep.core.files import fsync_path, lock_file
 from prep.dataset.manifest import MANIFEST, MIX
-from prep.errors import TryLater, UsageError
-from prep.files import fsync_path, lock_file
 
 FILE_LIST = ".shardmill-export.json"
 

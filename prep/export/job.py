@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.errors import DataError, UsageError
 from prep.dataset import Dataset, Split
+from prep.dataset.packing.layout import locate
 from prep.dataset.permutation import shuffled
 from prep.dataset.remote.reader import RemoteDataset
-from prep.errors import DataError, UsageError
-from prep.packing.layout import locate
 
 BLOCK_DOCUMENTS = 1 << 18
 CHUNK_TOKENS = 1 << 23

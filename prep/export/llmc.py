@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.errors import UsageError
 from prep.dataset import Split
 from prep.dataset.index import DTYPES
-from prep.errors import UsageError
 from prep.export.job import Job, chunks, refuse_pairs
 
 log = logging.getLogger(__name__)

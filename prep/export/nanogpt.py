@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
+from prep.core.errors import UsageError
 from prep.dataset import Split
-from prep.errors import UsageError
 from prep.export.job import Job, chunks, refuse_pairs
 
 log = logging.getLogger(__name__)

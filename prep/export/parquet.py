@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from prep.core.errors import UsageError
 from prep.dataset import Rows, Split
-from prep.errors import UsageError
+from prep.dataset.packing.layout import Array, Batch
 from prep.export.job import Job, in_order
-from prep.packing.layout import Array, Batch
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Bytes to `Documents`, with one module for each format in `prep.formats`.
+"""Bytes to `Documents`, with one module for each format in `prep.core.formats`.
 
 `survey` looks at a file's start, and cuts the file into byte ranges that can be read apart.
 `read` streams the documents of one range. Each format's module has a function of each name.
@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from prep.documents import Documents
-from prep.formats import ARCHIVE_FORMATS, FORMATS
+from prep.core.documents import Documents
+from prep.core.formats import ARCHIVE_FORMATS, FORMATS
 from prep.readers.detect import examine, module_for
 from prep.readers.options import ReadOptions, Survey, member_settings
 from prep.readers.ranges import RangeReader, open_range
 from prep.readers.records import NOT_UTF8, BadRecord, bad_records
 from prep.readers.text import SmallFiles
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile, open_file, suffixes
 
 __all__ = [

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prep.readers import conversations, field_names
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _USUAL_NAMES = ("text", "content", "raw_content", "body", "article", "story", "code")
 _AS_LINES = "Save it with one record a line"

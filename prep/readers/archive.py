@@ -12,10 +12,10 @@ from typing import BinaryIO
 
 import msgspec
 
-from prep.documents import Documents
-from prep.errors import DataError
-from prep.formats import FORMATS
-from prep.printable import some_of
+from prep.core.documents import Documents
+from prep.core.errors import DataError
+from prep.core.formats import FORMATS
+from prep.core.printable import some_of
 from prep.readers import tar_members, zip_members
 from prep.readers.detect import FileHead, examine, module_for
 from prep.readers.field_names import NO_TEXT
@@ -23,7 +23,7 @@ from prep.readers.options import Survey, member_settings
 from prep.readers.random_access import Member, as_stream
 from prep.readers.ranges import RangeReader
 from prep.readers.text import SmallFiles
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile, archives
 
 log = logging.getLogger(__name__)

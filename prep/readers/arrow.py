@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prep.documents import WHOLE_RECORD, Documents
-from prep.errors import DamagedFile, DataError
-from prep.ragged import Texts, gather
+from prep.core.documents import WHOLE_RECORD, Documents
+from prep.core.errors import DamagedFile, DataError
+from prep.core.ragged import Texts, gather
 from prep.readers import advice, conversations, field_names
 from prep.readers.detect import FileHead
 from prep.readers.options import FieldPath, ReadOptions, Survey
 from prep.readers.ranges import RangeReader
 from prep.readers.records import BATCH_BYTES, NOT_UTF8, BadValue, RawRecords, Record, too_long
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _SAMPLE_ROWS = 20
 _UNREADABLE = object()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from prep.readers.options import Compression
 from prep.sources import SourceFile
 

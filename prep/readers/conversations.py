@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from prep.documents import CONVERSATION, Conversation, Documents, Message, Slot
-from prep.ragged import Texts
+from prep.core.documents import CONVERSATION, Conversation, Documents, Message, Slot
+from prep.core.ragged import Texts
 from prep.readers.records import BadValue, RawRecords, Record, describe
 
 TOOLS = "tools"  # The field of a record that lists the tools.

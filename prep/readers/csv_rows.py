@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from prep.errors import DamagedFile
+from prep.core.errors import DamagedFile
 from prep.readers import quoting, table_header
 from prep.readers.options import ReadOptions
 from prep.readers.records import too_long

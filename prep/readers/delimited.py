@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from prep.documents import Documents
-from prep.errors import DataError, UsageError
-from prep.ragged import Texts
+from prep.core.documents import Documents
+from prep.core.errors import DataError, UsageError
+from prep.core.ragged import Texts
 from prep.readers import field_names, quoting, table_header
 from prep.readers.csv_rows import OpenQuote, RowParser, is_marked_header
 from prep.readers.detect import FileHead
 from prep.readers.options import ReadOptions, Survey
 from prep.readers.ranges import RangeReader
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, too_long
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile, suffixes
 
 _DELIMITERS = ",;\t|"

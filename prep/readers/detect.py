@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, BinaryIO
 
-from prep.errors import DamagedFile, DataError
-from prep.formats import BY_SUFFIX, FORMATS
-from prep.ragged import gather
+from prep.core.errors import DamagedFile, DataError
+from prep.core.formats import BY_SUFFIX, FORMATS
+from prep.core.ragged import gather
 from prep.readers import compression, field_names, ranges
 from prep.readers.options import ReadOptions
 from prep.readers.ranges import RangeReader
 from prep.readers.records import is_utf8
-from prep.settings import MB, SourceSettings
+from prep.recipe.settings import MB, SourceSettings
 from prep.sources import SourceFile, suffixes
 
 HEAD_BYTES = 64 << 10

@@ -4,9 +4,9 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from prep.errors import DataError
+from prep.core.errors import DataError
 from prep.readers.options import FieldPath
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _LISTED = 20
 

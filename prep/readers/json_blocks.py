@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import json
 
-from prep.ragged import Texts
+from prep.core.ragged import Texts
 from prep.readers.options import FieldPath, ReadOptions
 
 _MOST_VALUES = 40  # In a record. Each takes memory in every row, even a row that lacks it.

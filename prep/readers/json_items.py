@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from prep.documents import Documents
-from prep.errors import DamagedFile
+from prep.core.documents import Documents
+from prep.core.errors import DamagedFile
 from prep.readers import json_lists, json_values
 from prep.readers.detect import FileHead
 from prep.readers.json_values import Scanner
 from prep.readers.options import Survey
 from prep.readers.ranges import PartialRecord, RangeReader
 from prep.readers.records import bad_records
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:

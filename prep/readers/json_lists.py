@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from prep.readers import advice, field_names
 from prep.readers.detect import FileHead
 from prep.readers.json_values import Scanner

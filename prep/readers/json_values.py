@@ -17,9 +17,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.documents import Documents
-from prep.errors import DamagedFile
-from prep.ragged import lengths_of
+from prep.core.documents import Documents
+from prep.core.errors import DamagedFile
+from prep.core.ragged import lengths_of
 from prep.readers import advice, conversations, field_names
 from prep.readers.options import FieldPath, ReadOptions
 from prep.readers.ranges import RangeReader
@@ -33,7 +33,7 @@ from prep.readers.records import (
     describe,
     too_long,
 )
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 MAX_DEPTH = 500  # Well inside Python's recursion limit, which the parsers run into.
 NOT_JSON = "not valid JSON"

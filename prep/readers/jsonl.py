@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from prep.documents import Documents
+from prep.core.documents import Documents
 from prep.readers import json_lists, json_values
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
 from prep.readers.ranges import RangeReader, cut_after
 from prep.readers.records import BATCH_BYTES
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _NEWLINE = re.compile(rb"\n")
 # A smaller block does not repay Arrow's set-up, and a larger holds a record too long to copy.

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 Compression = Literal["gzip", "zstd", "bz2", "xz", "lz4", "brotli", "zlib", "deflate"]
 TextMode = Literal["line", "paragraph", "file", "separator"]

@@ -8,14 +8,14 @@ from typing import Any, BinaryIO
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
-from prep.documents import WHOLE_RECORD, Documents
-from prep.ragged import gather
+from prep.core.documents import WHOLE_RECORD, Documents
+from prep.core.ragged import gather
 from prep.readers import arrow, conversations
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
 from prep.readers.ranges import RangeReader
 from prep.readers.records import BATCH_BYTES
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _MOST_ROWS = 1024
 # Any number of rows may repeat one stored text, so a batch's size cannot be known beforehand.

@@ -7,7 +7,7 @@ as Spark does. With `none`, no cell is quoted.
 import re
 from functools import cache
 
-from prep.errors import DataError
+from prep.core.errors import DataError
 
 # What may lie between a cell's quotes.
 INSIDE = {"double": r'[^"]*(?:""[^"]*)*', "backslash": r'[^"\\]*(?:(?:\\[\s\S]|"")[^"\\]*)*'}

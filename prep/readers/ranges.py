@@ -11,12 +11,12 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from prep.errors import DamagedFile, DataError, UsageError
-from prep.ragged import gather
+from prep.core.errors import DamagedFile, DataError, UsageError
+from prep.core.ragged import gather
 from prep.readers import compression
 from prep.readers.options import ReadOptions
 from prep.readers.records import BATCH_BYTES, RawRecords, too_long
-from prep.settings import MB
+from prep.recipe.settings import MB
 from prep.sources import SourceFile, open_file
 
 # How far past the limit a record is followed in the hope of reading the ones after it.

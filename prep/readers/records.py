@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.documents import MISSING, ORIGIN, WHOLE_RECORD, Documents, Drops
-from prep.ragged import Texts
-from prep.settings import MB
+from prep.core.documents import MISSING, ORIGIN, WHOLE_RECORD, Documents, Drops
+from prep.core.ragged import Texts
+from prep.recipe.settings import MB
 
 BATCH_BYTES = 2 << 20
 BATCH_RECORDS = 1 << 16  # Tiny records cost memory, and bad ones time, far beyond their bytes.

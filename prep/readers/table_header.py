@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-from prep.errors import DataError
+from prep.core.errors import DataError
 from prep.readers import advice, field_names
 from prep.readers.options import FieldPath
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _TITLE_LINES = 20
 _SAMPLE_ROWS = 100

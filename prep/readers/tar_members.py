@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from prep.readers.random_access import Member, ReadAt, Replayed, from_stream
 from prep.readers.ranges import RangeReader
 from prep.readers.records import BATCH_BYTES

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from prep.documents import Documents
-from prep.errors import DataError, UsageError
-from prep.ragged import TextList, Texts, lengths_of
+from prep.core.documents import Documents
+from prep.core.errors import DataError, UsageError
+from prep.core.ragged import TextList, Texts, lengths_of
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey, TextMode
 from prep.readers.ranges import PartialRecord, RangeReader, cut_after
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, Record, is_utf8
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from prep.sources import suffixes
 
 END_OF_TEXT = "<|endoftext|>"

@@ -10,16 +10,16 @@ from itertools import islice
 
 import numpy as np
 
-from prep.documents import Documents
-from prep.errors import DamagedFile, DataError
-from prep.ragged import Texts, gather
+from prep.core.documents import Documents
+from prep.core.errors import DamagedFile, DataError
+from prep.core.ragged import Texts, gather
 from prep.readers import compression, web_pages
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey
 from prep.readers.ranges import PartialRecord, RangeReader
 from prep.readers.records import BATCH_BYTES, RawRecords, Record, all_utf8, is_utf8, too_long
 from prep.readers.web_pages import NoText, header
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 
 _LONGEST_HEADERS = 256 << 10
 _HEADERS = re.compile(rb"[\r\n]*+WARC/\d+\.\d+\r?(\n(?:[^\r\n].*+\n)*+)\r?\n")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from importlib.util import find_spec
 
-from prep.errors import MissingExtra
+from prep.core.errors import MissingExtra
 from prep.readers.records import is_utf8
 
 

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from prep import readers
-from prep.documents import WHOLE_RECORD
-from prep.errors import DataError
-from prep.formats import FORMATS
-from prep.printable import one_line
+from prep.core.documents import WHOLE_RECORD
+from prep.core.errors import DataError
+from prep.core.formats import FORMATS
+from prep.core.printable import one_line
 from prep.readers.detect import FileHead, examine
 from prep.readers.field_names import NO_TEXT
 from prep.readers.options import ReadOptions
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile, open_file, suffixes
 
 _LONGEST_NAME_WORDS = 4

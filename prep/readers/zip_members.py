@@ -12,8 +12,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from prep.errors import DamagedFile, DataError
-from prep.printable import one_line
+from prep.core.errors import DamagedFile, DataError
+from prep.core.printable import one_line
 from prep.readers import compression
 from prep.readers.options import Compression
 from prep.readers.random_access import Member, ReadAt, Replayed, from_stream

@@ -5,12 +5,12 @@ import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prep import runlog
+from prep.core.errors import ShardmillError
 from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, SplitInfo, version_path
-from prep.errors import ShardmillError
-from prep.packing import PackSettings
-from prep.storage import Storage, open_storage
+from prep.dataset.packing import PackSettings
+from prep.store import Storage, open_storage
+from prep.versions import runlog
 
 log = logging.getLogger(__name__)
 

@@ -15,18 +15,18 @@ from numpy.typing import NDArray
 
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import FileRange, Unit
-from prep.curate import Curator
+from prep.core.documents import CONVERSATION, ORIGIN, Documents, Message, text_of
+from prep.core.errors import DataError, ShardmillError, UsageError
+from prep.core.printable import did_you_mean, one_line, some_of
 from prep.dataset import Dataset, Origin
 from prep.dataset.manifest import Manifest
-from prep.documents import CONVERSATION, ORIGIN, Documents, Message, text_of
-from prep.drop_log import Clusters, DropLog, LoggedSource, LoggedUnit, read_drops
-from prep.errors import DataError, ShardmillError, UsageError
-from prep.maintenance.verify import open_version
-from prep.printable import did_you_mean, one_line, some_of
-from prep.publishing import load_version
 from prep.report.passages import read_document
+from prep.select.drop_log import Clusters, DropLog, LoggedSource, LoggedUnit, read_drops
 from prep.sources import is_unchanged
-from prep.storage import Disk, Storage, open_storage, read_by_content
+from prep.steps import Curator
+from prep.store import Disk, Storage, open_storage, read_by_content
+from prep.versions.publishing import load_version
+from prep.versions.verify import open_version
 
 log = logging.getLogger(__name__)
 

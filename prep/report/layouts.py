@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from prep.dataset import Split
-from prep.packing import PackingStats, PackSettings, concat, measure, needs_plan
-from prep.packing.layout import Array
+from prep.dataset.packing import PackingStats, PackSettings, concat, measure, needs_plan
+from prep.dataset.packing.layout import Array
 from prep.report.lengths import sample_lengths
 
 # Planning takes time for each piece of a document, and a step for each distinct length in each

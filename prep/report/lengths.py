@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.dataset import Split
-from prep.packing.layout import Array
+from prep.dataset.packing.layout import Array
 
 MOST_DOCUMENTS = 20_000_000
 _BARS = 44

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jinja2
 
+from prep.core.errors import ShardmillError
+from prep.core.files import write_atomically
+from prep.core.printable import printable, some_of
 from prep.dataset import Dataset
-from prep.errors import ShardmillError
-from prep.files import write_atomically
-from prep.printable import printable, some_of
 from prep.report import tables
 from prep.report.lengths import histogram, sorted_lengths
 from prep.report.summary import Summary

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prep.core.errors import UsageError
 from prep.dataset import Origin, Rows, Split
 from prep.dataset.manifest import TokenizerInfo
-from prep.errors import UsageError
-from prep.packing.layout import Array, find_sequences, unpack_mask
+from prep.dataset.packing.layout import Array, find_sequences, unpack_mask
 from prep.report.layouts import layout_name
 from prep.tokenization import load_codec
 

@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from prep.cpus import usable_cpus
+from prep.core.cpus import usable_cpus
+from prep.core.errors import UsageError
+from prep.core.interrupts import thread_pool
 from prep.dataset import Dataset, Origin, Split
 from prep.dataset.mapping import forget_maps
-from prep.errors import UsageError
-from prep.interrupts import thread_pool
 from prep.report.passages import hash_of, without_markers
 from prep.report.token_scan import TokenScan
 from prep.tokenization import load_codec

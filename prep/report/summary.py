@@ -5,7 +5,7 @@ from typing import Any
 
 from prep.dataset import Dataset, Split
 from prep.dataset.manifest import RecordCounts, TokenizerInfo
-from prep.packing import PackSettings
+from prep.dataset.packing import PackSettings
 from prep.report.changes import Changes, find_changes
 from prep.report.layouts import LayoutCost, compare_layouts
 from prep.report.lengths import Lengths, count_longer, describe_lengths

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from prep.documents import Stage
-from prep.printable import some_of
+from prep.core.documents import Stage
+from prep.core.printable import some_of
 from prep.report.changes import Changes
 from prep.report.summary import Summary
 

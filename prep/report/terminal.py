@@ -1,6 +1,6 @@
 """Summaries, documents and rows as plain text. The caller makes it safe to print."""
 
-from prep.printable import one_line, some_of
+from prep.core.printable import one_line, some_of
 from prep.report import tables
 from prep.report.dropped import Dropped
 from prep.report.passages import MaskedPassage, Passage, Row

@@ -8,7 +8,7 @@ import numpy as np
 
 from prep.dataset import Origin, Split
 from prep.dataset.order import shuffled
-from prep.packing.layout import Array
+from prep.dataset.packing.layout import Array
 from prep.report.lengths import sample_ids
 from prep.report.passages import mask_of, sequences
 from prep.tokenization import Codec

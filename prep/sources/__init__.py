@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import BinaryIO, cast
 
-from prep.errors import UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import local, paths, suffixes
 from prep.sources.file import Listing, SourceFile
 from prep.sources.folders import FileFilter

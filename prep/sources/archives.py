@@ -4,9 +4,9 @@ import logging
 import re
 from collections.abc import Callable
 
-from prep.errors import DataError
-from prep.printable import one_line, some_of
-from prep.settings import SourceSettings
+from prep.core.errors import DataError
+from prep.core.printable import one_line, some_of
+from prep.recipe.settings import SourceSettings
 from prep.sources import delta, folders, split_names
 from prep.sources.file import SourceFile
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from prep.errors import DataError
-from prep.files import write_atomically
+from prep.core.errors import DataError
+from prep.core.files import write_atomically
+from prep.core.user_cache import cache_path
 from prep.sources import local
 from prep.sources.file import SourceFile
-from prep.user_cache import cache_path
 
 _DOCUMENT_CHARS = 4000
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import fsspec
 
-from prep.errors import DataError, MissingExtra, UsageError, is_temporary
-from prep.printable import one_line
+from prep.core.errors import DataError, MissingExtra, UsageError, is_temporary
+from prep.core.printable import one_line
 from prep.sources import delta, folders
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter

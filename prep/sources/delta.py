@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from prep.errors import DataError
+from prep.core.errors import DataError
 from prep.sources.file import SourceFile
 
 log = logging.getLogger(__name__)

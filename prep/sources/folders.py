@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
-from prep.errors import UsageError
-from prep.formats import BY_SUFFIX
-from prep.printable import one_line, some_of
-from prep.settings import SourceSettings
+from prep.core.errors import UsageError
+from prep.core.formats import BY_SUFFIX
+from prep.core.printable import one_line, some_of
+from prep.recipe.settings import SourceSettings
 from prep.sources import suffixes
 from prep.sources.file import SourceFile
 

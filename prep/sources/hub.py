@@ -13,8 +13,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.utils import glob_translate
 
-from prep.errors import DataError, TryLater, UsageError
-from prep.printable import one_line
+from prep.core.errors import DataError, TryLater, UsageError
+from prep.core.printable import one_line
 from prep.sources import delta, folders, web
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter

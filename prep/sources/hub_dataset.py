@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prep.errors import TryLater, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import TryLater, UsageError
+from prep.core.user_cache import memoized
+from prep.recipe.settings import SourceSettings
 from prep.sources import hub, local, paths, splits
 from prep.sources.file import Listing, SourceFile
 from prep.sources.folders import FileFilter
 from prep.sources.split_names import VALIDATION_NAMES
-from prep.user_cache import memoized
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from prep.errors import DataError, UsageError
-from prep.printable import one_line
+from prep.core.errors import DataError, UsageError
+from prep.core.printable import one_line
 from prep.sources import delta, folders
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter

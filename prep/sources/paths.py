@@ -10,8 +10,8 @@ from dataclasses import replace
 from operator import attrgetter
 from types import ModuleType
 
-from prep.errors import DataError
-from prep.printable import one_line, some_of
+from prep.core.errors import DataError
+from prep.core.printable import one_line, some_of
 from prep.sources import local, split_names
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import tenacity
 
-from prep.errors import TryLater
-from prep.interrupts import with_deadline
+from prep.core.errors import TryLater
+from prep.core.interrupts import with_deadline
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import logging
 import re
 from collections import defaultdict
 
-from prep.errors import UsageError
-from prep.printable import one_line, some_of
+from prep.core.errors import UsageError
+from prep.core.printable import one_line, some_of
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter
 

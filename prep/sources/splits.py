@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prep.errors import DataError, UsageError
+from prep.core.errors import DataError, UsageError
 
 _FRONT_MATTER = re.compile(r"\A\ufeff?\s*---\s*?\n(.*?)^---", re.S | re.M)
 

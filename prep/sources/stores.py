@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
+from prep.core.errors import DataError, ShardmillError, UsageError
+from prep.core.interrupts import in_background
 from prep.dataset.checksums import Checksum
 from prep.dataset.remote.urls import Url
-from prep.errors import DataError, ShardmillError, UsageError
-from prep.interrupts import in_background
 from prep.sources import cloud, hub, web
 from prep.sources.retry import FEW_ATTEMPTS, MANY_ATTEMPTS, Transient, retried
 from prep.sources.stream import CHUNK_BYTES

@@ -18,8 +18,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import requests
 import urllib3
 
-from prep.errors import DataError, TryLater, UsageError, is_bad_hub_token, is_temporary
-from prep.printable import one_line
+from prep.core.errors import DataError, TryLater, UsageError, is_bad_hub_token, is_temporary
+from prep.core.printable import one_line
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter
 from prep.sources.retry import Transient, retried, retried_briefly

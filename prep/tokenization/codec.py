@@ -9,12 +9,12 @@ from typing import SupportsInt
 
 import numpy as np
 
-from prep.errors import DataError
+from prep.core.errors import DataError
+from prep.core.user_cache import memoized
 from prep.tokenization.definition import bytes_of_token, ordinary_added_tokens, outline
 from prep.tokenization.engines import huggingface, load_reference
 from prep.tokenization.engines.interface import failing_as
 from prep.tokenization.tokenizer import DEFINITION, MODEL, Library
-from prep.user_cache import memoized
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 

@@ -11,8 +11,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from prep.errors import ShardmillError
-from prep.ragged import Ragged, TextList, Texts, gather
+from prep.core.errors import ShardmillError
+from prep.core.ragged import Ragged, TextList, Texts, gather
 from prep.tokenization.engines import load_reference
 from prep.tokenization.engines.giga import Refused
 from prep.tokenization.engines.interface import Engine, Reference

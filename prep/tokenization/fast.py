@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.ragged import Ragged, TextList, Texts
+from prep.core.ragged import Ragged, TextList, Texts
 from prep.tokenization import definition as definitions
 from prep.tokenization.definition import Definition, dump, ordinary_added_tokens, steps
 from prep.tokenization.engines.giga import Gigatoken, Refused

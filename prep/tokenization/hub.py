@@ -7,8 +7,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 
-from prep.errors import TryLater, UsageError, is_bad_hub_token
-from prep.interrupts import with_deadline
+from prep.core.errors import TryLater, UsageError, is_bad_hub_token
+from prep.core.interrupts import with_deadline
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UsageError
+from prep.core.errors import UsageError
 from prep.tokenization import hub
 from prep.tokenization.added_tokens import decoder_from_file
 from prep.tokenization.chat import sources

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.errors import UsageError
-from prep.settings import TokenizerSettings
+from prep.core.errors import UsageError
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization.added_tokens import add_configured_tokens, token_text
 from prep.tokenization.definition import (
     BYTE_ALPHABET,

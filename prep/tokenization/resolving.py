@@ -11,9 +11,9 @@ from typing import Any
 
 from msgspec import Raw
 
+from prep.core.errors import UsageError
 from prep.dataset.manifest import TokenizerInfo
-from prep.errors import UsageError
-from prep.settings import CHATML, TokenizerSettings
+from prep.recipe.settings import CHATML, TokenizerSettings
 from prep.tokenization import definition as definitions
 from prep.tokenization.added_tokens import NeedsConversion
 from prep.tokenization.chat import sources

@@ -4,8 +4,8 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 
-from prep.errors import DataError, UsageError
-from prep.settings import TrainTokenizerSettings
+from prep.core.errors import DataError, UsageError
+from prep.recipe.settings import TrainTokenizerSettings
 
 RESERVED = 256 + 3  # The bytes, and <unk>, <s> and </s>.
 

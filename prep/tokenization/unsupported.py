@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from prep.errors import UsageError
+from prep.core.errors import UsageError
 
 # The same vocabularies as a tokenizer.json on the Hub.
 _TIKTOKEN_ENCODINGS = {

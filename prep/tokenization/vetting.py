@@ -14,7 +14,8 @@ from itertools import chain
 
 import numpy as np
 
-from prep.settings import MB
+from prep.core.user_cache import memoized
+from prep.recipe.settings import MB
 from prep.tokenization import definition as definitions
 from prep.tokenization.codec import PROBE, code_stamp
 from prep.tokenization.definition import (
@@ -28,7 +29,6 @@ from prep.tokenization.engines.giga import Refused
 from prep.tokenization.engines.interface import Engine
 from prep.tokenization.fast import SuspectFinder, check_kind, load_fast
 from prep.tokenization.tokenizer import DEFINITION, Ranges, Tokenizer
-from prep.user_cache import memoized
 
 log = logging.getLogger(__name__)
 

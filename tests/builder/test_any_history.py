@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import prep
-from prep.maintenance.verify import verify
 from prep.sources import local
+from prep.versions.verify import verify
 from tests.support.commands import run_prep
 from tests.support.corpus import files_holding, jsonl, published, sentences, texts_of
 

@@ -10,7 +10,7 @@ import pytest
 import xxhash
 
 import prep
-from prep.cpus import usable_cpus
+from prep.core.cpus import usable_cpus
 from tests.support.commands import build, run_prep, spawn_prep
 from tests.support.corpus import (
     EOS,
@@ -97,7 +97,7 @@ def test_auto_stays_in_process_for_little_work(tmp_path):
 @pytest.mark.slow
 def test_auto_starts_ray_sooner_for_a_model_that_normalizes(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
-    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", 2 * source.stat().st_size)
+    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", 2 * source.stat().st_size)
     monkeypatch.setattr("prep.tokenization.vetting.WORTH_IT_BYTES", 0)
     plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     for executor, options in (("inline", plain), ("ray", {})):
@@ -109,7 +109,7 @@ def test_auto_starts_ray_sooner_for_a_model_that_normalizes(tmp_path, monkeypatc
 @pytest.mark.slow
 def test_auto_puts_off_ray_for_steps_whose_threads_fill_a_small_machine(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
-    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", source.stat().st_size)
+    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", source.stat().st_size)
     recipe = tmp_path / "recipe.toml"
     recipe.write_text(f'source.train = "{source}"\nclean.steps = ["language"]')
     for executor, workers in (("inline", 2), ("ray", 4)):
@@ -141,7 +141,7 @@ def test_auto_puts_off_ray_where_one_thread_can_read_for_a_small_machine(
         data = jsonl(texts[n::files])
         size += (source / f"{n}.{name}").write_bytes(compress(data) if compress else data)
     # Twice the text that starts Ray where reading is slow.
-    monkeypatch.setattr("prep.builder.executor._WORTH_RAY", size * (3 if compress else 1) // 2)
+    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", size * (3 if compress else 1) // 2)
     assert build_small(source, tmp_path / "out", "--workers", 2, *args)["executor"] == executor
 
 
@@ -301,7 +301,7 @@ def test_a_trained_tokenizer_keeps_its_ids_as_the_corpus_grows(tmp_path):
 
 def test_the_tokenizer_sample_is_bounded_seeded_and_spread(tmp_path):
     from prep.builder.tokenizer_training import _sample
-    from prep.recipe import load_recipe
+    from prep.recipe.loading import load_recipe
     from prep.sources import list_sources
 
     for n in range(10):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import prep
-from prep.builder.select import rewrite
+from prep.select import rewrite
 from tests.support.commands import run_prep
 from tests.support.corpus import (
     SMALL_UNITS,

@@ -6,7 +6,7 @@ import pytest
 
 import prep
 from prep import tokenization
-from prep.cache import Cache
+from prep.tasks.cache import Cache
 from tests.support.commands import build, run_prep
 from tests.support.corpus import write_jsonl
 from tests.support.libraries import PYTHIA, library_ids

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.builder.cached_task import CachedTasks, Job
-from prep.builder.executor import Executor, on_ray
-from prep.builder.executor.inline import Progress, run_inline
-from prep.builder.executor.on_ray import take_jobs
-from prep.cache import Cache
-from prep.errors import ShardmillError, TryLater
-from prep.storage import open_storage
+from prep.core.errors import ShardmillError, TryLater
+from prep.store import open_storage
+from prep.tasks.cache import Cache
+from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.executor import Executor, on_ray
+from prep.tasks.executor.inline import Progress, run_inline
+from prep.tasks.executor.on_ray import take_jobs
 
 
 def results(task, context, jobs):

@@ -5,9 +5,9 @@ import textwrap
 import pytest
 
 import prep
-from prep.builder.select import shuffle
-from prep.curate.minhash import band_hashes
-from prep.settings import MinHashSettings
+from prep.recipe.settings import MinHashSettings
+from prep.select import shuffle
+from prep.steps.minhash import band_hashes
 from tests.support.commands import run_prep, spawn_prep
 from tests.support.corpus import (
     SMALL_UNITS,

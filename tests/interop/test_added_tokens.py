@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from prep.errors import UsageError
-from prep.settings import TokenizerSettings
+from prep.core.errors import UsageError
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import encoder, resolve
 from tests.support.libraries import GPT2, carry, encoded, hub_file, sentencepiece_model
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import prep
-from prep.settings import TrainTokenizerSettings
+from prep.recipe.settings import TrainTokenizerSettings
 from prep.tokenization import train_sentencepiece
 from tests.support.commands import build
 from tests.support.libraries import (

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from prep.curate.c4 import C4
-from prep.curate.fineweb import FineWeb
-from prep.curate.gopher_quality import GopherQuality
-from prep.curate.gopher_repetition import GopherRepetition
+from prep.steps.c4 import C4
+from prep.steps.fineweb import FineWeb
+from prep.steps.gopher_quality import GopherQuality
+from prep.steps.gopher_repetition import GopherRepetition
 from tests.support.paths import shared
 from tests.support.steps import outcomes
 from tests.support.web_text import CUT_BY_SPACY

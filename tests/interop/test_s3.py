@@ -5,9 +5,9 @@ import time
 import pytest
 import xxhash
 
-from prep.errors import TryLater
-from prep.maintenance.gc import collect
-from prep.storage import open_storage
+from prep.core.errors import TryLater
+from prep.store import open_storage
+from prep.versions.gc import collect
 from tests.support.commands import run_prep, spawn_prep
 from tests.support.corpus import (
     SMALL_UNITS,
@@ -118,7 +118,7 @@ def test_another_machines_lock_lapses(client, remote, tmp_path, monkeypatch):
     build_small(source, remote)
     client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
     assert run_prep("gc", remote, "--keep", 1).returncode == 75
-    monkeypatch.setattr("prep.storage.lease._EXPIRY_SECONDS", 0)
+    monkeypatch.setattr("prep.store.lease._EXPIRY_SECONDS", 0)
     time.sleep(1.1)
     assert run_prep("gc", remote, "--keep", 1).returncode == 0
 

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import prep
-from prep.builder.executor import connect
-from prep.storage import Disk
+from prep.store import Disk
+from prep.tasks.executor import connect
 from tests.support.commands import build, run_prep
 from tests.support.corpus import build_small, published, sentences, write_jsonl
 from tests.support.paths import ROOT

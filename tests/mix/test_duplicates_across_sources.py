@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from prep.settings import MinHashSettings
+from prep.recipe.settings import MinHashSettings
 from tests.builder.test_near_duplicates import WORDS, first_of_cluster, page
 from tests.support.commands import run_prep
 from tests.support.corpus import sentences, shrink_chunks

@@ -1,7 +1,7 @@
 import pytest
 
 import prep
-from prep.mix_recipe import load_any_recipe
+from prep.recipe.mix import load_any_recipe
 from tests.support.commands import run_prep
 
 RECIPE = """

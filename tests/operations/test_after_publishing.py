@@ -24,7 +24,8 @@ def test_an_unwritable_metrics_file_is_reported_and_changes_no_exit_code(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("broken", "message"), [("prep.runlog.record", "run log"), ("prep.runlog.history", "old ver")]
+    ("broken", "message"),
+    [("prep.versions.runlog.record", "run log"), ("prep.versions.runlog.history", "old ver")],
 )
 def test_a_failure_in_the_run_log_or_gc_is_reported(tmp_path, monkeypatch, broken, message):
     def fail(*args, **options):

@@ -54,8 +54,8 @@ def test_a_cluster_is_checked_before_any_work_and_survives_a_lost_node(update, t
 
 _COUNT_TASKS = """
 import sys, ray
-from prep.builder.executor import Executor
-from prep.storage import open_storage
+from prep.tasks.executor import Executor
+from prep.store import open_storage
 
 def task_id(context, job):
     return ray.get_runtime_context().get_task_id()
@@ -85,7 +85,7 @@ def test_a_cluster_whose_cpus_are_all_taken_is_reported(tmp_path):
     write_jsonl(tmp_path / "in.jsonl", sentences(10))
     script = """if True:
         import os, ray, prep
-        from prep.builder.executor import on_ray
+        from prep.tasks.executor import on_ray
         on_ray._PATIENCE_SECONDS = 0
         ray.init(address=os.environ["RAY_ADDRESS"])
         ray.get((taken := ray.util.placement_group([{"CPU": 1}])).ready())

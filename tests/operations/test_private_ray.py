@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from prep.builder.executor import Executor
-from prep.storage import open_storage
+from prep.store import open_storage
+from prep.tasks.executor import Executor
 from tests.support.commands import spawn_prep
 from tests.support.corpus import sentences, texts_of, write_jsonl
 from tests.support.faults import without_network
@@ -100,7 +100,7 @@ def test_a_private_ray_needs_its_token(tmp_path):
 def test_workers_run_the_copy_of_shardmill_that_the_driver_runs(tmp_path):
     copy = shutil.copytree(ROOT / "prep", tmp_path / "prep")
     script = """if True:
-        from prep.builder.executor import Executor
+        from prep.tasks.executor import Executor
         with Executor("ray", 1, None) as executor:
             executor.expect([1], None)
             print(*next(executor.map(lambda *_: __import__("prep").__path__[0], None, [0])))

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import prep
-from prep.packing import PackingStats, PackSettings, measure, needs_plan, plan_shard
+from prep.dataset.packing import PackingStats, PackSettings, measure, needs_plan, plan_shard
 from tests.support.plain_rows import (
     EOS,
     all_rows,

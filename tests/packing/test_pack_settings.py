@@ -1,7 +1,7 @@
 import pytest
 
 from prep import UsageError
-from prep.packing import PackSettings
+from prep.dataset.packing import PackSettings
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 import prep
-from prep.recipe import load_recipe
+from prep.recipe.loading import load_recipe
 from tests.support.commands import build, spawn_prep
 from tests.support.hub import StandInHub, parquet
 from tests.support.paths import shared

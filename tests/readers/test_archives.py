@@ -11,10 +11,10 @@ import pytest
 
 import prep
 from prep import readers
-from prep.documents import WHOLE_RECORD
-from prep.errors import DamagedFile, DataError, UsageError
+from prep.core.documents import WHOLE_RECORD
+from prep.core.errors import DamagedFile, DataError, UsageError
 from prep.readers import archive, compression, random_access
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from tests.support.archives import PACK, tar, zipped
 from tests.support.commands import build, run_prep
 from tests.support.crawls import wet

@@ -8,7 +8,7 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from prep.readers import arrow
 from tests.support.hub import parquet
 from tests.support.paths import shared

@@ -4,7 +4,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from tests.support.paths import shared
 from tests.support.reading import COMPRESS, RARER_COMPRESS, jsonl, read_all, write
 

@@ -8,7 +8,7 @@ import brotli
 import pytest
 
 import prep
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from tests.support.commands import build, run_prep
 from tests.support.crawls import DATE, chunked, page, record, response, wet, wet_records
 from tests.support.reading import COMPRESS, built_texts, read_all, write

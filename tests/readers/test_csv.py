@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from tests.support.paths import shared
 from tests.support.reading import as_csv, read_all, write
 

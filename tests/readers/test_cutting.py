@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from prep import readers
 from prep.readers.ranges import RangeReader
-from prep.settings import SourceSettings
+from prep.recipe.settings import SourceSettings
 from tests.support.hub import parquet
 from tests.support.reading import COMPRESS, as_csv, jsonl, listed, read_all, write
 

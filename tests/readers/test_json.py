@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from prep.errors import DamagedFile, DataError
+from prep.core.errors import DamagedFile, DataError
 from prep.readers.json_lists import ListFinder
 from tests.support.reading import COMPRESS, jsonl, read_all, write
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from prep.errors import DamagedFile, DataError, UsageError
+from prep.core.errors import DamagedFile, DataError, UsageError
 from tests.support.paths import shared
 from tests.support.reading import read_all, write
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prep.errors import DataError, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import DataError, UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import list_sources
 from prep.sources.split_names import splits_of
 from tests.support.commands import build, run_prep

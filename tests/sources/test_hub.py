@@ -7,8 +7,8 @@ import tempfile
 import pytest
 
 import prep
-from prep.errors import DataError, TryLater, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import DataError, TryLater, UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import list_sources
 from prep.sources.hub import find_model_file
 from tests.support.commands import build, run_prep

@@ -6,8 +6,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from prep.errors import DataError, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import DataError, UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import is_unchanged, list_sources
 from tests.support.reading import jsonl, listed, read_all, write
 

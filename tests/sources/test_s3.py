@@ -8,8 +8,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import fsspec
 import pytest
 
-from prep.errors import DataError, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import DataError, UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import is_unchanged, list_sources
 from tests.support.archives import tar, zipped
 from tests.support.commands import build, run_prep

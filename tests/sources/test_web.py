@@ -9,8 +9,8 @@ import traceback
 import pytest
 
 from prep import readers
-from prep.errors import DataError, TryLater, UsageError
-from prep.settings import SourceSettings
+from prep.core.errors import DataError, TryLater, UsageError
+from prep.recipe.settings import SourceSettings
 from prep.sources import is_unchanged, open_file
 from tests.support.commands import build, run_prep
 from tests.support.hub import StandInHub, parquet

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import prep
+from prep.core.errors import TryLater
 from prep.dataset.remote import fetcher
-from prep.errors import TryLater
 from tests.support.corpus import manifest_of
 from tests.support.plain_rows import epoch_key, windowed_epoch
 from tests.support.served import assert_same, bins, cached_bytes, downloads, serve

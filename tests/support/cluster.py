@@ -9,8 +9,8 @@ import tempfile
 
 import psutil
 
-from prep.builder.executor import ray_internals
-from prep.builder.executor.connect import QUIET
+from prep.tasks.executor import ray_internals
+from prep.tasks.executor.connect import QUIET
 from tests.support.paths import ROOT
 
 

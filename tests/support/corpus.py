@@ -65,7 +65,7 @@ def published(folder):
 
 def shrink_chunks(monkeypatch, entries):
     """Have deduplication take as many partitions and passes as it would for a large corpus."""
-    from prep.builder.select import shuffle
+    from prep.select import shuffle
 
     monkeypatch.setattr(shuffle, "CHUNK_ENTRIES", entries)
     monkeypatch.setattr(shuffle, "_FAN_OUT", 3)

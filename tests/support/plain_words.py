@@ -6,8 +6,8 @@ import string
 from functools import cache
 from pathlib import Path
 
-from prep.curate.kernels import english
-from prep.curate.kernels.hashing import hash_words
+from prep.steps.kernels import english
+from prep.steps.kernels.hashing import hash_words
 
 _TABLE = Path(english.__file__).with_name("unicode_classes.txt").read_text()
 _RUNS = [run for line in _TABLE.splitlines() if line[0] != "#" for run in line.split()]

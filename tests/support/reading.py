@@ -16,8 +16,8 @@ import pyarrow as pa
 
 import prep
 from prep import readers, sources
-from prep.documents import WHOLE_RECORD
-from prep.settings import SourceSettings
+from prep.core.documents import WHOLE_RECORD
+from prep.recipe.settings import SourceSettings
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from prep.documents import ORIGIN, Documents
-from prep.ragged import Texts
+from prep.core.documents import ORIGIN, Documents
+from prep.core.ragged import Texts
 
 
 def as_texts(texts):

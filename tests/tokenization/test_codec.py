@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from prep.errors import DataError
-from prep.settings import TokenizerSettings
+from prep.core.errors import DataError
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import load_codec, resolve
 from tests.support.libraries import AWKWARD, GPT2, T5, carry, library_ids, sentencepiece_model
 from tests.support.paths import shared

@@ -14,7 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from prep.settings import TokenizerSettings, TrainTokenizerSettings
+from prep.recipe.settings import TokenizerSettings, TrainTokenizerSettings
 from prep.tokenization import (
     Encoder,
     EnginesDisagree,

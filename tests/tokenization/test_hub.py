@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from prep.errors import TryLater, UsageError
-from prep.settings import TokenizerSettings
+from prep.core.errors import TryLater, UsageError
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import hub, resolve
 from tests.support.libraries import sentencepiece_model, word_tokenizer
 

@@ -1,7 +1,7 @@
 import pytest
 
-from prep.ragged import Texts
-from prep.settings import TokenizerSettings
+from prep.core.ragged import Texts
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import Encoder, encoding, prepare, resolve
 from prep.tokenization.engines import load_reference
 from tests.support.libraries import (

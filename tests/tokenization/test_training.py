@@ -3,8 +3,8 @@ import re
 import pytest
 import sentencepiece
 
-from prep.errors import DataError, UsageError
-from prep.settings import TokenizerSettings, TrainTokenizerSettings
+from prep.core.errors import DataError, UsageError
+from prep.recipe.settings import TokenizerSettings, TrainTokenizerSettings
 from prep.tokenization import resolve, train_sentencepiece
 from tests.support.libraries import AWKWARD, CODE, PROSE
 

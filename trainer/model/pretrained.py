@@ -8,9 +8,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from prep.core.errors import UsageError
 from prep.dataset import Dataset
 from prep.dataset.manifest import TokenizerInfo
-from prep.errors import UsageError
 from trainer.model.base import Model, Shape
 
 _CACHE_NAMES = ("cache", "past_key_values")  # Newer and older releases of transformers.

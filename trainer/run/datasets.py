@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.dataset import Dataset, Mix, Rows, open_dataset
 from prep.dataset.manifest import MANIFEST, MIX, version_path
 from prep.dataset.remote.opening import current_version, has_version
 from prep.dataset.remote.urls import Url, is_url
 from prep.dataset.versions import split_version
-from prep.errors import DataError, ShardmillError, UsageError
 from trainer.cli import display_path
 from trainer.model.base import IGNORE
 from trainer.run import stores

@@ -6,8 +6,8 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from prep.core.errors import UsageError
 from prep.dataset import Dataset
-from prep.errors import UsageError
 from trainer.config import DEFAULT_DECAY, PRESETS, Settings, flag_name
 from trainer.model.base import Shape
 from trainer.run.datasets import DatasetRef, causal_rows

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UsageError
-from prep.files import fsync_path
+from prep.core.errors import UsageError
+from prep.core.files import fsync_path
 from trainer.config import LENGTH_FLAGS, Settings
 from trainer.run import checkpoint
 from trainer.run.datasets import DatasetRef

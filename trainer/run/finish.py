@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from prep.errors import ShardmillError, TryLater, UsageError
+from prep.core.errors import ShardmillError, TryLater, UsageError
 from trainer.run import checkpoint
 from trainer.run.folder import LOSS_PLOT, MODEL, atomic_folder
 from trainer.run.metrics import describe_sources, describe_validation, read_metrics

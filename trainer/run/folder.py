@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError
 
-from prep.errors import DataError, TryLater
-from prep.files import fsync_path, lock_file, write_atomically
+from prep.core.errors import DataError, TryLater
+from prep.core.files import fsync_path, lock_file, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from prep.core.printable import one_line
 from prep.dataset import Batches
-from prep.printable import one_line
 from trainer.run.folder import METRICS, translate_write_errors, write_text
 from trainer.run.record import Run
 from trainer.run.stages import describe_stage, rows_read

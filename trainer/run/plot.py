@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prep.printable import one_line
+from prep.core.printable import one_line
 from trainer.run.folder import translate_write_errors
 from trainer.run.metrics import Metrics
 from trainer.run.record import Run

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from prep.core.errors import DataError
+from prep.core.frozen import to_table
 from prep.dataset.manifest import TokenizerInfo
 from prep.dataset.order import Place
-from prep.errors import DataError
-from prep.frozen import to_table
 from trainer.config import Options, Settings
 from trainer.run.datasets import DatasetRef, source_names
 from trainer.run.folder import unreadable

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
+from prep.core.errors import UsageError
+from prep.core.printable import some_of
 from prep.dataset import Batches, order
 from prep.dataset.batches import PlacedStages
 from prep.dataset.order import Place
-from prep.errors import UsageError
-from prep.printable import some_of
 from trainer.config import Settings
 from trainer.run.datasets import DatasetRef, causal_rows, describe, mix_weights, source_names
 from trainer.run.record import Bookmark, Run, Stage

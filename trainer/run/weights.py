@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from prep.core.errors import DataError, UsageError
 from prep.dataset import Dataset
-from prep.errors import DataError, UsageError
 from trainer.model.base import Model
 from trainer.model.llama import Llama
 from trainer.model.pretrained import Pretrained, check_tokenizer

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from prep.dataset.order import Order, Place
+from prep.dataset.packing.layout import Array, locate
 from prep.dataset.reader import Rows
 from prep.dataset.remote.cache import gigabytes
 from prep.dataset.remote.fetcher import Fetcher, Hold
 from prep.dataset.remote.reader import RemoteRows, RemoteSplit
-from prep.packing.layout import Array, locate
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from numbers import Real
 from pathlib import Path
 from typing import BinaryIO
 
-from prep.errors import DataError, UsageError
-from prep.files import lock_file
+from prep.core.errors import DataError, UsageError
+from prep.core.files import lock_file
 
 GB = 10**9
 _DEFAULT_LIMIT = 100 * GB

@@ -21,12 +21,12 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.errors import TryLater
+from prep.core.interrupts import in_background
 from prep.dataset import mapping
 from prep.dataset.checksums import Checksum
 from prep.dataset.index import decode_index
 from prep.dataset.remote.cache import Cache, DiskFull, NoRoom, translate_cache_errors
-from prep.errors import TryLater
-from prep.interrupts import in_background
 
 if TYPE_CHECKING:
     from prep.sources.stores import Store

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from prep.core.errors import DataError, UsageError
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, stated_version, version_of, version_path
 from prep.dataset.mix import Mix
 from prep.dataset.mix_manifest import MixManifest
@@ -13,7 +14,6 @@ from prep.dataset.remote.cache import Cache
 from prep.dataset.remote.reader import RemoteDataset
 from prep.dataset.remote.urls import Url
 from prep.dataset.versions import match_version
-from prep.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from prep.sources.stores import Store

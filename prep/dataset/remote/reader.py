@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.files import lock_file, write_atomically
 from prep.dataset import mapping
 from prep.dataset.checksums import Checksum, checksum_of
 from prep.dataset.index import DOCS, first_lengths, first_lengths_size
 from prep.dataset.manifest import Manifest
+from prep.dataset.packing import PackSettings, needs_plan
+from prep.dataset.packing.layout import Array, Batch, locate
+from prep.dataset.packing.plan import PIECE, Plan
 from prep.dataset.reader import Dataset, EncoderDecoderRows, Rows, Split, is_causal
 from prep.dataset.remote.cache import Cache, translate_cache_errors
 from prep.dataset.remote.fetcher import Hold, Mapped, RemoteFile, fetcher_for
-from prep.files import lock_file, write_atomically
-from prep.packing import PackSettings, needs_plan
-from prep.packing.layout import Array, Batch, locate
-from prep.packing.plan import PIECE, Plan
 
 if TYPE_CHECKING:
     from prep.sources.stores import Store

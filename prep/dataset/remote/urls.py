@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 
-from prep.errors import UsageError
+from prep.core.errors import UsageError
 
 _WEB = ("http", "https")
 _SCHEMES = ("s3", "gs", "hf", *_WEB)

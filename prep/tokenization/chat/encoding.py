@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.ragged import Ragged, Texts, lengths_of
+from prep.core.ragged import Ragged, Texts, lengths_of
 from prep.tokenization import definition as definitions
 from prep.tokenization.chat.rendering import Pieces
 from prep.tokenization.encoding import Encoder

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from prep.documents import Message
-from prep.errors import UsageError
-from prep.printable import one_line
-from prep.settings import TokenizerSettings
+from prep.core.documents import Message
+from prep.core.errors import UsageError
+from prep.core.printable import one_line
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization.chat.encoding import ChatEncoder, between_markers
 from prep.tokenization.chat.rendering import Pieces, renderer
 from prep.tokenization.chat.sandbox import Rejected

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import msgspec
 from jinja2 import TemplateSyntaxError
 
-from prep.documents import Message
-from prep.errors import UsageError
-from prep.printable import one_line
+from prep.core.documents import Message
+from prep.core.errors import UsageError
+from prep.core.printable import one_line
 from prep.tokenization.chat.sandbox import Rejected
 from prep.tokenization.chat.sources import DEFAULT, TOOL_USE
 from prep.tokenization.chat.turns import PROBE_TOOLS, Span, Template, Unclear

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prep.errors import UsageError
+from prep.core.errors import UsageError
 from prep.tokenization import definition as definitions
 from prep.tokenization.added_tokens import token_text
 from prep.tokenization.chat.rendering import renderer

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UsageError
-from prep.printable import one_line
-from prep.settings import CHATML, TokenizerSettings
+from prep.core.errors import UsageError
+from prep.core.printable import one_line
+from prep.recipe.settings import CHATML, TokenizerSettings
 
 # transformers takes a template by the name "tool_use" for a conversation that has tools.
 DEFAULT, TOOL_USE = "default", "tool_use"

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prep.ragged import Ragged, TextList, Texts
-from prep.settings import MB
+from prep.core.ragged import Ragged, TextList, Texts
+from prep.recipe.settings import MB
 from prep.tokenization.engines.interface import failing_as
 
 CACHE_BYTES = 256 * MB  # For one thread. Each has a cache of its own.

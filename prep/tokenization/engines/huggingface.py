@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.ragged import Ragged, TextList, lengths_of
+from prep.core.ragged import Ragged, TextList, lengths_of
 from prep.tokenization import definition as definitions
 from prep.tokenization.definition import Definition
 from prep.tokenization.engines.interface import Reference, failing_as

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from prep.ragged import Ragged, TextList
+from prep.core.ragged import Ragged, TextList
 
 
 class Engine(Protocol):

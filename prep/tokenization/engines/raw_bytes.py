@@ -1,6 +1,6 @@
 """`bytes`: each byte of the UTF-8 text is its own id, and EOS is 256."""
 
-from prep.ragged import Ragged, TextList, Texts
+from prep.core.ragged import Ragged, TextList, Texts
 from prep.tokenization.definition import BYTE_ALPHABET, Definition, added_token, new_definition
 
 EOS = "<|endoftext|>"

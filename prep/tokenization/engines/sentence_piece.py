@@ -2,7 +2,7 @@
 
 import threading
 
-from prep.ragged import Ragged, TextList
+from prep.core.ragged import Ragged, TextList
 from prep.tokenization.engines.interface import failing_as
 
 

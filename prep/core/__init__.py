@@ -1,0 +1,1 @@
+"""What every other package stands on: `Documents`, ragged arrays and errors. Needs only NumPy."""

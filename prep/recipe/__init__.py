@@ -1,0 +1,1 @@
+"""A recipe: its tables as frozen values, and loading them from TOML and flags."""

@@ -1,0 +1,335 @@
+"""A recipe's name or file, a Hub id or plain paths, plus overrides -> one frozen `Recipe`."""
+
+import dataclasses
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from prep.core.errors import UsageError
+from prep.core.printable import did_you_mean
+from prep.dataset.packing.settings import PackSettings, inapplicable_keys
+from prep.recipe.settings import (
+    CHATML,
+    CleanSettings,
+    ShardSettings,
+    SourceSettings,
+    TokenizerSettings,
+)
+
+_PACKAGE = Path(__file__).parents[1]
+_PIPELINES = _PACKAGE / "pipelines"  # Where a wheel has them; a checkout has them one level up.
+if not _PIPELINES.is_dir():
+    _PIPELINES = _PACKAGE.parent / "pipelines"
+
+# tomllib's memory grows with the square of a dotted key's depth.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]++[ \t]*){100}""")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_DATA_SUFFIX = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz|zst|bz2|xz))+$")
+
+_STEP_PATHS = ("function", "watch", "model", "against")  # These name files, in any step.
+
+WEIGHT = "sources.NAME.weight"
+_KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)
+
+# Overriding one of a pair drops the recipe's value for the other.
+_EXCLUSIVE = [
+    ("source.val", "source.val_fraction"),
+    ("source.text_mode", "source.separator"),
+    ("source.text_field", "source.messages_field"),
+    ("tokenizer.name", "tokenizer.train"),
+]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    out: str
+    source: SourceSettings = field(default_factory=SourceSettings)
+    clean: CleanSettings = field(default_factory=CleanSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    pack: PackSettings = field(default_factory=PackSettings)
+    shard: ShardSettings = field(default_factory=ShardSettings)
+
+    def __post_init__(self) -> None:
+        if not (self.source.hub or self.source.train or self.source.builtin):
+            raise UsageError("There is nothing to read. Set source.train to paths, or source.hub.")
+        if self.pack.mode == "pairs" and not self.source.target_field:
+            raise UsageError('pack.mode = "pairs" needs source.target_field.')
+        if "://" in self.out and self.tokenizer.train and not self.tokenizer.train.save:
+            raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
+        if self.source.messages_field:
+            steps = [s if isinstance(s, str) else s.get("step") for s in self.clean.steps]
+            if self.clean.template or "c4" in steps:
+                raise UsageError(
+                    f"{'clean.template' if self.clean.template else 'Step c4 in clean.steps'} "
+                    "rewrites one whole text, so it cannot apply to conversations. Remove it."
+                )
+
+    @property
+    def top_folder(self) -> str:
+        """The folder that the user asked for. Nothing in it is input."""
+        return self.out
+
+    @property
+    def in_mix(self) -> bool:
+        return self.top_folder != self.out
+
+    def with_source(self, settings: Mapping[str, Any]) -> "Recipe":
+        return dataclasses.replace(self, source=dataclasses.replace(self.source, **settings))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    files = sorted(_PIPELINES.rglob("*.toml"), key=lambda file: (len(file.parts), file))
+    return {file.relative_to(_PIPELINES).with_suffix("").as_posix(): file for file in files}
+
+
+def is_recipe(target: str) -> bool:
+    return target.lower().endswith(".toml") or target in shipped_recipes()
+
+
+def load_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Recipe:
+    """`overrides` has dotted keys. Its paths start at the current folder; None unsets a key."""
+    name, file, values = read_targets(targets, overrides)
+    return make_recipe(Recipe, resolve_keys(name, file, values, overrides), file)
+
+
+def read_targets(
+    targets: Sequence[str], overrides: Mapping[str, Any]
+) -> tuple[str, str | None, dict[str, Any]]:
+    """As `_starting_point`, once all the keys are known to exist."""
+    name, file, values = _starting_point(targets)
+    _check_keys(values, f"{file}: ")
+    _check_keys(overrides, "")
+    return name, file, values
+
+
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    for pair in _EXCLUSIVE:
+        for winner, loser in (pair, pair[::-1]):
+            if any(_within(key, winner) and overrides[key] is not None for key in overrides):
+                values = {key: value for key, value in values.items() if not _within(key, loser)}
+    return {**values, **overrides}
+
+
+def resolve_keys(
+    name: str, file: str | None, values: dict[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keys that hold in the end, each of its own type, with paths absolute and `out` set."""
+    folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
+    values = {k: value for k, value in overridden(values, overrides).items() if value is not None}
+    values = {key: _convert(key, value) for key, value in values.items()}
+    if "source.messages_field" in values and "pack.mode" not in values:
+        values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
+    if overrides.keys() & {"pack.mode", "pack.overflow"}:
+        foreign = inapplicable_keys(values.get("pack.mode", "concat"), values.get("pack.overflow"))
+        for key in {f"pack.{key}" for key in foreign} - overrides.keys():
+            values.pop(key, None)
+    if "source.copy" in values and "source.hub" not in values:
+        values.pop("source.builtin", None)
+        values["source.train"] = (values.pop("source.copy"),)
+        folders["source.train"] = folders["source.copy"]
+    on_hub = "source.hub" in values
+    values = {key: _anchor(key, value, folders[key], on_hub) for key, value in values.items()}
+    if "out" not in overrides:
+        values["out"] = _default_out(name, values)
+    return values
+
+
+def make_recipe(kind: type[Recipe], values: Mapping[str, Any], file: str | None) -> Recipe:
+    try:
+        return msgspec.convert(_nest(values), kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{file or 'The settings'}: {error}".replace("$.", "")) from None
+
+
+def split_key(key: str) -> tuple[str | None, str]:
+    """Which source of a mix a key is for, if just one, and the ordinary key that it stands for."""
+    if not (match := _KEY_OF_A_SOURCE.fullmatch(key)):
+        return None, key
+    name, rest = match.groups()
+    if rest == "weight":
+        return name, WEIGHT
+    return name, rest if _within(rest, "clean") else f"source.{rest}"
+
+
+def parse_setting(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE` from the command line. VALUE is TOML or bare text; an empty one unsets KEY."""
+    key, found, raw = text.partition("=")
+    if not found:
+        raise UsageError(f"--set takes KEY=VALUE, such as pack.seq_len=2048, not {text!r}.")
+    _check_keys({key: raw}, "")
+    try:
+        return key, _convert(split_key(key)[1], _parse_toml(f"value = {raw}")["value"])
+    except RecursionError:
+        raise UsageError(f"--set {key} is nested too deeply. If it is text, quote it.") from None
+    except (ValueError, UsageError):
+        return key, raw or None
+
+
+def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, Any]]:
+    """The dataset's name, the recipe file if there is one, and the keys that it sets."""
+    if not targets:
+        raise UsageError("Name a recipe, a Hub dataset or some paths.")
+    first = targets[0]
+    if any(map(is_recipe, targets)):
+        if len(targets) > 1:
+            raise UsageError("Give a recipe or paths, not both. --source gives a recipe its input.")
+        file = str(shipped_recipes().get(first, first))
+        return Path(file).stem, file, _read_keys(file)
+    if len(targets) == 1 and _is_hub_id(first):
+        return first.split("/")[1], None, {"source.hub": first}
+    if re.fullmatch(r"[\w-]+", first) and not os.path.exists(first):
+        raise UsageError(
+            f"There is no recipe, file or folder named {first}."
+            f"{did_you_mean(first, shipped_recipes())} `prep recipes` lists the recipes."
+        )
+    path = first.partition("?")[0] if "://" in first else os.path.abspath(first)
+    parts = [part.rpartition("@")[2] for part in path.split("/") if part]  # No credentials.
+    plain = [part for part in parts if os.path.exists(first) or not glob.has_magic(part)]
+    name = _DATA_SUFFIX.sub("", plain[-1]) if plain else ""
+    return name or "corpus", None, {"source.train": list(targets)}
+
+
+def _is_hub_id(target: str) -> bool:
+    # A missing `corpus/news` beside an existing `corpus` is a mistake, not a Hub dataset.
+    local = os.path.exists(target.split("/")[0]) or _DATA_SUFFIX.search(target)
+    return bool(_HUB_ID.fullmatch(target)) and not local
+
+
+def _read_keys(file: str) -> dict[str, Any]:
+    try:
+        data = Path(file).read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        return dict(_flatten(_parse_toml(text)))
+    except RecursionError:
+        raise UsageError(
+            f"{file} is nested too deeply to be a recipe. See docs/recipes.md."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read the recipe {file}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid TOML in UTF-8: {error}.") from None
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    import tomllib  # Late, since a build from paths and flags has none to read.
+
+    return tomllib.loads(text)
+
+
+def _default_out(name: str, values: dict[str, Any]) -> str:
+    out: str = values.get("out", os.path.abspath(f"data/{name}"))
+    if "source.limit" in values:
+        return f"{out}-first-{values['source.limit']}"
+    return f"{out}-shards" if out in values.get("source.train", ()) else out
+
+
+def _key_types(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key in dataclasses.fields(kind):
+        tables = list(filter(dataclasses.is_dataclass, (key.type, *get_args(key.type))))
+        if tables:
+            yield from _key_types(tables[0], f"{prefix}{key.name}.")
+        else:
+            yield prefix + key.name, key.type
+
+
+_TYPES = dict(_key_types(Recipe)) | {WEIGHT: float}
+
+
+def _check_keys(values: Mapping[str, Any], where: str) -> None:
+    for key in values:
+        if split_key(key)[1] not in _TYPES:
+            if key.startswith("sources"):
+                raise UsageError(f"{where}unknown key {key}.{_hint_for_source(key)}")
+            misplaced = [k for k in _TYPES if k.split(".")[-1] == key.split(".")[-1]]
+            hint = f" Did you mean {misplaced[0]}?" if misplaced else did_you_mean(key, _TYPES)
+            raise UsageError(f"{where}unknown key {key}.{hint or ' See docs/recipes.md.'}")
+
+
+def _hint_for_source(key: str) -> str:
+    own = [k.removeprefix("source.") for k in _TYPES if k.startswith(("source.", "clean."))]
+    rest = key.split(".", 2)[-1]
+    hint = f" Did you mean clean.{rest}?" * (f"clean.{rest}" in own)
+    return (hint or did_you_mean(rest, [*own, "weight"])) + (
+        " A [sources.NAME] table holds a weight, the keys of [source], and those of [clean] as "
+        "clean.KEY. All sources share the other tables."
+    )
+
+
+def _convert(key: str, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        value = [value] if get_origin(_TYPES[key]) is tuple else os.fspath(value)
+    if isinstance(value, list | tuple):
+        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    try:
+        return msgspec.convert(value, _TYPES[key])
+    except msgspec.ValidationError as error:
+        kinds = (_TYPES[key], *get_args(_TYPES[key]))
+        choices = [choice for kind in kinds for choice in get_args(kind) if isinstance(choice, str)]
+        choices += ["true", "false"] if choices and bool in kinds else []
+        problem = f"Choose from {', '.join(choices)}" if choices else error
+        raise UsageError(f"{key} cannot be {value!r}. {problem}.") from None
+
+
+def _anchor(key: str, value: Any, folder: str, on_hub: bool) -> Any:
+    """Make the keys that hold local paths absolute."""
+
+    def absolute(path: str) -> str:
+        if "://" in path:
+            return path
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    def in_step(name: str, value: Any) -> Any:
+        if name in _STEP_PATHS and isinstance(value, list | tuple):
+            return [in_step(name, each) for each in value]
+        is_path = name in _STEP_PATHS and isinstance(value, str | os.PathLike)
+        return absolute(os.fspath(value)) if is_path else value
+
+    if key == "clean.steps":
+        return [
+            step if isinstance(step, str) else {k: in_step(k, v) for k, v in step.items()}
+            for step in value
+        ]
+    if key in ("source.train", "source.val") and not on_hub:
+        return tuple(map(absolute, value))
+    if key == "tokenizer.name":
+        pathlike = value.startswith((".", "/", "~")) or value.endswith((".json", ".model"))
+        local = value != "bytes" and (pathlike or os.path.exists(absolute(value)))
+        return absolute(value) if local else value
+    if key == "tokenizer.chat_template":
+        return value if isinstance(value, bool) or value == CHATML else absolute(value)
+    paths = ("out", "source.copy", "clean.function", "clean.exclude", "tokenizer.train.save")
+    return absolute(value) if key in paths else value
+
+
+def _within(key: str, table: str) -> bool:
+    return key == table or key.startswith(f"{table}.")
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if prefix == "sources." and value == {}:  # Or an empty source would go unnoticed.
+            yield f"{prefix}{key}.weight", None
+        elif isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        *tables, leaf = key.split(".")
+        table = root
+        for name in tables:
+            table = table.setdefault(name, {})
+        table[leaf] = value
+    return root

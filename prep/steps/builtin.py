@@ -1,0 +1,81 @@
+"""What the steps that a recipe names have in common."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from importlib.util import find_spec
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from prep.core.documents import ORIGIN, Documents
+from prep.core.errors import MissingExtra, UsageError
+from prep.core.frozen import to_table
+from prep.core.ragged import Mask, Texts
+from prep.steps.kernels.cache_folder import cache_folder
+from prep.steps.step import Step
+
+_LARGEST_SETTING = 10**18  # Kernels count in 64 bits.
+
+
+class BuiltinStep(Step):
+    """A frozen dataclass, whose fields are the keys of the step's table in a recipe."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    library: ClassVar[str | None] = None  # The module that it needs from the extra `curate`.
+    shares: ClassVar[tuple[str, ...]] = ()  # The settings that lie between 0 and 1.
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name in self.shares:
+                self.require(0 <= value <= 1, field.name, "be a share from 0 to 1")
+            elif isinstance(value, int | float):
+                self.require(0 <= value <= _LARGEST_SETTING, field.name, "be from 0 to 10^18")
+
+    def require(self, holds: bool, key: str, must: str) -> None:
+        if not holds:
+            raise UsageError(f"Step {self.name}: {key} must {must}, not {getattr(self, key)!r}.")
+
+    def require_order(self, lower: str, upper: str) -> None:
+        limit = getattr(self, upper)
+        self.require(getattr(self, lower) <= limit, lower, f"be at most {upper} ({limit})")
+
+    def key(self) -> dict[str, object]:
+        return to_table(self)
+
+    def load(self) -> Self:
+        if self.library and not find_spec(self.library):
+            raise MissingExtra(f"Step {self.name}", "curate")
+        return self
+
+    def prepare(self) -> None:
+        """An empty batch is enough to compile any kernels and to check the settings."""
+        self.apply(Documents(Texts.of([]), np.empty(0, np.int64), np.empty(0, ORIGIN)))
+
+    def drop_broken(
+        self, documents: Documents, broken: Mapping[str, Mask], rewritten: Texts | None = None
+    ) -> Documents:
+        """Drop each document for the first of these rules that it breaks."""
+        verdicts = np.select(list(broken.values()), list(range(1, len(broken) + 1)))
+        return documents.drop_by_rule(
+            verdicts, [f"{self.name}.{rule}" for rule in broken], rewritten
+        )
+
+
+class CompiledStep(BuiltinStep):
+    """A step that needs nothing prepared but its kernels."""
+
+    library = "numba"
+    thread_safe = True
+
+    def prepare(self) -> None:
+        """Asking numba whether the kernels are compiled would cost every build half a second."""
+        done = (folder := cache_folder()) and folder / f"{self.name}.compiled"
+        if done and done.exists():
+            return
+        super().prepare()
+        if done:
+            with suppress(OSError):
+                done.touch()

@@ -1,0 +1,36 @@
+"""Drops pages that are lists or menus, by the rules of FineWeb (Penedo et al., 2024, 3.6)."""
+
+from dataclasses import dataclass
+
+from prep.core.documents import Documents
+from prep.steps.builtin import CompiledStep
+
+
+@dataclass(frozen=True)
+class FineWeb(CompiledStep):
+    min_punctuated_lines: float = 0.12
+    max_short_lines: float = 0.67
+    short_line_chars: int = 30
+    max_repeated_line_chars: float = 0.01
+    max_newlines_per_word: float = 0.3
+
+    FROZEN_FIELDS = """min_punctuated_lines max_short_lines short_line_chars
+        max_repeated_line_chars max_newlines_per_word"""
+    name = "fineweb"
+    shares = ("min_punctuated_lines", "max_short_lines", "max_repeated_line_chars")
+    cost = 0.4
+
+    def apply(self, documents: Documents) -> Documents:
+        from prep.steps.kernels import line_shapes
+
+        counts = line_shapes.count(
+            documents.texts, self.short_line_chars, self.max_newlines_per_word
+        )
+        lines, chars = counts["lines"], counts["chars"]
+        broken = {
+            "few_punctuated_lines": counts["punctuated_lines"] / lines < self.min_punctuated_lines,
+            "short_lines": counts["short_lines"] / lines > self.max_short_lines,
+            "repeated_line_chars": counts["repeated_chars"] / chars > self.max_repeated_line_chars,
+            "newlines": counts["newlines"] / counts["words"] > self.max_newlines_per_word,
+        }
+        return self.drop_broken(documents, broken)

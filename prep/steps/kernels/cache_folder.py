@@ -1,0 +1,23 @@
+"""Where the kernels' machine code is kept. Finding that out does not import numba."""
+
+import hashlib
+import os
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from prep.core.user_cache import writable_folder
+
+
+@cache
+def cache_folder() -> Path | None:
+    """A folder for this very code, or None if nothing can be written.
+
+    numba notices an edit to a kernel's own file, but not one to a function that it calls.
+    """
+    digest = hashlib.sha256(f"{version('numba')} {os.environ.get('NUMBA_BOUNDSCHECK')}".encode())
+    for path in sorted(Path(__file__).parent.glob("*.*")):
+        digest.update(path.read_bytes())
+    name, root = digest.hexdigest()[:16], os.environ.get("NUMBA_CACHE_DIR")
+    chosen = Path(root, f"shardmill-{name}").absolute() if root else None
+    return writable_folder(f"kernels/{name}", chosen)

@@ -1,0 +1,93 @@
+"""The steps behind the plain keys of [clean], and the test for blank text that every build runs."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from prep.core.documents import Documents
+from prep.core.ragged import Mask, Texts
+from prep.steps.step import Step
+
+# What `str.isspace` accepts, spelled out so that it cannot change with Python's Unicode tables.
+_SPACES = [
+    chr(code).encode()
+    for code in [
+        *(*range(0x09, 0x0E), *range(0x1C, 0x21), 0x85, 0xA0, 0x1680),
+        *(*range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000),
+    ]
+]
+_BLANK = re.compile(rb"(?:\s++|%b)*+" % b"|".join(map(re.escape, _SPACES)))
+_IN_A_SPACE = np.bincount(list(b"".join(_SPACES)), minlength=256) > 0
+
+
+@dataclass(frozen=True)
+class Tidy(Step):
+    """Unlike other steps, this also rewrites a pair's target."""
+
+    normalize: Literal["NFC", "NFKC", "NFD", "NFKD"] | None
+    lowercase: bool
+    strip: bool
+
+    name = "normalize"
+    thread_safe = True
+
+    def key(self) -> dict[str, object]:
+        return {"normalize": self.normalize, "lowercase": self.lowercase, "strip": self.strip}
+
+    def apply(self, documents: Documents) -> Documents:
+        return replace(documents, segments=Texts.of(map(self._tidy, documents.segments)))
+
+    def _tidy(self, segment: bytes) -> bytes:
+        text = segment.decode()
+        if self.normalize:
+            text = unicodedata.normalize(self.normalize, text)
+        if self.lowercase:
+            text = text.lower()
+        return (text.strip() if self.strip else text).encode()
+
+
+@dataclass(frozen=True)
+class Length(Step):
+    min_chars: int | None
+    max_chars: int | None
+
+    name = "length"
+    thread_safe = True
+
+    def key(self) -> dict[str, object]:
+        return {"min_chars": self.min_chars, "max_chars": self.max_chars}
+
+    def apply(self, documents: Documents) -> Documents:
+        chars = np.fromiter(map(len, map(bytes.decode, documents.texts)), np.int64)
+        broken = [chars < (self.min_chars or 0), chars > (self.max_chars or np.inf)]
+        return documents.drop_by_rule(np.select(broken, [1, 2]), ["too_short", "too_long"])
+
+
+@dataclass(frozen=True)
+class Template(Step):
+    template: str
+
+    name = "template"
+    thread_safe = True
+
+    def key(self) -> dict[str, object]:
+        return {"template": self.template}
+
+    def apply(self, documents: Documents) -> Documents:
+        around = self.template.encode().split(b"{text}")
+        return documents.with_texts(Texts.of(text.join(around) for text in documents.texts))
+
+
+def is_blank(texts: Texts) -> Mask:
+    blank: Mask = texts.lengths == 0
+    # A look at five bytes rules out nearly all texts, without a call for each.
+    rows = np.flatnonzero(~blank)
+    for quarter in (4, 2, 0, 3, 1):
+        places = texts.offsets.take(rows) + ((texts.lengths.take(rows) - 1) * quarter >> 2)
+        rows = rows.compress(_IN_A_SPACE.take(texts.values.take(places)))
+    for row in rows.tolist():
+        blank[row] = bool(_BLANK.fullmatch(texts[row]))
+    return blank

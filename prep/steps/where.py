@@ -1,0 +1,172 @@
+"""Keeps the records whose fields pass some comparisons, written like pyarrow's `filters`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prep.core.documents import MISSING, Documents, Drops
+from prep.core.errors import UsageError
+from prep.steps.step import Step
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda value, choices: value in choices,
+    "not in": lambda value, choices: value not in choices,
+}
+
+
+class Condition(NamedTuple):
+    field: str
+    comparison: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Where(Step):
+    """A record passes if it meets every condition of any one group. A null meets none."""
+
+    groups: tuple[tuple[Condition, ...], ...]
+
+    name = "where"
+    cost = 1
+
+    @classmethod
+    def parse(cls, filters: Sequence[Any]) -> "Where":
+        is_grouped = all(_is_list(item) and item and _is_list(item[0]) for item in filters)
+        groups = filters if is_grouped else [filters]
+        return cls(tuple(tuple(map(_parse_condition, group)) for group in groups))
+
+    def record_fields(self) -> tuple[str, ...]:
+        return tuple(condition.field for group in self.groups for condition in group)
+
+    def key(self) -> dict[str, object]:
+        # JSON alone would not tell a date from its spelling.
+        return {"groups": [[(*c, _kind(c).__name__) for c in group] for group in self.groups]}
+
+    def apply(self, documents: Documents) -> Documents:
+        passed, problems = np.zeros(len(documents), bool), dict[int, str]()
+        for group in self.groups:
+            rows = np.flatnonzero(~passed).tolist()
+            for condition in group:
+                rows = _passing(rows, documents.fields[condition.field], condition, problems)
+            passed[rows] = True
+        bad = sorted(row for row in problems if not passed[row])
+        sound = np.ones(len(documents), bool)
+        sound[bad] = False
+        if bad:
+            size = documents.text_bytes(~sound)
+            drops = Drops("bad", documents.origins[bad], [problems[row] for row in bad], size)
+            documents = replace(documents.select(sound), drops=(*documents.drops, drops))
+        return documents.drop(~passed[sound], "where")
+
+
+def _passing(
+    rows: list[int], column: Any, condition: Condition, problems: dict[int, str]
+) -> list[int]:
+    compare, convert = _COMPARISONS[condition.comparison], _kind(condition)
+    wanted = condition.value
+    wanted = set(map(convert, wanted)) if _is_list(wanted) else convert(wanted)
+    passing = []
+    for row in rows:
+        value = column[row]
+        if value is None or value is MISSING or (convert is not _text and value == ""):
+            continue
+        try:
+            if compare(convert(value), wanted):
+                passing.append(row)
+        except (TypeError, ValueError, OverflowError):
+            # The value stays out of the message, which is stored.
+            problems[row] = (
+                f'field "{condition.field}" ({type(value).__name__}) is not {_NAMES[convert]}, '
+                "which is what clean.where compares it with"
+            )
+    return passing
+
+
+# Each of these takes a value of its kind, or the text that stands for one in CSV or JSON.
+
+
+def _number(value: Any) -> int | float:
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and value.strip().lstrip("+-").isdecimal():
+        return int(value)  # A long id would lose digits as a float.
+    if isinstance(value, str | Decimal):
+        return float(value)
+    raise TypeError
+
+
+def _truth(value: Any) -> bool:
+    return bool(["false", "true", "0", "1"].index(str(value).strip().lower()) % 2)
+
+
+def _moment(value: Any) -> datetime:
+    """A date stands for its midnight, and a time with no zone is in UTC."""
+    moment = datetime.fromisoformat(value.strip()) if isinstance(value, str) else value
+    if not isinstance(moment, datetime):
+        moment = datetime.combine(moment, time())
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, str):
+        return value
+    raise TypeError
+
+
+_KINDS: dict[type, Callable[[Any], Any]] = {
+    bool: _truth,
+    int: _number,
+    float: _number,
+    date: _moment,
+    datetime: _moment,
+    str: _text,
+}
+_NAMES: dict[object, str] = {
+    _truth: "true or false",
+    _number: "a number",
+    _moment: "a date in ISO 8601",
+    _text: "text (write numbers and dates without quotes)",
+}
+
+
+def _kind(condition: Condition) -> Callable[[Any], Any]:
+    return _KINDS[type(condition.value[0] if _is_list(condition.value) else condition.value)]
+
+
+def _parse_condition(item: Any) -> Condition:
+    if not (_is_list(item) and len(item) == 3 and all(isinstance(part, str) for part in item[:2])):
+        raise UsageError(
+            f'clean.where holds {item!r}. Write it as [["score", ">=", 3], ["lang", "in", ["en"]]].'
+        )
+    field, comparison, value = item
+    if comparison not in _COMPARISONS:
+        raise UsageError(f"clean.where: {comparison!r} is none of {', '.join(_COMPARISONS)}.")
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    takes_list = comparison.endswith("in")
+    kinds = {_KINDS.get(type(each)) for each in (value if _is_list(value) else [value])}
+    if takes_list != _is_list(value) or len(kinds) != 1 or None in kinds:
+        needed = "a list of values of one kind" if takes_list else "one value"
+        raise UsageError(
+            f"clean.where: {field} {comparison} takes {needed} (text, a number, a date, true or "
+            f"false), not {value!r}."
+        )
+    return Condition(field, comparison, value)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)

@@ -1,0 +1,220 @@
+"""What earlier runs have already worked out. Losing it costs time, never correctness.
+
+The cache is the union of the files in `cache/`. Each finished task adds a small one, so a killed
+run loses nothing, and the end of a run compacts them into one.
+"""
+
+import contextlib
+import dataclasses
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import msgspec
+import xxhash
+
+from prep.core.documents import Stage
+from prep.core.frozen import to_table
+from prep.dataset.index import ShardFormat
+from prep.dataset.manifest import Shard
+from prep.readers import Survey
+from prep.store import Mismatch, Storage
+
+FOLDER = "cache"
+_DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
+
+# Raise this when a release gives other documents or ids for the same input and settings.
+_REVISION = 1
+_PLAIN = (str, int, float, type(None))
+
+
+def key_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([_REVISION, _stable(parts)]))
+
+
+def _stable(part: object) -> object:
+    """With each dataclass cut down to the fields that a key may depend on."""
+    if isinstance(part, (list, tuple)):
+        return [item if isinstance(item, _PLAIN) else _stable(item) for item in part]
+    if isinstance(part, dict):
+        return {name: _stable(part[name]) for name in sorted(part)}
+    if dataclasses.is_dataclass(part):
+        return {name: _stable(value) for name, value in to_table(part).items()}
+    return part
+
+
+class Product(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
+
+    shards: dict[str, list[Shard]]
+    # The rest is for units only. This is their key, leaving out the content.
+    settings_key: str | None = msgspec.field(default=None, name="shape")
+    lines: tuple[int, ...] = ()  # In each of the unit's ranges.
+    members: dict[int, list[tuple[str, str]]] = {}  # `RangeReader.members`, by range.
+    read: int = 0
+    dropped: dict[str, int] = {}
+    repaired: int = 0
+    rejects: str | None = None
+    by_reference: bool = False  # Whether the fast engine is known to have had no part in it.
+    drops: str | None = None
+    signatures: dict[str, str] = {}  # A shard's `.docs` file -> its documents' MinHash bands.
+    funnel: list[Stage] = []  # Only for a recipe that lists steps.
+    excluded: list[str] = []  # The hashes that it left out for clean.exclude.
+    excluded_bytes: int = 0
+    exclusions_digest: str = ""  # Of the last list that it was found to agree with.
+
+    def all_shards(self) -> list[Shard]:
+        return [shard for shards in self.shards.values() for shard in shards]
+
+    def paths(self) -> list[str]:
+        paths = [path for shard in self.all_shards() for path in shard.paths()]
+        return [*paths, *self.signatures.values(), *filter(None, [self.rejects, self.drops])]
+
+
+class Selection(msgspec.Struct, frozen=True):
+    """What the selectors made of the shards that `key` stands for."""
+
+    key: str
+    dropped: dict[str, int]
+    copies: dict[int, str]  # A shard's position -> the key of its filtered copy.
+    lists: dict[int, tuple[str, int]] = {}  # Likewise -> its list of duplicates, and their number.
+    bytes: dict[str, int] = {}  # Of the text that was dropped for each reason.
+
+
+class Entries(msgspec.Struct, omit_defaults=True):
+    # These three are keyed by a file's path and signature, and the reading settings.
+    surveys: dict[str, Survey] = {}
+    digests: dict[str, str] = {}
+    damaged_sources: dict[str, str] = {}
+    products: dict[str, Product] = {}
+    selection: Selection | None = msgspec.field(default=None, name="duplicates")
+    distrusted: set[str] = set()  # Fingerprints of tokenizers that the fast engine got wrong.
+    # The last attempt: the products it used, and enough to say why a unit is built again.
+    used: set[str] = set()
+    paths: set[str] = set()
+    settings: dict[str, str] = {}
+
+    def update(self, other: "Entries") -> None:
+        for name in self.__struct_fields__:
+            if name == "selection":
+                self.selection = other.selection or self.selection
+            else:
+                getattr(self, name).update(getattr(other, name))
+
+
+class Cache:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.known = Entries()
+        self.needed = Entries()  # The part of `known` that this run has a use for.
+        self._made: set[str] = set()
+        self._segments = sorted(name for name in storage.sizes(FOLDER) if name.endswith(".cache"))
+        for name in self._segments:
+            with contextlib.suppress(msgspec.MsgspecError):
+                self.known.update(msgspec.json.decode(storage.read(name) or b"", type=Entries))
+        self.needed.distrusted |= self.known.distrusted  # For as long as its products may be here.
+
+    def find(self, key: str, shard_format: ShardFormat) -> Product | None:
+        """The product with this key, if all its files are still whole."""
+        product = self.known.products.get(key)
+        if product is None:
+            return None
+        sizes: dict[str, int] = {}
+        for shard in product.all_shards():
+            sizes |= shard.sizes(shard_format.dtype, shard_format.per_document)
+        if not all(self.is_whole(name, sizes.get(name)) for name in product.paths()):
+            return None
+        self.needed.used.add(key)
+        return product
+
+    def is_whole(self, name: str, size: int | None) -> bool:
+        if name in self._made:
+            return True
+        if name in self._damaged or name not in self._sizes:
+            return False
+        return size in (None, self._sizes[name])
+
+    def ensure(self, name: str, data: bytes) -> str:
+        """Write a file whose name stands for its content, unless it is there already."""
+        if not self.is_whole(name, len(data)):
+            self.storage.put(name, data)
+            self._made.add(name)
+        return name
+
+    def add(self, entries: Entries) -> None:
+        """Keep these, in memory until `compact`."""
+        self.known.update(entries)
+        self.needed.update(entries)
+
+    def commit(self, key: str, product: Product, digests: dict[str, str]) -> None:
+        """Record a finished task. Only the driver does this, so orphaned tasks change nothing."""
+        entries = Entries(products={key: product}, used={key}, digests=digests)
+        self.storage.put_expendable(self._new_segment(), msgspec.json.encode(entries))
+        self.add(entries)
+        self.mark_written(product.paths())
+
+    def mark_written(self, names: Iterable[str]) -> None:
+        self._made.update(names)
+
+    def distrust(self, fingerprint: str) -> None:
+        """Unlike other entries, this one must not be lost while the products remain."""
+        entries = Entries(distrusted={fingerprint})
+        self.storage.put(self._new_segment(), msgspec.json.encode(entries))
+        self.storage.flush()
+        self.add(entries)
+
+    def mark_damaged(self, name: str) -> None:
+        """Have the next build write this file again."""
+        self._damaged.add(name)
+        self._made.discard(name)
+        report_damage(self.storage, self._damaged)
+
+    @contextlib.contextmanager
+    def ending_attempt(self) -> Iterator[None]:
+        """Around the work that follows the units: note any damage that it meets, then compact."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            self.mark_damaged(mismatch.name)
+            raise
+        finally:
+            with contextlib.suppress(OSError):  # If this fails, the per-task files remain valid.
+                self.compact()
+
+    def compact(self) -> None:
+        """End an attempt. Tokens stay until gc; whatever else the attempt did not use goes."""
+        used = self.needed.used
+        products = {k: p for k, p in self.known.products.items() if p.settings_key or k in used}
+        self.rewrite(msgspec.structs.replace(self.needed, products=products))
+        if self._damaged & self._made:
+            report_damage(self.storage, self._damaged - self._made)
+
+    def rewrite(self, entries: Entries) -> None:
+        old, self._segments = self._segments, []
+        self.storage.put(self._new_segment(), msgspec.json.encode(entries))
+        self.storage.delete(old)
+
+    def _new_segment(self) -> str:
+        self._segments.append(f"{FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.cache")
+        return self._segments[-1]
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return self.storage.sizes()
+
+    @cached_property
+    def _damaged(self) -> set[str]:
+        return reported_damage(self.storage)
+
+
+def reported_damage(storage: Storage) -> set[str]:
+    """The files that `prep verify` has faulted and no build has written since."""
+    return set((storage.read(_DAMAGE_REPORT) or b"").decode(errors="replace").split())
+
+
+def report_damage(storage: Storage, names: set[str]) -> None:
+    if names:
+        storage.put(_DAMAGE_REPORT, "\n".join(sorted(names)).encode())
+    else:
+        storage.delete([_DAMAGE_REPORT])

@@ -1,0 +1,378 @@
+"""Excluding a document, and erasing it. With the `bytes` tokenizer its tokens are plain to see."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import xxhash
+
+import prep
+from prep.dataset.versions import pin, unpin
+from prep.sources import local
+from prep.versions import exclusions
+from tests.support.commands import run_prep
+from tests.support.corpus import (
+    SMALL_UNITS,
+    build_small,
+    files_holding,
+    manifest_of,
+    published,
+    sentences,
+    texts_of,
+    write_jsonl,
+)
+
+SECRET = "Jane lives at 12 Kettle Road, and her boat is the red one by the third lamp at the quay"
+TEXTS = [*sentences(100), SECRET, *sentences(100, 1)]
+
+
+def hash_of(text):
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+class Site:
+    """A corpus, a list of hashes and a dataset."""
+
+    def __init__(self, folder):
+        self.source, self.list, self.out = folder / "in", folder / "takedowns.txt", folder / "out"
+        self.flags = ("--val-fraction", 0, "--set", f"clean.exclude={self.list}")
+        write_jsonl(self.source / "a.jsonl", TEXTS)
+        self.exclude()
+
+    def exclude(self, *texts):
+        self.list.write_text("".join(f"{hash_of(text)}\n" for text in texts))
+
+    def build(self, *flags):
+        return build_small(self.source, self.out, *self.flags, *flags)
+
+    def run(self, *flags):
+        return run_prep("build", self.source, "--out", self.out, *SMALL_UNITS, *self.flags, *flags)
+
+    def clean_build(self, *flags):
+        clean = self.out.with_name("clean")
+        shutil.rmtree(clean, ignore_errors=True)
+        build_small(self.source, clean, *self.flags, *flags)
+        return published(clean)
+
+    def take_down(self, *flags):
+        """The versions before and after."""
+        before = self.build(*flags)["version"]
+        self.exclude(SECRET)
+        return before, self.build(*flags)["version"]
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "_SETTLING_NS", 0)  # --limit reuses nothing from a fresh file.
+    return Site(tmp_path)
+
+
+def test_what_search_prints_takes_a_document_and_its_copies_out(site):
+    write_jsonl(site.source / "b.jsonl", ["other", SECRET])
+    units = site.build()["units"]["built"]
+    site.list.write_text(run_prep("search", site.out, "Kettle Road", "--limit", 1).stdout)
+    pending = site.build("--dry-run")["pending"]
+    assert [unit["reason"] for unit in pending] == ["clean.exclude changed"] * 2
+    assert site.build()["units"] == {"built": 2, "reused": units - 2}
+    assert texts_of(site.out) == [*sentences(100), *sentences(100, 1), "other"]
+    assert manifest_of(site.out)["records"]["dropped"]["excluded"] == 2
+    dropped = run_prep("dropped", site.out, "--reason", "excluded", "--json").stdout.splitlines()
+    assert [json.loads(line)["origin"]["number"] for line in dropped] == [101, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [(), ("--limit", 150), ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit")]
+)
+def test_a_rebuild_equals_a_clean_build_as_hashes_come_and_go(site, flags):
+    site.build(*flags)
+    without_a_list = published(site.out)
+    for listed in [SECRET], [SECRET, TEXTS[0]], [TEXTS[0]], []:
+        site.exclude(*listed)
+        assert site.build(*flags)["units"]["built"] == 1
+        assert published(site.out) == site.clean_build(*flags)
+    assert published(site.out) == without_a_list
+
+
+def test_an_unchanged_list_is_not_held_against_the_shards_again(site, monkeypatch):
+    site.take_down()
+    monkeypatch.setattr(exclusions, "read_by_content", None)
+    assert site.build()["status"] == "unchanged"
+
+
+def test_a_pair_is_excluded_by_the_hash_of_both_halves(site):
+    write_jsonl(site.source / "a.jsonl", [{"text": "q", "a": answer} for answer in "xy"])
+    site.list.write_text(xxhash.xxh3_128_hexdigest(b"q\xffx"))
+    site.build("--target-field", "a")
+    assert [ids.tolist() for ids in prep.open_dataset(site.out)["train"]] == [[113, 256, 121, 256]]
+
+
+def test_the_funnel_has_a_stage_for_it(site):
+    site.take_down("--set", 'clean.where=[["text", "!=", ""]]')
+    *_, before, stage = manifest_of(site.out)["records"]["funnel"]
+    assert stage == {
+        "step": "exclude",
+        "documents": 200,
+        "bytes": before["bytes"] - len(SECRET),
+        "dropped": {"excluded": {"documents": 1, "bytes": len(SECRET)}},
+    }
+
+
+def test_a_trained_tokenizer_never_sees_an_excluded_document(site):
+    write_jsonl(site.source / "a.jsonl", [*sentences(300), "Ω" * 400])
+    keys = {"tokenizer.train.vocab_size": 320, "clean.exclude": site.list}
+    for name, listed in ("with", []), ("without", ["Ω" * 400]):
+        site.exclude(*listed)
+        prep.build(site.source, site.out / name, set=keys)
+        model = (site.out / name / "tokenizer.model").read_bytes()
+        assert ("ΩΩ".encode() in model) == (name == "with")
+
+
+def test_a_hash_that_matches_nothing_is_reported_and_once_under_quiet(site):
+    site.build()
+    site.exclude("never written")
+    first, second, aloud = site.run("--quiet"), site.run("--quiet"), site.run("--json")
+    assert f"matches no document: {hash_of('never written')}" in first.stderr
+    assert (first.returncode, second.stderr) == (0, "")
+    assert hash_of("never written") in aloud.stderr
+    assert json.loads(aloud.stdout)["status"] == "unchanged"
+
+
+@pytest.mark.parametrize("limit", [1, 50, 100])
+def test_a_hash_past_the_limit_is_not_said_to_match_nothing(site, limit):
+    site.exclude(SECRET)
+    done = site.run("--quiet", "--limit", limit)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_document_that_comes_back_is_reported_under_quiet(site):
+    site.take_down()
+    assert hash_of(SECRET) in site.run("--quiet", "--set", "clean.lowercase=true").stderr
+    unlisted = site.run("--quiet", "--set", "clean.exclude=")
+    assert "1 hash is no longer excluded" in unlisted.stderr
+
+
+def test_excluding_most_of_a_corpus_is_published_with_a_warning(site):
+    site.build()
+    site.exclude(*TEXTS[1:])
+    assert "200 are dropped as excluded" in site.run("--quiet").stderr
+    assert texts_of(site.out) == TEXTS[:1]
+
+
+@pytest.mark.slow
+def test_the_near_duplicates_that_it_had_displaced_are_named(site):
+    copies, near = [SECRET.upper(), SECRET + "\n"], ("--set", "clean.dedup=near")
+    write_jsonl(site.source / "b.jsonl", [TEXTS[0].upper(), copies[0], SECRET, copies[1]])
+    site.build(*near)
+    site.exclude(SECRET)
+    named = [f"{hash_of(t)}  # b.jsonl, line {n}" for t, n in zip(copies, (2, 4), strict=True)]
+    assert site.run("--quiet", *near).stderr.splitlines()[1:-1] == [f"  {line}" for line in named]
+    assert copies[0] in texts_of(site.out)
+
+    site.list.write_text(site.list.read_text() + (site.out / "displaced.txt").read_text())
+    assert site.run("--quiet", *near).stderr == ""
+    assert not {SECRET, *copies} & set(texts_of(site.out))
+
+
+ONE, TWO = hash_of(SECRET), hash_of(TEXTS[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "typed",
+    [
+        f"# Requests\n\n  {ONE}\t# Jane\u2028Doe\n{TWO}#\n{ONE}\n# {hash_of(TEXTS[1])}".encode(),
+        f"\ufeff{ONE.upper()}\r\n\r\n\ufeff{TWO}\u00a0\r\n".encode(),
+        f'"{ONE}"\r{TWO}'.encode(),
+        f"{ONE}\r\n{TWO}\r\n".encode("utf-16"),
+        f"{ONE} # Zoë\n{TWO}\n".encode("cp1252"),
+    ],
+)
+def test_the_list_is_read_as_people_type_it(site, typed):
+    site.list.write_bytes(typed)
+    site.build()
+    assert texts_of(site.out) == [text for text in TEXTS[1:] if text != SECRET]
+
+
+@pytest.mark.parametrize(
+    "line", [ONE[:-1], ONE + "0", f"{ONE} {TWO}", "Jane", f"# Jane{ONE}  # train document 1: a"]
+)
+def test_a_malformed_line_is_an_error_with_its_number(site, line):
+    site.list.write_text(f"# Requests\n\n{line}\n")
+    done = site.run()
+    assert (done.returncode, "takedowns.txt, line 3: " in done.stderr) == (2, True)
+    assert not (site.out / "manifest.json").exists()
+
+
+def test_the_list_lies_beside_the_recipe_and_must_exist(site, tmp_path):
+    recipe = tmp_path / "r.toml"
+    recipe.write_text('source.train = ["in"]\nclean.exclude = "takedowns.txt"\n')
+    site.exclude(SECRET)
+    build_small(recipe, site.out, "--val-fraction", 0)
+    assert SECRET not in texts_of(site.out)
+    site.list.unlink()
+    assert f"Cannot read {site.list}" in site.run().stderr
+
+
+def test_hashes_that_end_in_zero_bytes_or_share_a_half_are_told_apart():
+    hexes = ["00" * 16, "01" + "00" * 15, "00" * 15 + "01", "ff" * 16, "ff" * 8 + "00" * 8]
+    docs = np.frombuffer(b"".join(bytes.fromhex(h) + bytes(16) for h in hexes), exclusions.DOCS)
+    for one in hexes:
+        listed = exclusions.Hashes.of([one])
+        assert listed.among(docs).tolist() == [each == one for each in hexes]
+        assert list(exclusions.Hashes.of(hexes) - listed) == sorted(set(hexes) - {one})
+
+
+def test_rollback_refuses_a_version_that_holds_it_but_not_an_earlier_one(site):
+    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    earlier = site.build()["version"]
+    write_jsonl(site.source / "a.jsonl", TEXTS)
+    before, after = site.take_down()
+    site.list.unlink()  # The folder remembers.
+    done = run_prep("rollback", site.out)
+    assert done.returncode == 1
+    assert f"Version {before} holds the excluded document {ONE}" in done.stderr
+    assert manifest_of(site.out)["version"] == after
+    assert not (site.out / "hold").exists()
+    assert run_prep("rollback", site.out, earlier).returncode == 0
+
+
+def test_a_hash_counts_before_any_build_has_succeeded_with_it(site):
+    before = site.build()["version"]
+    write_jsonl(site.source / "b.jsonl", ["new"])
+    current = site.build()["version"]
+    site.exclude(SECRET)
+    assert run_prep("rollback", site.out).returncode == 1
+    (site.source / "b.jsonl").write_text("{broken\n")
+    assert site.run().returncode == 1
+    site.list.unlink()
+    done = run_prep("gc", site.out, "--purge")
+    assert (done.returncode, f"Removed version {before}" in done.stdout) == (1, True)
+    assert f"{current} holds the excluded document {ONE}.\n  It is the current" in done.stderr
+    assert run_prep("verify", site.out).returncode == 0
+
+
+def test_a_hold_that_keeps_it_published_is_reported(site):
+    site.build()
+    write_jsonl(site.source / "b.jsonl", ["new"])
+    site.build()
+    run_prep("rollback", site.out)
+    site.exclude(SECRET)
+    for _night in range(2):
+        assert "an excluded document is still published" in site.run("--quiet").stderr
+    assert "prep rollback --release" in run_prep("gc", site.out, "--purge").stderr
+
+
+@pytest.mark.slow
+def test_a_purge_leaves_no_file_with_its_tokens_and_builds_write_none(site):
+    flags = ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit")
+    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    harmless = site.build(*flags)["version"]
+    write_jsonl(site.source / "a.jsonl", TEXTS)
+    write_jsonl(site.source / "b.jsonl", ["other", SECRET])  # Only an original keeps this copy.
+    other_markers = site.build("--set", "tokenizer.eos=false")["version"]
+    before, after = site.take_down(*flags)
+    held = files_holding(site.out, SECRET)
+    shutil.copy(held[0], site.out / "tmp" / f"{'0' * 32}.part")  # As killed builds leave them.
+    shutil.copy(held[0], site.out / "shards" / f"{'0' * 32}.bin")
+
+    done = run_prep("gc", site.out, "--purge")
+    assert (done.returncode, done.stderr, files_holding(site.out, SECRET)) == (0, "", [])
+    assert done.stdout.splitlines()[:2] == [
+        f"Removed version {version}: it holds the excluded document {ONE}."
+        for version in (other_markers, before)
+    ]
+    for version in harmless, after:
+        assert run_prep("verify", f"{site.out}@{version}").returncode == 0
+    assert site.build(*flags)["units"]["built"] == 0
+    shutil.rmtree(site.out / "cache")
+    site.build(*flags)
+    assert files_holding(site.out, SECRET) == []
+
+
+def test_a_purge_erases_the_units_of_a_build_that_never_published(site):
+    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    site.build()
+    write_jsonl(site.source / "b.jsonl", [SECRET, {"text": 1}])
+    assert site.run().returncode == 1
+    assert files_holding(site.out, SECRET)
+    site.exclude(SECRET)
+    assert run_prep("gc", site.out, "--purge").returncode == 0
+    assert files_holding(site.out, SECRET) == []
+
+
+def test_a_purge_names_every_run_and_reader_in_its_way(site, tmp_path):
+    before, _ = site.take_down()
+    runs = [tmp_path / "first-run", tmp_path / "second-run"]
+    for run in runs:
+        run.mkdir()
+        pin(site.out, before, run)
+    reader = prep.open_dataset(f"{site.out}@{before}")
+    done = run_prep("gc", site.out, "--purge", "--quiet")
+    assert done.returncode == 1
+    for named in (before, *runs, f"process {os.getpid()} "):
+        assert str(named) in done.stderr
+    for run in runs:
+        unpin(site.out, before, run)
+    assert run_prep("gc", site.out, "--purge").returncode == 1
+    assert bytes(reader["train"][100][:-1].tolist()).decode() == SECRET
+    del reader
+    assert run_prep("gc", site.out, "--purge").returncode == 0
+    assert files_holding(site.out, SECRET) == []
+
+
+def test_a_version_whose_hashes_are_lost_does_not_pass_for_clean(site):
+    site.build()
+    old = set(site.out.glob("shards/*.docs"))
+    before, _ = site.take_down()
+    for path in old - {site.out / name for name in published(site.out)}:
+        path.write_bytes(bytes(path.stat().st_size))
+    assert f"{before}: it may hold" in run_prep("gc", site.out, "--purge").stdout
+    assert files_holding(site.out, SECRET) == []
+
+
+def test_a_purge_warns_of_versions_that_hash_the_text_another_way(site):
+    lower = site.build("--set", "clean.lowercase=true")["version"]
+    site.take_down()
+    assert f"Other settings may have made {lower}," in run_prep("gc", site.out, "--purge").stderr
+    assert run_prep("gc", site.out, "--purge", "--keep", 1).stderr == ""
+    assert files_holding(site.out, SECRET.lower()) == []
+
+
+def test_a_damaged_record_stops_rollback_and_purge_until_a_build_mends_it(site):
+    site.take_down()
+    record = site.out / "exclusions"
+    record.write_bytes(record.read_bytes().replace(bytes.fromhex(ONE), bytes(16)))
+    for command in ("rollback", site.out), ("gc", site.out, "--purge"):
+        assert "exclusions is damaged" in run_prep(*command).stderr
+    site.build()
+    assert run_prep("gc", site.out, "--purge").returncode == 0
+
+
+def test_gc_needs_something_to_go_by(site):
+    site.build()
+    assert run_prep("gc", site.out).returncode == 2
+    assert "No document is excluded" in run_prep("gc", site.out, "--purge").stderr
+
+
+def test_a_copy_learns_the_list_and_takes_no_version_that_breaks_it(site, tmp_path):
+    copy, stale = tmp_path / "copy", tmp_path / "stale"
+    build_small(site.source, stale, "--val-fraction", 0)
+    run_prep("sync", stale, copy)
+    before, _ = site.take_down()
+    assert run_prep("sync", site.out, copy).returncode == 0
+    for refused in (
+        ("rollback", copy),
+        ("sync", f"{site.out}@{before}", tmp_path / "new"),
+        ("sync", stale, copy),
+    ):
+        assert f"holds the excluded document {ONE}" in run_prep(*refused).stderr
+    assert files_holding(copy, SECRET)
+    assert run_prep("gc", copy, "--purge").returncode == 0
+    assert files_holding(copy, SECRET) == []
+    site.exclude()
+    site.build()
+    assert f"does not exclude {ONE}" in run_prep("sync", site.out, copy).stderr
+    assert SECRET in texts_of(copy)
