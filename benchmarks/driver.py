@@ -21,7 +21,7 @@ from prep.builder.unit_task import Built
 from prep.dataset.manifest import Shard
 from prep.readers import ReadOptions, Survey
 from prep.sources import Listing, SourceFile
-from prep.tasks.cache import Cache, Product
+from prep.tasks.cache import Cache, TaskResult
 from prep.tasks.cached_task import Job
 
 UNIT = 100_000_000
@@ -52,7 +52,7 @@ def simulated_unit(context: object, job: Job) -> Built:
 
     shards = {"train": [shard("train", 24_750)], "val": [shard("val", 250)]}
     return Built(
-        Product(shards, lines=(25_000,), read=25_000),
+        TaskResult(shards, lines=(25_000,), read=25_000),
         {file_range.name: file_range.file_key},
         "simulated",
     )

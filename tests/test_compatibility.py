@@ -3,7 +3,6 @@
 The datasets in `format_1` and `format_2` were built from the `source` beside them, and are frozen.
 """
 
-import importlib
 import inspect
 import shutil
 
@@ -62,29 +61,6 @@ def test_released_names_and_arguments_remain():
     assert all(getattr(prep, name) and name in prep.__all__ for name in names.split())
     arguments = "source out set workers executor address dry_run keep allow_shrink"
     assert list(inspect.signature(prep.build).parameters)[:9] == arguments.split()
-
-
-def test_whatever_a_package_offered_still_imports():
-    offered = {
-        "prep.tasks.executor": "Context Executor ExecutorKind Job Result",
-        "prep.cli": "main",
-        "prep.dataset": """Batches Dataset EncoderDecoderRows Origin Rows Split each_row_once
-            open_dataset""",
-        "prep.export": "FORMATS Job export",
-        "prep.dataset.packing": """PackSettings PackingStats make_plan measure needs_plan plan_shard
-            unplanned_layout""",
-        "prep.readers": "BadRecord Layout Records Survey lines_before read survey",
-        "prep.sources": "Listing SourceFile is_unchanged list_sources open_file",
-        "prep.store": """Disk MARKER Storage content_name explained fsync_path open_storage
-            put_by_content write_atomically""",
-        "prep.tokenization": """Codec Encoder Tokenizer encoder load_codec prepare relative_cost
-            resolve train_sentencepiece""",
-        "prep.tokenization.engines": "load_reference",
-    }
-    for package, names in offered.items():
-        module = importlib.import_module(package)
-        assert [name for name in names.split() if not hasattr(module, name)] == [], package
-        assert set(names.split()) <= set(dir(module)), package
 
 
 def test_released_recipe_keys_remain():

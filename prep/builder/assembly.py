@@ -7,14 +7,14 @@ from dataclasses import replace
 from hashlib import sha256
 
 from prep.builder.units import Unit, UnitFile
-from prep.core.documents import Amount, Stage
+from prep.core.documents import Amount, FunnelRow
 from prep.core.frozen import to_table
 from prep.dataset.manifest import SPLITS, Manifest, RecordCounts, Shard, SplitInfo
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
 from prep.steps.funnel import Funnel
 from prep.store import content_name
-from prep.tasks.cache import Cache, Product, Selection
+from prep.tasks.cache import Cache, Selection, TaskResult
 from prep.tasks.cached_task import Job
 from prep.tokenization import Tokenizer
 from prep.versions.exclusions import REASON
@@ -88,7 +88,7 @@ def _count_records(
     )
 
 
-def _funnel(products: Sequence[Product], selection: Selection | None) -> tuple[Stage, ...]:
+def _funnel(products: Sequence[TaskResult], selection: Selection | None) -> tuple[FunnelRow, ...]:
     if not (products and products[0].funnel):
         return ()
     funnel = Funnel(products[0].funnel)

@@ -11,7 +11,7 @@ from prep.builder.units import Unit, UnitFile
 from prep.core.errors import DataError
 from prep.readers import NOT_UTF8, BadRecord
 from prep.recipe.settings import SourceSettings
-from prep.store import Storage, put_by_content
+from prep.store import Store, put_by_content
 from prep.tasks.cached_task import Job
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,9 @@ _ENCODING = (
 )
 
 
-def save_rejects(rejects: list[BadRecord], storage: Storage) -> str | None:
+def save_rejects(rejects: list[BadRecord], store: Store) -> str | None:
     lines = "".join(json.dumps([bad.file, bad.line, bad.reason]) + "\n" for bad in rejects)
-    return put_by_content(storage, "rejects", ".jsonl", lines.encode()) if lines else None
+    return put_by_content(store, "rejects", ".jsonl", lines.encode()) if lines else None
 
 
 def give_up_after(source: SourceSettings) -> float:
@@ -64,16 +64,16 @@ def gave_up(
     )
 
 
-def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, storage: Storage) -> None:
+def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, store: Store) -> None:
     """List the bad records, and raise if they are over the budget."""
     bad = sum(job.result().dropped.get("bad", 0) for job in units)
     if not bad:
-        storage.delete([REJECTS])
+        store.delete([REJECTS])
         return
     examples: list[str] = []
     misencoded = False
-    with storage.writing(REJECTS) as out:
-        for file, number, reason in _rejects(units, storage):
+    with store.writing(REJECTS) as out:
+        for file, number, reason in _rejects(units, store):
             entry = {"file": file.shown, file.position: number, "reason": reason}
             out.write(json.dumps(entry).encode() + b"\n")
             misencoded |= _is_misencoded(file, reason)
@@ -83,7 +83,7 @@ def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, storage: S
     budget = str(max_bad)
     allowed = Fraction(budget[:-1]) / 100 * read if budget.endswith("%") else int(budget)
     found = f"{bad:,} of {read:,} records {'is' if bad == 1 else 'are'} bad"
-    listed = "".join(examples) + f"\nThey are listed in {storage.url}/{REJECTS}."
+    listed = "".join(examples) + f"\nThey are listed in {store.url}/{REJECTS}."
     listed += f"\n{_ENCODING}" * misencoded
     if bad <= allowed and bad < read:
         log.warning("%s, within --max-bad %s:%s", found, budget, listed)
@@ -104,10 +104,10 @@ def _is_misencoded(file: UnitFile, reason: str) -> bool:
     return reason.startswith(NOT_UTF8) and file.position in ("line", "item")
 
 
-def _rejects(units: Sequence[Job[Unit]], storage: Storage) -> Iterator[tuple[UnitFile, int, str]]:
+def _rejects(units: Sequence[Job[Unit]], store: Store) -> Iterator[tuple[UnitFile, int, str]]:
     for job, files in zip(units, files_by_unit(units), strict=True):
         if name := job.result().rejects:
-            with storage.open(name) as entries:
+            with store.open(name) as entries:
                 for number, line, reason in map(json.loads, entries):
                     file, first_line = files[number]
                     yield file, first_line + line, reason

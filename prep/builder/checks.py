@@ -16,7 +16,7 @@ from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import LoggedSource
 from prep.sources import Listing, suffixes
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.cache import Cache, key_of
 from prep.tasks.cached_task import Job
 from prep.versions import runlog
@@ -70,7 +70,7 @@ def is_same_selection(
     """Whether the current version was built with `key` as its `selection_key`."""
     if not current:
         return False
-    for run in reversed(runlog.runs(cache.storage)):
+    for run in reversed(runlog.runs(cache.store)):
         if run.get("version") == current.version and "selection" in run:
             return bool(run["selection"] == key)
     # The log was rotated, or is from the first release. The last attempt is the best guide.
@@ -115,24 +115,24 @@ def _mostly_gone(new: Manifest, current: Manifest, count: Callable[[Manifest], i
     return count(new) < count(current) / 2 and after < 0.9 * before
 
 
-def took_crawls_for_text(current: Manifest, units: Sequence[Job[Unit]], storage: Storage) -> bool:
+def took_crawls_for_text(current: Manifest, units: Sequence[Job[Unit]], store: Store) -> bool:
     """The first release counted a crawl's headers as text, so its sizes are no guide."""
     crawls = {r.file.path for job in units for r in job.input.ranges if r.options.format == "warc"}
-    origins = _origins(current, storage) if crawls else []
+    origins = _origins(current, store) if crawls else []
     return any(path in crawls and position == "line" for path, _, position in origins)
 
 
-def _origins(manifest: Manifest, storage: Storage) -> list[tuple[str, int, str]]:
+def _origins(manifest: Manifest, store: Store) -> list[tuple[str, int, str]]:
     try:
-        units = json.loads(storage.read(manifest.origins) or b"[]")
+        units = json.loads(store.read(manifest.origins) or b"[]")
         return [(path, line, position) for unit in units for path, line, position in unit]
     except ValueError:  # The build mends a damaged origins file.
         return []
 
 
-def check_passed_over(listing: Listing, current: Manifest, storage: Storage) -> None:
+def check_passed_over(listing: Listing, current: Manifest, store: Store) -> None:
     """A new kind of file in a folder must not push out the ones that are read now."""
-    gone = {path for path, _, _ in _origins(current, storage)} if listing.passed_over else set()
+    gone = {path for path, _, _ in _origins(current, store)} if listing.passed_over else set()
     folders = {folder for path in gone for folder in accumulate(path.split("/"), "{}/{}".format)}
     gone |= {folder for folder in folders if suffixes.of(folder) in suffixes.ARCHIVES}
     gone -= {file.path for files in listing.splits.values() for file in files}

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from prep.builder import mix_takedowns
-from prep.builder.pipeline import Earlier, Options, build_dataset, logging_failure
+from prep.builder.pipeline import Options, PrecedingSource, build_dataset, logging_failure
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
 from prep.builder.units import Unit
@@ -17,9 +17,9 @@ from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import MIX, SPLITS
 from prep.dataset.mix_manifest import Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
-from prep.select import Stored
+from prep.select import SourceShards
 from prep.select.drop_log import LoggedSource
-from prep.store import Mismatch, Storage, open_storage
+from prep.store import Mismatch, Store, open_store
 from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.cached_task import Job
 from prep.tasks.executor import Executor
@@ -33,7 +33,7 @@ from prep.versions.publishing import (
     parse_mix_or_none,
     publish,
     reporting_failure,
-    source_storage,
+    source_store,
     write_lock,
 )
 
@@ -41,43 +41,41 @@ log = logging.getLogger(__name__)
 
 
 def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
-    storage = open_storage(recipe.out)
-    check_writable(storage, recipe.sources)
-    executor = Executor(options.executor, options.workers, options.address, mix=storage)
+    store = open_store(recipe.out)
+    check_writable(store, recipe.sources)
+    executor = Executor(options.executor, options.workers, options.address, mix=store)
     if options.dry_run:
         results = {}
         for name, source in recipe.sources.items():
             with naming_source(name):
                 results[name] = build_dataset(source, options, executor)[0]
-        return _added_up(results, storage)
-    with logging_failure(storage), write_lock(storage, recipe.sources):
-        return _build(recipe, options, storage, executor)
+        return _added_up(results, store)
+    with logging_failure(store), write_lock(store, recipe.sources):
+        return _build(recipe, options, store, executor)
 
 
-def _build(
-    recipe: MixRecipe, options: Options, storage: Storage, executor: Executor
-) -> BuildResult:
+def _build(recipe: MixRecipe, options: Options, store: Store, executor: Executor) -> BuildResult:
     started = time.monotonic()
-    replacing = storage.read(MIX)
-    current = parse_mix_or_none(replacing, storage)
-    exclusions = mix_takedowns.put_in_force(storage, recipe.first.clean.exclude)
+    replacing = store.read(MIX)
+    current = parse_mix_or_none(replacing, store)
+    exclusions = mix_takedowns.record_exclusions(store, recipe.first.clean.exclude)
     if (model := model_path(recipe.first)) and not model.exists():
         train_on_mix(recipe, model)
 
-    results, earlier = dict[str, BuildResult](), list[Earlier]()
+    results, earlier = dict[str, BuildResult](), list[PrecedingSource]()
     members, manifests, all_units = [], {}, list[Job[Unit]]()
     with executor:
         for name, source in recipe.sources.items():
             log.info("Source %s", name)
-            folder = source_storage(storage, name)
+            folder = source_store(store, name)
             with naming_source(name), _reporting_damage(earlier):
                 results[name], units = build_dataset(source, options, executor, earlier)
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
             all_units += units
-            stored = Stored.of(folder, units)
+            stored = SourceShards.of(folder, units)
             documents = sum(shard.documents for shard in stored.shards)
-            earlier.append(Earlier(LoggedSource(name, version, documents), stored))
+            earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored))
             members.append(Member(name, version, recipe.weights[name]))
             manifests[name] = load_version(folder, version)[0]
     if len({(m.tokenizer.identity, m.tokenizer.path) for m in manifests.values()}) > 1:
@@ -85,10 +83,10 @@ def _build(
 
     mix = MixManifest(sources=tuple(members)).with_version()
     if exclusions:
-        mix_takedowns.report(storage, exclusions, all_units, mix, current)
-    status = publish(storage, mix.version, mix.to_bytes(), replacing, MIX)
+        mix_takedowns.report(store, exclusions, all_units, mix, current)
+    status = publish(store, mix.version, mix.to_bytes(), replacing, MIX)
     result = replace(
-        _added_up(results, storage),
+        _added_up(results, store),
         status=status,
         version=mix.version,
         executor=executor.name,
@@ -97,15 +95,15 @@ def _build(
     facts = asdict(result) | {"previous": current and current.version}
     facts["sources"] = {member.name: member.version for member in members}
     with reporting_failure("write the run log"):
-        runlog.record(storage, command="build", **{k: v for k, v in facts.items() if v})
+        runlog.record(store, command="build", **{k: v for k, v in facts.items() if v})
     with reporting_failure("clear out old versions"):
         if options.keep:
-            collect_mix(storage, options.keep)
+            collect_mix(store, options.keep)
         else:
             for name in (name for name in results if results[name].status == "built"):
                 with naming_source(name):
-                    folder = source_storage(storage, name)
-                    warn_of_old_versions(folder, manifests[name], storage.url)
+                    folder = source_store(store, name)
+                    warn_of_old_versions(folder, manifests[name], store.url)
     return result
 
 
@@ -120,18 +118,18 @@ def _published_version(result: BuildResult) -> str:
 
 
 @contextlib.contextmanager
-def _reporting_damage(earlier: list[Earlier]) -> Iterator[None]:
+def _reporting_damage(earlier: list[PrecedingSource]) -> Iterator[None]:
     """Deduplication reads the earlier sources' files, and only their own builds can mend them."""
     try:
         yield
     except Mismatch as mismatch:
         for _, stored in earlier:
             if mismatch.name in {*stored.signatures.values(), *(s.docs for s in stored.shards)}:
-                report_damage(stored.storage, reported_damage(stored.storage) | {mismatch.name})
+                report_damage(stored.store, reported_damage(stored.store) | {mismatch.name})
         raise
 
 
-def _added_up(results: Mapping[str, BuildResult], storage: Storage) -> BuildResult:
+def _added_up(results: Mapping[str, BuildResult], store: Store) -> BuildResult:
     """As a dry run's result. A real build fills in the rest."""
     each = results.values()
     records: dict[str, Any] = {}
@@ -144,7 +142,7 @@ def _added_up(results: Mapping[str, BuildResult], storage: Storage) -> BuildResu
             counts.pop("learned_tokens", None)  # Only sources of conversations count them.
     return BuildResult(
         status="dry_run",
-        path=storage.url,
+        path=store.url,
         units=_sums([result.units for result in each]),
         records=records,
         splits=splits,

@@ -9,32 +9,32 @@ from prep.builder import takedowns
 from prep.builder.units import Unit
 from prep.core.errors import DataError
 from prep.dataset.mix_manifest import MixManifest
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.cached_task import Job
-from prep.versions.exclusions import Record, docs_files_of, find_listed, read_list
+from prep.versions.exclusions import ExclusionRecord, docs_files_of, find_listed, read_list
 from prep.versions.mix_folder import kept_mixes, load_contents, source_folders
 from prep.versions.publishing import write_lock
 
 
-def put_in_force(storage: Storage, path: str | None) -> Record | None:
+def record_exclusions(store: Store, path: str | None) -> ExclusionRecord | None:
     """Tell every source that a rollback could bring back, even if the build never gets to it."""
-    listed, before = read_list(path), Record.load_for_writing(storage) or Record()
+    listed, before = read_list(path), ExclusionRecord.load_for_writing(store) or ExclusionRecord()
     if listed - before.listed:
         # Now, since each source's build replaces its record of what displaced what.
         with contextlib.suppress(DataError):  # There is no mix yet, or it is damaged.
-            takedowns.name_displaced(storage, load_contents(storage, None).datasets, listed, set())
-    if record := takedowns.put_in_force(storage, listed, path):
-        named = {member.name for mix in kept_mixes(storage).values() for member in mix.sources}
-        for name, source in source_folders(storage).items():
+            takedowns.name_displaced(store, load_contents(store, None).datasets, listed, set())
+    if record := takedowns.record_exclusions(store, listed, path):
+        named = {member.name for mix in kept_mixes(store).values() for member in mix.sources}
+        for name, source in source_folders(store).items():
             if name in named:
                 with write_lock(source):
-                    takedowns.put_in_force(source, listed, path, warn=False)
+                    takedowns.record_exclusions(source, listed, path, warn=False)
     return record
 
 
 def report(
-    storage: Storage,
-    record: Record,
+    store: Store,
+    record: ExclusionRecord,
     units: Sequence[Job[Unit]],
     new: MixManifest,
     current: MixManifest | None,
@@ -46,8 +46,8 @@ def report(
             clean = {shard.docs for job in units for shard in job.result().all_shards()}
             if any(
                 find_listed(source, record.listed, set(docs_files_of(manifest)) - clean)
-                for source, manifest in load_contents(storage, None).datasets
+                for source, manifest in load_contents(store, None).datasets
             ):
-                takedowns.say_what_is_left_to_do(storage, current.version)
+                takedowns.say_what_is_left_to_do(store, current.version)
     if (updated := replace(record, unmatched=unmatched, clean_version=new.version)) != record:
-        updated.save(storage)
+        updated.save(store)

@@ -24,7 +24,7 @@ from prep.recipe.settings import TokenizerSettings
 from prep.select.drop_log import LoggedSource
 from prep.sources import Listing, list_sources
 from prep.steps import Curator
-from prep.store import Storage, open_storage, translate_os_errors
+from prep.store import Store, open_store, translate_os_errors
 from prep.tasks.cache import Cache, Selection
 from prep.tasks.cached_task import CachedTasks, Job
 from prep.tasks.executor import Executor, ExecutorKind
@@ -40,7 +40,7 @@ from prep.versions.publishing import (
 )
 
 if TYPE_CHECKING:
-    from prep.select import Stored
+    from prep.select import SourceShards
 
 log = logging.getLogger(__name__)
 
@@ -62,39 +62,39 @@ class Options:
             raise UsageError("The number of versions to keep must be 1 or more.")
 
 
-class Earlier(NamedTuple):
+class PrecedingSource(NamedTuple):
     """A source that comes before this one in a mix, and so keeps any text that both have."""
 
     source: LoggedSource
-    stored: "Stored"
+    stored: "SourceShards"
 
 
 def build_dataset(
-    recipe: Recipe, options: Options, executor: Executor, earlier: Sequence[Earlier] = ()
+    recipe: Recipe, options: Options, executor: Executor, earlier: Sequence[PrecedingSource] = ()
 ) -> tuple[BuildResult, Sequence[Job[Unit]]]:
     """The result, and the units that went into it."""
-    storage = open_storage(recipe.out)
-    check_writable(storage)
+    store = open_store(recipe.out)
+    check_writable(store)
     if options.dry_run:
-        with translate_os_errors(storage.url):
-            return _dry_run(recipe, storage, executor), ()
-    with logging_failure(storage):
-        return _build(recipe, options, storage, executor, earlier)
+        with translate_os_errors(store.url):
+            return _dry_run(recipe, store, executor), ()
+    with logging_failure(store):
+        return _build(recipe, options, store, executor, earlier)
 
 
 @contextlib.contextmanager
-def logging_failure(storage: Storage) -> Iterator[None]:
+def logging_failure(store: Store) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         with contextlib.suppress(OSError, ShardmillError):  # The log may be what cannot be written.
-            if not isinstance(error, Locked) and is_dataset(storage):
+            if not isinstance(error, Locked) and is_dataset(store):
                 message = str(error) or repr(error)
-                runlog.record(storage, command="build", status="failed", error=message)
+                runlog.record(store, command="build", status="failed", error=message)
         raise
 
 
-def _dry_run(recipe: Recipe, storage: Storage, executor: Executor) -> BuildResult:
+def _dry_run(recipe: Recipe, store: Store, executor: Executor) -> BuildResult:
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     settings = saved_tokenizer(recipe)
     recipe = recipe.with_source(listing.card_settings)
@@ -103,37 +103,37 @@ def _dry_run(recipe: Recipe, storage: Storage, executor: Executor) -> BuildResul
         settings = TokenizerSettings("bytes", bos="<untrained>")
     context = UnitContext.of(
         recipe,
-        storage,
+        store,
         tokenization.resolve(settings, chats=bool(recipe.source.messages_field)),
         Curator.of(recipe.clean),
         read_list(recipe.clean.exclude),
     )
-    tasks = CachedTasks(Cache(storage), executor, context.shard_format)
+    tasks = CachedTasks(Cache(store), executor, context.shard_format)
     pending, reused = UnitStage(recipe, context, tasks, shown=False).pending(listing)
     units = {"built": len(pending), "reused": reused}
-    return BuildResult(status="dry_run", path=storage.url, units=units, pending=pending)
+    return BuildResult(status="dry_run", path=store.url, units=units, pending=pending)
 
 
 def _build(
     recipe: Recipe,
     options: Options,
-    storage: Storage,
+    store: Store,
     executor: Executor,
-    earlier: Sequence[Earlier],
+    earlier: Sequence[PrecedingSource],
 ) -> tuple[BuildResult, Sequence[Job[Unit]]]:
     started = time.monotonic()
     curator, excluded = Curator.of(recipe.clean), read_list(recipe.clean.exclude)
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     recipe = recipe.with_source(listing.card_settings)
-    with write_lock(storage):
-        replacing = storage.read(MANIFEST)
-        current = parse_or_none(replacing, storage)
-        exclusions = takedowns.put_in_force(storage, excluded, recipe.clean.exclude)
+    with write_lock(store):
+        replacing = store.read(MANIFEST)
+        current = parse_or_none(replacing, store)
+        exclusions = takedowns.record_exclusions(store, excluded, recipe.clean.exclude)
         guarded = None if options.allow_shrink else current  # The version not to fall short of.
         if guarded:
-            checks.check_passed_over(listing, guarded, storage)
-        tokenizer, cache = _load_tokenizer(recipe, listing), Cache(storage)
-        context = UnitContext.of(recipe, storage, tokenizer, curator, excluded)
+            checks.check_passed_over(listing, guarded, store)
+        tokenizer, cache = _load_tokenizer(recipe, listing), Cache(store)
+        context = UnitContext.of(recipe, store, tokenizer, curator, excluded)
         tasks = CachedTasks(cache, executor, context.shard_format)
         stage = UnitStage(recipe, context, tasks, options.show_progress)
         earlier_sources = [each.source for each in earlier]
@@ -143,22 +143,22 @@ def _build(
         with executor.for_one_dataset():
             units = stage.run(listing)
             with cache.ending_attempt():
-                check_bad_records(units, recipe.source.max_bad, storage)
+                check_bad_records(units, recipe.source.max_bad, store)
                 splits, selection = _deduplicate(recipe, units, tasks, earlier)
                 splits = add_row_plans(splits, recipe.pack, tasks)
                 skipped = [file.path for file in stage.planner.skipped]
                 new = make_manifest(recipe, tokenizer, units, splits, selection, skipped, cache)
 
         checks.check_documents(new)
-        if guarded and not checks.took_crawls_for_text(guarded, units, storage):
+        if guarded and not checks.took_crawls_for_text(guarded, units, store):
             checks.check_shrinkage(new, guarded, same_selection)
-        make_drop_log(units, selection, earlier_sources).save(storage, new.version)
+        make_drop_log(units, selection, earlier_sources).save(store, new.version)
         if exclusions:
-            takedowns.report(storage, exclusions, units, new, current, recipe.in_mix)
+            takedowns.report(store, exclusions, units, new, current, recipe.in_mix)
         data = new.to_bytes()
         # This reads the indexes, and nothing that can fail a build may come after publishing.
-        summary = summarize(new, recipe.pack, data != replacing, storage)
-        status = publish(storage, new.version, data, replacing)
+        summary = summarize(new, recipe.pack, data != replacing, store)
+        status = publish(store, new.version, data, replacing)
 
         if status != "unchanged":
             checks.warn_of_surprises(new, current, recipe, units)
@@ -174,21 +174,24 @@ def _build(
         )
         with reporting_failure("write the run log"):
             facts = _facts(result, recipe, current, stage, executor)
-            runlog.record(storage, **facts, selection=selection_key)
+            runlog.record(store, **facts, selection=selection_key)
         # A mix clears out old versions once it no longer names them.
         if not recipe.in_mix and (options.keep or status == "built"):
             from prep.versions.gc import collect, warn_of_old_versions
 
             with reporting_failure("clear out old versions"):
                 if options.keep:
-                    collect(storage, options.keep)
+                    collect(store, options.keep)
                 else:
-                    warn_of_old_versions(storage, new, storage.url)
+                    warn_of_old_versions(store, new, store.url)
         return result, units
 
 
 def _deduplicate(
-    recipe: Recipe, units: Sequence[Job[Unit]], tasks: CachedTasks, earlier: Sequence[Earlier]
+    recipe: Recipe,
+    units: Sequence[Job[Unit]],
+    tasks: CachedTasks,
+    earlier: Sequence[PrecedingSource],
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     if not recipe.clean.dedup:
         return shards_by_split(units), None

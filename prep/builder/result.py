@@ -10,7 +10,7 @@ from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, SplitInfo
 from prep.dataset.packing.layout import Array
 from prep.dataset.packing.settings import PackSettings
-from prep.store import Storage
+from prep.store import Store
 
 _QUICK_DOCUMENTS = 20_000_000  # Measuring the rows of more is left to `prep inspect`.
 
@@ -34,18 +34,16 @@ class BuildResult:
     sources: dict[str, "BuildResult"] = field(default_factory=dict)  # Those of a mix.
 
 
-def summarize(
-    manifest: Manifest, pack: PackSettings, is_new: bool, storage: Storage
-) -> BuildResult:
+def summarize(manifest: Manifest, pack: PackSettings, is_new: bool, store: Store) -> BuildResult:
     train, measured = manifest.splits["train"], {}
     if is_new and pack.mode != "concat" and train.documents <= _QUICK_DOCUMENTS:
-        stats = packing.measure(_lengths(train, storage), pack, 1 + manifest.pairs)
+        stats = packing.measure(_lengths(train, store), pack, 1 + manifest.pairs)
         measured = {"mode": pack.mode, **asdict(stats)}
         if manifest.masked:
-            measured |= _too_long(train, pack, storage)
+            measured |= _too_long(train, pack, store)
     return BuildResult(
         status="built" if is_new else "unchanged",
-        path=storage.url,
+        path=store.url,
         version=manifest.version,
         units={},
         records=to_table(manifest.records),
@@ -62,14 +60,14 @@ def _counts(split: SplitInfo, masked: bool) -> dict[str, int]:
     return counts
 
 
-def _lengths(split: SplitInfo, storage: Storage) -> Iterator[Array]:
-    return (decode_index(storage.read(shard.idx) or b"", shard.idx)[0] for shard in split.shards)
+def _lengths(split: SplitInfo, store: Store) -> Iterator[Array]:
+    return (decode_index(store.read(shard.idx) or b"", shard.idx)[0] for shard in split.shards)
 
 
-def _too_long(split: SplitInfo, pack: PackSettings, storage: Storage) -> dict[str, int]:
+def _too_long(split: SplitInfo, pack: PackSettings, store: Store) -> dict[str, int]:
     """The conversations that no row can hold whole."""
     count = longest = 0
-    for lengths in _lengths(split, storage):
+    for lengths in _lengths(split, store):
         count += int((lengths > pack.seq_len).sum())
         longest = max(longest, int(lengths.max()))
     return {"too_long": count, "longest": longest}

@@ -9,9 +9,9 @@ from prep.dataset import packing
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Shard
 from prep.dataset.packing.settings import PackSettings
-from prep.store import Storage, put_by_content
+from prep.store import Store, put_by_content
 from prep.store.checked import read_checked
-from prep.tasks.cache import Product, key_of
+from prep.tasks.cache import TaskResult, key_of
 from prep.tasks.cached_task import CachedTasks, Job
 
 
@@ -28,7 +28,7 @@ def add_row_plans(
         for shards in splits.values()
         for shard in shards
     }
-    context = tasks.cache.storage, pack, tasks.shard_format.per_document
+    context = tasks.cache.store, pack, tasks.shard_format.per_document
     tasks.run(_plan, context, list(jobs.values()))
 
     def with_plan(shard: Shard) -> Shard:
@@ -38,9 +38,9 @@ def add_row_plans(
     return {name: list(map(with_plan, shards)) for name, shards in splits.items()}
 
 
-def _plan(context: tuple[Storage, PackSettings, int], job: Job[Shard]) -> Product:
-    (storage, pack, per_document), shard = context, job.input
-    lengths, _ = decode_index(read_checked(storage, shard, shard.idx), shard.idx)
+def _plan(context: tuple[Store, PackSettings, int], job: Job[Shard]) -> TaskResult:
+    (store, pack, per_document), shard = context, job.input
+    lengths, _ = decode_index(read_checked(store, shard, shard.idx), shard.idx)
     plan, rows = packing.plan_shard(lengths, pack, per_document)
-    name = put_by_content(storage, "plans", ".plan", plan)
-    return Product({"planned": [replace(shard, plan=name, rows=rows)]})
+    name = put_by_content(store, "plans", ".plan", plan)
+    return TaskResult({"planned": [replace(shard, plan=name, rows=rows)]})

@@ -21,10 +21,10 @@ from prep.core.printable import one_line, some_of
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
 from prep.select.drop_log import DropLog, LoggedShard, read_duplicates
-from prep.store import Mismatch, Storage, read_by_content
+from prep.store import Mismatch, Store, read_by_content
 from prep.tasks.cache import Cache
 from prep.tasks.cached_task import Job
-from prep.versions.exclusions import Hashes, Record, docs_files_of, find_listed, hex_of
+from prep.versions.exclusions import ExclusionRecord, Hashes, docs_files_of, find_listed, hex_of
 from prep.versions.publishing import HOLD
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def forget_outdated(cache: Cache, listed: Hashes, keys: Iterable[str | None]) ->
         if key in products and products[key].exclusions_digest != listed.digest
     }
     files = {key: [shard.docs for shard in made.all_shards()] for key, made in unchecked.items()}
-    holding = find_listed(cache.storage, listed, (name for each in files.values() for name in each))
+    holding = find_listed(cache.store, listed, (name for each in files.values() for name in each))
     outdated = set()
     for key, product in unchecked.items():
         if Hashes.of(product.excluded) - listed or any(name in holding for name in files[key]):
@@ -53,14 +53,14 @@ def forget_outdated(cache: Cache, listed: Hashes, keys: Iterable[str | None]) ->
     return outdated
 
 
-def put_in_force(
-    storage: Storage, listed: Hashes, path: str | None, warn: bool = True
-) -> Record | None:
+def record_exclusions(
+    store: Store, listed: Hashes, path: str | None, warn: bool = True
+) -> ExclusionRecord | None:
     """A build does this first, so that a rollback is refused even if the build then fails."""
-    before = Record.load_for_writing(storage)
+    before = ExclusionRecord.load_for_writing(store)
     if before is None and path is None:
         return None
-    record = replace(before or Record(), path=os.fsencode(path) if path else None)
+    record = replace(before or ExclusionRecord(), path=os.fsencode(path) if path else None)
     if warn and (lifted := record.listed - listed):
         alerts.warning(
             "%s no longer excluded, so any document with one comes back: %s. "
@@ -70,13 +70,13 @@ def put_in_force(
     if record.listed != listed or not record.clean_version:
         record = replace(record, listed=listed, clean_version=None)
     if record != before:
-        record.save(storage)
+        record.save(store)
     return record
 
 
 def report(
-    storage: Storage,
-    record: Record,
+    store: Store,
+    record: ExclusionRecord,
     units: Sequence[Job[Unit]],
     new: Manifest,
     current: Manifest | None,
@@ -89,15 +89,15 @@ def report(
     if current and current.version not in (new.version, record.clean_version):
         clean = {shard.docs for job in units for shard in job.result().all_shards()}
         suspect = set(docs_files_of(current)) - clean - set(docs_files_of(new))
-        if find_listed(storage, record.listed, suspect):
-            say_what_is_left_to_do(storage, current.version)
+        if find_listed(store, record.listed, suspect):
+            say_what_is_left_to_do(store, current.version)
             with contextlib.suppress(Mismatch):  # Damage in an old version must not stop a build.
-                name_displaced(storage, [(storage, current)], record.listed, clean)
+                name_displaced(store, [(store, current)], record.listed, clean)
     if (updated := replace(record, unmatched=unmatched, clean_version=new.version)) != record:
-        updated.save(storage)
+        updated.save(store)
 
 
-def warn_of_unmatched(record: Record, units: Sequence[Job[Unit]]) -> Hashes:
+def warn_of_unmatched(record: ExclusionRecord, units: Sequence[Job[Unit]]) -> Hashes:
     if any(job.input.limit is not None for job in units):
         return record.unmatched  # The document may well lie past the limit.
     matched = Hashes.of(each for job in units for each in job.result().excluded)
@@ -121,9 +121,9 @@ def _described(hashes: Hashes, one: str, many: str) -> tuple[str, str]:
     return subject, some_of(list(hashes), _NAMED)
 
 
-def say_what_is_left_to_do(storage: Storage, version: str) -> None:
-    folder = one_line(shlex.quote(storage.url))
-    if storage.read(HOLD) is None:
+def say_what_is_left_to_do(store: Store, version: str) -> None:
+    folder = one_line(shlex.quote(store.url))
+    if store.read(HOLD) is None:
         log.info(
             "To erase the excluded documents from old versions, run: prep gc %s --purge", folder
         )
@@ -136,41 +136,41 @@ def say_what_is_left_to_do(storage: Storage, version: str) -> None:
 
 
 def name_displaced(
-    storage: Storage, sources: Sequence[tuple[Storage, Manifest]], listed: Hashes, clean: set[str]
+    store: Store, sources: Sequence[tuple[Store, Manifest]], listed: Hashes, clean: set[str]
 ) -> None:
     """`sources` is a dataset's version, or those that a version of a mix names."""
     if lines := list(_displaced(sources, listed, clean)):
-        storage.put(DISPLACED, "".join(f"{line}\n" for line in lines).encode())
+        store.put(DISPLACED, "".join(f"{line}\n" for line in lines).encode())
         alerts.warning(
             "The excluded documents had displaced %s near duplicate%s, and one takes the place of "
             "each unless it is excluded too:\n%s\nThey are all listed in %s.",
             *(f"{len(lines):,}", "s" * (len(lines) > 1), "\n".join(lines[:_NAMED])),
-            one_line(f"{storage.url}/{DISPLACED}"),
+            one_line(f"{store.url}/{DISPLACED}"),
         )
 
 
 def _displaced(
-    sources: Sequence[tuple[Storage, Manifest]], listed: Hashes, clean: set[str]
+    sources: Sequence[tuple[Store, Manifest]], listed: Hashes, clean: set[str]
 ) -> Iterator[str]:
     """The near duplicates that were dropped for a listed document, as lines of a list."""
     if not any(version.records.dropped.get("near_duplicate") for _, version in sources):
         return
     reached = np.empty(0, np.int64)  # Numbered as `displaced_by` is. Links only point backwards.
-    for number, (storage, version) in enumerate(sources):
-        log = DropLog.load(storage, version.version)
+    for number, (store, version) in enumerate(sources):
+        log = DropLog.load(store, version.version)
         if log.earlier and [e.version for e in log.earlier] != [
             earlier.version for _, earlier in sources[:number]
         ]:
             reached = reached[:0]  # A later build has numbered the earlier sources anew.
-        files, first = json.loads(read_by_content(storage, version.origins)), 0
-        source = f" in {storage.url.rpartition('/')[2]}" * (len(sources) > 1)
+        files, first = json.loads(read_by_content(store, version.origins)), 0
+        source = f" in {store.url.rpartition('/')[2]}" * (len(sources) > 1)
         for shard in log.all_shards(version):
             if shard.docs not in clean:
-                docs = np.frombuffer(read_by_content(storage, shard.docs), DOCS)
+                docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)
                 reached = np.append(reached, first + np.flatnonzero(listed.among(docs)))
             if shard.duplicates and len(reached):
-                near, reached = _cluster_members(storage, shard.duplicates, first, reached)
-                for entry in _unlisted(storage, shard, near, listed):
+                near, reached = _cluster_members(store, shard.duplicates, first, reached)
+                for entry in _unlisted(store, shard, near, listed):
                     path, first_line, kind = files[shard.unit][entry["file"]]
                     origin = dataset.Origin(path, first_line + int(entry["line"]), kind)
                     yield f"{hex_of(entry)}  # {origin}{source}"
@@ -179,10 +179,10 @@ def _displaced(
 
 
 def _cluster_members(
-    storage: Storage, duplicates: str, first: int, reached: np.ndarray
+    store: Store, duplicates: str, first: int, reached: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """A shard's near duplicates whose links lead to `reached`, and all that is then reached."""
-    reasons, links = read_duplicates(storage, duplicates)
+    reasons, links = read_duplicates(store, duplicates)
     is_near = np.array([reason == "near_duplicate" for reason in reasons])[links["reason"]]
     members = np.zeros(len(links), bool)
     while (joining := np.isin(links["displaced_by"], reached) & ~members).any():
@@ -192,10 +192,10 @@ def _cluster_members(
 
 
 def _unlisted(
-    storage: Storage, shard: LoggedShard, documents: np.ndarray, listed: Hashes
+    store: Store, shard: LoggedShard, documents: np.ndarray, listed: Hashes
 ) -> np.ndarray:
     if not len(documents):
         return np.empty(0, DOCS)
-    docs = np.frombuffer(read_by_content(storage, shard.docs), DOCS)[documents]
+    docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)[documents]
     unlisted: np.ndarray = docs[~listed.among(docs)]
     return unlisted

@@ -16,7 +16,7 @@ from prep.core.printable import some_of
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
 from prep.steps import Curator
-from prep.tasks.cache import Entries, Product
+from prep.tasks.cache import Entries, TaskResult
 from prep.tasks.cached_task import CachedTasks, Job
 from prep.tasks.executor.inline import Progress
 
@@ -100,7 +100,7 @@ class UnitStage:
                 self._tasks.run(build_unit, context, missing, self._accept, self._advance, files)
         return jobs
 
-    def _accept(self, job: Job[Unit], outcome: Built | Failed) -> Product | None:
+    def _accept(self, job: Job[Unit], outcome: Built | Failed) -> TaskResult | None:
         """Keep a unit that was just built, unless one of its files changed meanwhile."""
         unit, hashed_before = job.input, self._tasks.cache.known.digests
         if isinstance(outcome, Failed):

@@ -31,8 +31,8 @@ from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropWriter
 from prep.steps import Curator
-from prep.store import Storage
-from prep.tasks.cache import Product
+from prep.store import Store
+from prep.tasks.cache import TaskResult
 from prep.tasks.cached_task import Job
 from prep.tasks.executor.inline import Progress
 from prep.tasks.shard_writer import ShardWriter
@@ -44,7 +44,7 @@ _BATCHES_AT_ONCE = 2
 
 @dataclass(frozen=True)
 class UnitContext:
-    storage: Storage
+    store: Store
     tokenizer: tokenization.Tokenizer
     curator: Curator
     shard_format: ShardFormat
@@ -56,7 +56,7 @@ class UnitContext:
     def of(
         cls,
         recipe: Recipe,
-        storage: Storage,
+        store: Store,
         tokenizer: tokenization.Tokenizer,
         curator: Curator,
         excluded: Hashes,
@@ -71,12 +71,12 @@ class UnitContext:
 
             curator, tokenizer = curator.then(Render(tokenizer.chat)), between_markers(tokenizer)
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
-        return cls(storage, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
+        return cls(store, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
 
 
 @dataclass(frozen=True)
 class Built:
-    product: Product
+    product: TaskResult
     digests: dict[str, str]  # By the name of each range, as it was read.
     engine: str
 
@@ -119,8 +119,8 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
         return _split(encode(documents), context, unit.val_fraction)
 
     with (
-        ShardWriter(context.storage, context.shard_format, context.shard_bytes) as train,
-        ShardWriter(context.storage, context.shard_format, context.shard_bytes) as val,
+        ShardWriter(context.store, context.shard_format, context.shard_bytes) as train,
+        ShardWriter(context.store, context.shard_format, context.shard_bytes) as val,
         ThreadPoolExecutor(2) as pool,
         closing(Threads()) as threads,
     ):
@@ -151,7 +151,7 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
             finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
         except (DataError, FileNotFoundError) as error:
             return Failed(reader.range, error)
-        product = Product(
+        product = TaskResult(
             shards={split: shards.result() for split, shards in finishing.items()},
             signatures=train.signatures | val.signatures,
             lines=tuple(reader.lines),
@@ -159,8 +159,8 @@ def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None
             read=reader.read,
             dropped=dropped.counts,
             repaired=repaired,
-            rejects=save_rejects(rejects, context.storage),
-            drops=dropped.save(context.storage),
+            rejects=save_rejects(rejects, context.store),
+            drops=dropped.save(context.store),
             funnel=reader.funnel.stages if context.curator.has_funnel else [],
             excluded=sorted(excluded),
             excluded_bytes=excluded_bytes,

@@ -67,11 +67,11 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _versions(args: argparse.Namespace) -> int:
-    from prep.store import open_storage, translate_os_errors
+    from prep.store import open_store, translate_os_errors
     from prep.versions.rollback import list_versions
 
     with translate_os_errors(args.dataset):
-        versions = list_versions(open_storage(args.dataset))
+        versions = list_versions(open_store(args.dataset))
     if args.json:
         print(json.dumps([dataclasses.asdict(version) for version in versions]))
         return 0
@@ -84,15 +84,15 @@ def _versions(args: argparse.Namespace) -> int:
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    from prep.store import open_storage
+    from prep.store import open_store
     from prep.versions.rollback import release, roll_back
 
-    storage = open_storage(args.dataset)
+    store = open_store(args.dataset)
     if args.release:
-        release(storage)
+        release(store)
         outcome = f"The next build of {args.dataset} will publish its result."
     else:
-        version = roll_back(storage, args.version)
+        version = roll_back(store, args.version)
         command = f"prep rollback {shlex.quote(args.dataset)} --release"
         outcome = f"{args.dataset} is at version {version}, and stays there until: {command}"
     with after_publishing():
@@ -101,7 +101,7 @@ def _rollback(args: argparse.Namespace) -> int:
 
 
 def _gc(args: argparse.Namespace) -> int:
-    from prep.store import open_storage
+    from prep.store import open_store
     from prep.versions.gc import collect
     from prep.versions.mix_folder import has_sources
     from prep.versions.mix_gc import collect_mix, purge_mix
@@ -110,13 +110,13 @@ def _gc(args: argparse.Namespace) -> int:
 
     if not (args.keep or args.purge):
         raise UsageError("Say what to remove, with --keep N, --purge or both.")
-    storage, keep = open_storage(args.dataset), args.keep
-    with write_lock(storage, existing=True):
-        is_mix = has_sources(storage)
+    store, keep = open_store(args.dataset), args.keep
+    with write_lock(store, existing=True):
+        is_mix = has_sources(store)
         if args.purge:
-            results = purge_mix(storage, keep) if is_mix else {None: purge(storage, keep)}
+            results = purge_mix(store, keep) if is_mix else {None: purge(store, keep)}
         else:
-            collected = collect_mix(storage, keep) if is_mix else {None: collect(storage, keep)}
+            collected = collect_mix(store, keep) if is_mix else {None: collect(store, keep)}
             results = {source: PurgeResult(each, {}, {}) for source, each in collected.items()}
     lines = []
     for source, result in results.items():

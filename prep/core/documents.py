@@ -56,7 +56,7 @@ class Amount(TypedDict):
     bytes: int
 
 
-class Stage(Amount):
+class FunnelRow(Amount):
     """One row of a funnel: what is left after a step, and what it dropped for each reason."""
 
     step: str

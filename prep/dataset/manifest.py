@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from prep.core.documents import Stage
+from prep.core.documents import FunnelRow
 from prep.core.errors import DataError
 from prep.core.frozen import to_table
 from prep.dataset.index import DOCS, DTYPES, index_size
@@ -101,7 +101,7 @@ class RecordCounts:
     kept: int
     dropped: Mapping[str, int]
     repaired: int = 0
-    funnel: Sequence[Stage] = ()  # Only for a recipe that lists steps.
+    funnel: Sequence[FunnelRow] = ()  # Only for a recipe that lists steps.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

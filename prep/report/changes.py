@@ -9,7 +9,7 @@ from prep.core.errors import ShardmillError
 from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, SplitInfo, version_path
 from prep.dataset.packing import PackSettings
-from prep.store import Storage, open_storage
+from prep.store import Store, open_store
 from prep.versions import runlog
 
 log = logging.getLogger(__name__)
@@ -39,30 +39,30 @@ def find_changes(dataset: Dataset) -> Changes | None:
     if isinstance(dataset.path, str) and not dataset.path.startswith("s3://"):
         return None  # Nothing builds there, so it is a copy of one version.
     try:
-        storage = open_storage(str(dataset.path))
-        previous = _previous_version(dataset, storage)
+        store = open_store(str(dataset.path))
+        previous = _previous_version(dataset, store)
         if previous is None:
             return None
         name = version_path(previous)
-        old = Manifest.parse(_read(storage, name), f"{storage.url}/{name}")
-        return _compare(old, dataset.manifest, storage)
+        old = Manifest.parse(_read(store, name), f"{store.url}/{name}")
+        return _compare(old, dataset.manifest, store)
     except (OSError, ValueError, ShardmillError) as error:
         # gc may be removing it just now, and the rest of the report holds without it.
         log.warning(f"Cannot compare with the previous version: {error}")
         return None
 
 
-def _previous_version(dataset: Dataset, storage: Storage) -> str | None:
-    kept = runlog.history(storage)
+def _previous_version(dataset: Dataset, store: Store) -> str | None:
+    kept = runlog.history(store)
     earlier = kept[: kept.index(dataset.version)] if dataset.version in kept else []
     # Without the run log, as in a bare copy, the versions have no known order.
-    logged = {run.get("version") for run in runlog.runs(storage)}
+    logged = {run.get("version") for run in runlog.runs(store)}
     return next((version for version in reversed(earlier) if version in logged), None)
 
 
-def _compare(old: Manifest, new: Manifest, storage: Storage) -> Changes:
+def _compare(old: Manifest, new: Manifest, store: Store) -> Changes:
     dropped_before, dropped = old.records.dropped, new.records.dropped
-    files_before, files = _source_files(old, storage), _source_files(new, storage)
+    files_before, files = _source_files(old, store), _source_files(new, store)
     settings_before, settings = _settings(old), _settings(new)
     return Changes(
         previous=old.version,
@@ -92,13 +92,13 @@ def _compare_split(old: SplitInfo, new: SplitInfo) -> SplitChange:
     )
 
 
-def _read(storage: Storage, name: str) -> bytes:
-    with storage.open(name) as file:
+def _read(store: Store, name: str) -> bytes:
+    with store.open(name) as file:
         return file.read()
 
 
-def _source_files(manifest: Manifest, storage: Storage) -> set[str]:
-    units = json.loads(_read(storage, manifest.origins))
+def _source_files(manifest: Manifest, store: Store) -> set[str]:
+    units = json.loads(_read(store, manifest.origins))
     return {path for unit in units for path, _, _ in unit}
 
 

@@ -24,7 +24,7 @@ from prep.report.passages import read_document
 from prep.select.drop_log import Clusters, DropLog, LoggedSource, LoggedUnit, read_drops
 from prep.sources import is_unchanged
 from prep.steps import Curator
-from prep.store import Disk, Storage, open_storage, read_by_content
+from prep.store import Disk, Store, open_store, read_by_content
 from prep.versions.publishing import load_version
 from prep.versions.verify import open_version
 
@@ -66,16 +66,16 @@ def list_dropped(
     with ExitStack() as stack:
         opened = {name: stack.enter_context(open_version(at))[:2] for name, at in sources.items()}
         wanted = _matching_reasons(reason, [manifest for _, manifest in opened.values()])
-        for name, (storage, manifest) in opened.items():
+        for name, (store, manifest) in opened.items():
             expected = sum(manifest.records.dropped.get(each, 0) for each in wanted)
             left = expected if limit is None else min(expected, limit)
             limit = None if limit is None else limit - left
-            for dropped in islice(_Lister(storage, manifest, wanted).dropped(), left):
+            for dropped in islice(_Lister(store, manifest, wanted).dropped(), left):
                 left -= 1
                 yield name, dropped
             if left:
                 raise DataError(
-                    f"{storage.url} has no record of {left:,} more that were dropped. It is a "
+                    f"{store.url} has no record of {left:,} more that were dropped. It is a "
                     "copy, or its units are from a release that kept none. A build into a new "
                     "folder keeps one."
                 )
@@ -103,17 +103,15 @@ def _matching_reasons(reason: str | None, manifests: list[Manifest]) -> set[str]
 
 
 class _Lister:
-    def __init__(self, storage: Storage, manifest: Manifest, wanted: set[str]) -> None:
-        self._storage, self._wanted = storage, wanted
-        self._log = DropLog.load(storage, manifest.version)
+    def __init__(self, store: Store, manifest: Manifest, wanted: set[str]) -> None:
+        self._store, self._wanted = store, wanted
+        self._log = DropLog.load(store, manifest.version)
         self._shards = self._log.all_shards(manifest)
-        self._clusters = Clusters(storage, self._shards)
+        self._clusters = Clusters(store, self._shards)
         self._earlier: dict[str, _Lister | None] = {}
-        self._files = json.loads(read_by_content(storage, manifest.origins))
+        self._files = json.loads(read_by_content(store, manifest.origins))
         self._warn_once = functools.cache(log.warning)
-        self._dataset = (
-            Dataset(storage.root, manifest.version) if isinstance(storage, Disk) else None
-        )
+        self._dataset = Dataset(store.root, manifest.version) if isinstance(store, Disk) else None
 
     def dropped(self) -> Iterator[Dropped]:
         shards = defaultdict(list)
@@ -130,7 +128,7 @@ class _Lister:
 
     def _entries(self, unit: LoggedUnit, shards: list[int]) -> Iterator[NDArray[Any]]:
         if unit.drops:
-            reasons, drops = read_drops(self._storage, unit.drops)
+            reasons, drops = read_drops(self._store, unit.drops)
             yield self._wanted_entries(reasons, drops["reason"], drops, _NOT_DISPLACED)
         for position in (n for n in shards if self._log.shards[n].duplicates):
             reasons, listed = self._clusters.duplicates(position)
@@ -173,14 +171,14 @@ class _Lister:
         return replace(kept, source=source.name, version=source.version)
 
     def _open_earlier(self, source: LoggedSource) -> "_Lister | None":
-        storage = open_storage(f"{self._storage.url.rpartition('/')[0]}/{source.name}")
+        store = open_store(f"{self._store.url.rpartition('/')[0]}/{source.name}")
         with suppress(ShardmillError):
-            lister = _Lister(storage, load_version(storage, source.version)[0], set())
+            lister = _Lister(store, load_version(store, source.version)[0], set())
             if sum(shard.documents for shard in lister._shards) == source.documents:
                 return lister
         log.warning(
             "%s@%s, or its record of drops, is gone, so what it kept cannot be shown.",
-            *(one_line(storage.url), source.version),
+            *(one_line(store.url), source.version),
         )
         return None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from prep.core.errors import ShardmillError
 from prep.core.files import lock_file, write_atomically
 from prep.core.printable import one_line
-from prep.store import Storage, open_storage
+from prep.store import Store, open_store
 from prep.versions.mix_folder import load_contents
 from prep.versions.publishing import HOLD, reporting_failure
 
@@ -40,7 +40,7 @@ def update_metrics(path: Path, dataset: str, succeeded: bool, seconds: float) ->
     if succeeded:
         values["last_success_timestamp_seconds"] = int(time.time())
     with suppress(OSError, ShardmillError):  # The earlier figures then stay.
-        values |= _current_version(open_storage(dataset))
+        values |= _current_version(open_store(dataset))
     _update(path, f"dataset={_quoted(dataset)}", values)
 
 
@@ -49,12 +49,12 @@ def update_recipe_metric(path: Path, recipe: str, valid: bool) -> None:
     _update(path, f"recipe={_quoted(recipe)}", {"recipe_valid": int(valid)})
 
 
-def _current_version(storage: Storage) -> dict[str, int]:
+def _current_version(store: Store) -> dict[str, int]:
     """What readers get, which during a rollback is not what the build made."""
-    contents = load_contents(storage, None)
+    contents = load_contents(store, None)
     manifests = [manifest for _, manifest in contents.datasets]
     return {
-        "held": int(storage.read(HOLD) is not None),
+        "held": int(store.read(HOLD) is not None),
         "tokens": contents.tokens,
         "documents": contents.documents,
         "rejects": sum(manifest.records.dropped.get("bad", 0) for manifest in manifests),

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from prep.core.documents import Stage
+from prep.core.documents import FunnelRow
 from prep.core.printable import some_of
 from prep.report.changes import Changes
 from prep.report.summary import Summary
@@ -61,7 +61,7 @@ def records_table(summary: Summary) -> Table:
     return Table(["Records", "count", "share"], rows)
 
 
-def funnel_table(funnel: Sequence[Stage]) -> Table:
+def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
     """What is left after each step. The lines under a step say where the rest went."""
     rows, before = [], 0
     total = max(1, funnel[0]["bytes"]) if funnel else 1
@@ -80,7 +80,7 @@ def funnel_table(funnel: Sequence[Stage]) -> Table:
     return Table(["Left after", "documents", "text", "share"], rows)
 
 
-def benchmarks_table(funnel: Sequence[Stage]) -> Table:
+def benchmarks_table(funnel: Sequence[FunnelRow]) -> Table:
     rows = []
     for stage in funnel:
         for name, items in stage.get("benchmarks", {}).items():

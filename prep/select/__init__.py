@@ -16,26 +16,26 @@ from prep.dataset.index import DOCS
 from prep.dataset.manifest import Shard
 from prep.select import shuffle
 from prep.select.shuffle import Part, Shuffle
-from prep.store import Storage
+from prep.store import Store
 from prep.store.checked import read_checked
 from prep.tasks.cached_task import Job
 from prep.tasks.executor import Executor
 
 
 @dataclass(frozen=True)
-class Stored:
+class SourceShards:
     """What one source's units stored."""
 
-    storage: Storage
+    store: Store
     shards: list[Shard]  # Validation first.
     val_shards: int
-    signatures: Mapping[str, str]  # As in `Product`.
+    signatures: Mapping[str, str]  # As in `TaskResult`.
 
     @classmethod
-    def of(cls, storage: Storage, units: Sequence[Job[Unit]]) -> "Stored":
+    def of(cls, store: Store, units: Sequence[Job[Unit]]) -> "SourceShards":
         splits = shards_by_split(units)
         signatures = {docs: name for job in units for docs, name in job.result().signatures.items()}
-        return cls(storage, splits["val"] + splits["train"], len(splits["val"]), signatures)
+        return cls(store, splits["val"] + splits["train"], len(splits["val"]), signatures)
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Corpus:
     Documents are numbered through all the shards.
     """
 
-    own: Stored
-    earlier: Sequence[Stored] = ()
+    own: SourceShards
+    earlier: Sequence[SourceShards] = ()
 
     @property
-    def storage(self) -> Storage:
-        return self.own.storage
+    def store(self) -> Store:
+        return self.own.store
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -61,14 +61,14 @@ class Corpus:
         return len(self.shards) - len(self.own.shards)
 
     def files(
-        self, pick: Callable[[Stored, Shard], Checksum | None]
-    ) -> dict[int, tuple[Storage, Checksum]]:
+        self, pick: Callable[[SourceShards, Shard], Checksum | None]
+    ) -> dict[int, tuple[Store, Checksum]]:
         """The file that `pick` names for each shard, if any, by the shard's position."""
         shards = (
             (source, shard) for source in (*self.earlier, self.own) for shard in source.shards
         )
-        picked = ((source.storage, pick(source, shard)) for source, shard in shards)
-        return {n: (storage, file) for n, (storage, file) in enumerate(picked) if file}
+        picked = ((source.store, pick(source, shard)) for source, shard in shards)
+        return {n: (store, file) for n, (store, file) in enumerate(picked) if file}
 
     @cached_property
     def val_borders(self) -> NDArray[np.int64]:
@@ -96,7 +96,7 @@ class Corpus:
     def links(self) -> Shuffle:
         """Takes a link, which is a document's number and that of an earlier one, to its shard."""
         firsts = self.first_documents[[run[0] for run in self.partitions]]
-        return Shuffle(self.storage, firsts.astype(np.uint64), words=2)
+        return Shuffle(self.store, firsts.astype(np.uint64), words=2)
 
 
 class Selector(Protocol):
@@ -115,5 +115,5 @@ class Selector(Protocol):
         ...
 
 
-def read_docs(storage: Storage, shard: Shard) -> NDArray[Any]:
-    return np.frombuffer(read_checked(storage, shard, shard.docs), DOCS)
+def read_docs(store: Store, shard: Shard) -> NDArray[Any]:
+    return np.frombuffer(read_checked(store, shard, shard.docs), DOCS)

@@ -24,7 +24,7 @@ from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
 from prep.readers import ReadOptions
 from prep.sources import SourceFile
-from prep.store import Storage, put_by_content, read_by_content
+from prep.store import Store, put_by_content, read_by_content
 
 FOLDER = "drops"
 _SHARDS_AT_HAND = 64
@@ -52,35 +52,35 @@ class DropWriter:
         self._line = int(drops.origins["line"][-1])
         self._compressed += self._compressor.compress(entries.tobytes())
 
-    def save(self, storage: Storage) -> str | None:
+    def save(self, store: Store) -> str | None:
         if not self.counts:
             return None
         entries = bytes(self._compressed + self._compressor.flush())
-        return _write(storage, ".drops", list(self.counts), entries)
+        return _write(store, ".drops", list(self.counts), entries)
 
 
-def read_drops(storage: Storage, name: str) -> tuple[list[str], NDArray[Any]]:
+def read_drops(store: Store, name: str) -> tuple[list[str], NDArray[Any]]:
     """A unit's reasons and its entries, which are in no order."""
-    reasons, entries = _read(storage, name, DROP)
+    reasons, entries = _read(store, name, DROP)
     entries["line"] = entries["line"].cumsum()
     return reasons, entries
 
 
-def write_duplicates(storage: Storage, reasons: list[str], entries: NDArray[Any]) -> str:
-    return _write(storage, ".duplicates", reasons, isal_zlib.compress(entries.tobytes()))
+def write_duplicates(store: Store, reasons: list[str], entries: NDArray[Any]) -> str:
+    return _write(store, ".duplicates", reasons, isal_zlib.compress(entries.tobytes()))
 
 
-def read_duplicates(storage: Storage, name: str) -> tuple[list[str], NDArray[Any]]:
+def read_duplicates(store: Store, name: str) -> tuple[list[str], NDArray[Any]]:
     """A shard's reasons and its entries, in order of document."""
-    return _read(storage, name, DUPLICATE)
+    return _read(store, name, DUPLICATE)
 
 
-def _write(storage: Storage, suffix: str, reasons: list[str], compressed: bytes) -> str:
-    return put_by_content(storage, FOLDER, suffix, msgspec.msgpack.encode((reasons, compressed)))
+def _write(store: Store, suffix: str, reasons: list[str], compressed: bytes) -> str:
+    return put_by_content(store, FOLDER, suffix, msgspec.msgpack.encode((reasons, compressed)))
 
 
-def _read(storage: Storage, name: str, entry: np.dtype[Any]) -> tuple[list[str], NDArray[Any]]:
-    data = read_by_content(storage, name)
+def _read(store: Store, name: str, entry: np.dtype[Any]) -> tuple[list[str], NDArray[Any]]:
+    data = read_by_content(store, name)
     reasons, compressed = msgspec.msgpack.decode(data, type=tuple[list[str], bytes])
     return reasons, np.frombuffer(isal_zlib.decompress(compressed), entry).copy()
 
@@ -136,19 +136,19 @@ class DropLog(msgspec.Struct):
     earlier: list[LoggedSource] = []
 
     @classmethod
-    def load(cls, storage: Storage, version: str) -> "DropLog":
+    def load(cls, store: Store, version: str) -> "DropLog":
         """An empty one, if it is missing or damaged. The next build writes it again."""
         try:
-            data = zlib.decompress(storage.read(log_path(version)) or b"")
+            data = zlib.decompress(store.read(log_path(version)) or b"")
             return msgspec.msgpack.decode(data, type=cls)
         except (zlib.error, msgspec.MsgspecError):
             return cls()
 
-    def save(self, storage: Storage, version: str) -> None:
+    def save(self, store: Store, version: str) -> None:
         if self.units:
             data = isal_zlib.compress(msgspec.msgpack.encode(self))
-            if data != storage.read(log_path(version)):
-                storage.put(log_path(version), data)
+            if data != store.read(log_path(version)):
+                store.put(log_path(version), data)
 
     def all_shards(self, manifest: Manifest) -> list[LoggedShard]:
         """`shards`, which for a version without duplicates are the version's own."""
@@ -178,8 +178,8 @@ class Kept:
 class Clusters:
     """Follows a version's duplicates to the documents that were kept in their place."""
 
-    def __init__(self, storage: Storage, shards: list[LoggedShard]) -> None:
-        self._storage, self._shards = storage, shards
+    def __init__(self, store: Store, shards: list[LoggedShard]) -> None:
+        self._store, self._shards = store, shards
         self._firsts = np.cumsum([0, *(shard.documents for shard in shards)])
         self._kept_before = np.cumsum([0, *(shard.documents - shard.dropped for shard in shards)])
         self._val_shards = sum(shard.split == "val" for shard in shards)
@@ -205,11 +205,11 @@ class Clusters:
         return Kept(shard.split, int(number), shard.unit, self.docs(position)[document])
 
     def _docs(self, position: int) -> NDArray[Any]:
-        return np.frombuffer(read_by_content(self._storage, self._shards[position].docs), DOCS)
+        return np.frombuffer(read_by_content(self._store, self._shards[position].docs), DOCS)
 
     def _duplicates(self, position: int) -> tuple[list[str], NDArray[Any]]:
         name = self._shards[position].duplicates
-        return read_duplicates(self._storage, name) if name else ([], np.empty(0, DUPLICATE))
+        return read_duplicates(self._store, name) if name else ([], np.empty(0, DUPLICATE))
 
 
 def log_path(version: str) -> str:

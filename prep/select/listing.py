@@ -69,10 +69,10 @@ def _list(
         own = entries[first - start :][: shard.documents]
         own["document"] = np.arange(shard.documents)
         if len(own := own[own["reason"] >= 0]):
-            sizes = read_docs(router.storage, shard)["text_bytes"][own["document"]]
+            sizes = read_docs(router.store, shard)["text_bytes"][own["document"]]
             by_reason = {reason: sizes[own["reason"] == n] for reason, n in reasons.items()}
             lists[position] = DuplicateList(
-                write_duplicates(router.storage, list(reasons), own),
+                write_duplicates(router.store, list(reasons), own),
                 xxhash.xxh3_128_hexdigest(own["document"].astype(np.int64).tobytes()),
                 {reason: len(each) for reason, each in by_reason.items() if len(each)},
                 {reason: int(each.sum(dtype=np.int64)) for reason, each in by_reason.items()},

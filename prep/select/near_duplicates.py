@@ -14,7 +14,7 @@ from prep.core.ragged import Mask
 from prep.dataset.checksums import Checksum
 from prep.dataset.manifest import Shard
 from prep.recipe.settings import MinHashSettings
-from prep.select import Corpus, Stored, shuffle
+from prep.select import Corpus, SourceShards, shuffle
 from prep.select.same_hash import StoredHashes, link_same_hashes
 from prep.select.shuffle import Entries, Part, Shuffle
 from prep.tasks.executor import Executor
@@ -42,7 +42,7 @@ class NearDuplicates:
         return {"near_duplicate": np.ones(len(in_validation), bool)}
 
 
-def _signatures(source: Stored, shard: Shard) -> Checksum | None:
+def _signatures(source: SourceShards, shard: Shard) -> Checksum | None:
     """An earlier source of a mix has none unless it looks for near duplicates too."""
     return Checksum.by_name(source.signatures[shard.docs]) if source.signatures else None
 

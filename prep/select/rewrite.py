@@ -16,14 +16,14 @@ from prep.dataset.manifest import Shard
 from prep.dataset.packing.layout import unpack_mask
 from prep.recipe.loading import Recipe
 from prep.recipe.settings import CleanSettings
-from prep.select import Corpus, Selector, Stored, read_docs
+from prep.select import Corpus, Selector, SourceShards, read_docs
 from prep.select.drop_log import read_duplicates
 from prep.select.exact_duplicates import ExactDuplicates
 from prep.select.listing import list_duplicates
 from prep.select.near_duplicates import NearDuplicates
-from prep.store import Mismatch, Storage
+from prep.store import Mismatch, Store
 from prep.store.checked import read_checked
-from prep.tasks.cache import Entries, Product, Selection, key_of
+from prep.tasks.cache import Entries, Selection, TaskResult, key_of
 from prep.tasks.cached_task import CachedTasks, Job
 from prep.tasks.shard_writer import ShardWriter
 
@@ -31,14 +31,14 @@ _COPY_TOKENS = 4_000_000
 
 
 def apply_selectors(
-    recipe: Recipe, units: Sequence[Job[Unit]], tasks: CachedTasks, earlier: Sequence[Stored]
+    recipe: Recipe, units: Sequence[Job[Unit]], tasks: CachedTasks, earlier: Sequence[SourceShards]
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     """The shards that remain in each split, and what was left out of them."""
     splits, selectors = shards_by_split(units), _selectors(recipe.clean)
     if not any(splits.values()):
         return splits, None
     cache, shard_format = tasks.cache, tasks.shard_format
-    own = Stored.of(cache.storage, units)
+    own = SourceShards.of(cache.store, units)
     files = list(map(_content, own.shards))
     settings = [part for selector in selectors for part in selector.key()]
     # The first release's selections lack the sizes that a funnel needs.
@@ -87,22 +87,22 @@ def _select(
             selection.bytes[reason] = selection.bytes.get(reason, 0) + listed.bytes[reason]
         tasks.cache.mark_written([listed.name])
         jobs.append(Job((shard, listed.name), selection.copies[position], work=shard.tokens // 2))
-    tasks.run(_copy_without, (corpus.storage, tasks.shard_format), jobs)
+    tasks.run(_copy_without, (corpus.store, tasks.shard_format), jobs)
     return selection
 
 
-def _copy_without(context: tuple[Storage, ShardFormat], job: Job[tuple[Shard, str]]) -> Product:
-    (storage, shard_format), (shard, listed) = context, job.input
-    dropped = read_duplicates(storage, listed)[1]["document"]
-    docs, dtype = read_docs(storage, shard), DTYPES[shard_format.dtype]
-    index = read_checked(storage, shard, shard.idx)
+def _copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]]) -> TaskResult:
+    (store, shard_format), (shard, listed) = context, job.input
+    dropped = read_duplicates(store, listed)[1]["document"]
+    docs, dtype = read_docs(store, shard), DTYPES[shard_format.dtype]
+    index = read_checked(store, shard, shard.idx)
     lengths = decode_index(index, shard.idx)[0].reshape(len(docs), -1)
     sizes = lengths.sum(axis=1, dtype=np.int64)
     keep = np.ones(len(docs), bool)
     keep[dropped] = False
     sha256, done = hashlib.sha256(), 0
-    mask = np.frombuffer(read_checked(storage, shard, shard.mask), np.uint8) if shard.mask else None
-    with storage.open(shard.bin) as file, ShardWriter(storage, shard_format) as writer:
+    mask = np.frombuffer(read_checked(store, shard, shard.mask), np.uint8) if shard.mask else None
+    with store.open(shard.bin) as file, ShardWriter(store, shard_format) as writer:
         for block in _blocks(sizes):
             data = file.read(int(sizes[block].sum()) * dtype.itemsize)
             sha256.update(data)
@@ -115,7 +115,7 @@ def _copy_without(context: tuple[Storage, ShardFormat], job: Job[tuple[Shard, st
             writer.add(sequences, docs[block][kept], learned=learned)
         if sha256.hexdigest() != shard.sha256:
             raise Mismatch(shard.bin, "its checksum is wrong")
-        return Product({"copy": writer.finish()})
+        return TaskResult({"copy": writer.finish()})
 
 
 def _blocks(sizes: NDArray[np.int64]) -> Iterator[slice]:

@@ -12,7 +12,7 @@ from prep.core.ragged import gather
 from prep.dataset.checksums import Checksum
 from prep.select import Corpus, shuffle
 from prep.select.shuffle import Entries, Part, Shuffle
-from prep.store import Storage
+from prep.store import Store
 from prep.store.checked import checked_blocks
 from prep.tasks.executor import Executor
 
@@ -21,7 +21,7 @@ _WORK_PER_HASH = 25  # In bytes of text that could be tokenized meanwhile.
 
 @dataclass(frozen=True)
 class StoredHashes:
-    files: Mapping[int, tuple[Storage, Checksum]]  # As from `Corpus.files`.
+    files: Mapping[int, tuple[Store, Checksum]]  # As from `Corpus.files`.
     per_document: int
     words: int  # In a hash. The first must be spread evenly.
     decode: Callable[[bytes], Entries]  # A block of a file, as a row for each hash.
@@ -33,12 +33,12 @@ def link_same_hashes(
     total = sum(corpus.shards[n].documents for n in stored.files) * stored.per_document
     count = total // shuffle.CHUNK_ENTRIES + 1
     first_keys = np.array([n * 2**64 // count for n in range(count)], np.uint64)
-    hashes = Shuffle(corpus.storage, first_keys, stored.words + 1)
+    hashes = Shuffle(corpus.store, first_keys, stored.words + 1)
     jobs = [
         [(*stored.files[n], int(corpus.first_documents[n])) for n in run if n in stored.files]
         for run in corpus.runs(shuffle.CHUNK_ENTRIES // stored.per_document)
     ]
-    executor.expect([_WORK_PER_HASH * total // len(jobs)] * len(jobs), corpus.storage)
+    executor.expect([_WORK_PER_HASH * total // len(jobs)] * len(jobs), corpus.store)
     sent = executor.results(_send, (hashes, stored.per_document, stored.decode), jobs)
     partitions = list(hashes.by_partition([p for parts in sent for p in parts], executor).values())
     try:
@@ -50,15 +50,15 @@ def link_same_hashes(
 
 def _send(
     context: tuple[Shuffle, int, Callable[[bytes], Entries]],
-    files: list[tuple[Storage, Checksum, int]],
+    files: list[tuple[Store, Checksum, int]],
 ) -> list[Part]:
     """An entry is a hash, and then its document's number."""
     hashes, per_document, decode = context
 
     def blocks() -> Iterator[Entries]:
-        for storage, file, first_document in files:
+        for store, file, first_document in files:
             done = first_document * per_document
-            for block in map(decode, checked_blocks(storage, file)):
+            for block in map(decode, checked_blocks(store, file)):
                 numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
                 done += len(block)
                 yield np.column_stack([block, numbers])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.ragged import gather
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.executor import Executor
 
 Entries = NDArray[np.uint64]
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Shuffle:
-    storage: Storage
+    store: Store
     first_keys: NDArray[np.uint64]  # Of each partition.
     words: int  # In an entry.
 
@@ -49,7 +49,7 @@ class Shuffle:
         run = self.first_keys[partitions[::step][1:]].searchsorted(entries[:, 0], "right")
         name = f"tmp/{uuid.uuid4().hex}.part"
         order = run.astype(np.uint8).argsort(kind="stable")
-        self.storage.put_expendable(name, entries.take(order, axis=0).tobytes())
+        self.store.put_expendable(name, entries.take(order, axis=0).tobytes())
         counts = np.bincount(run).tolist()
         starts = np.cumsum([0, *counts]).tolist()
         return [
@@ -71,7 +71,7 @@ class Shuffle:
             split = executor.results(_split, self, jobs)
             narrow = [part for part in parts if len(part.partitions) == 1]
             spent = {part.name for part in parts} - {part.name for part in narrow}
-            self.storage.delete(spent)
+            self.store.delete(spent)
             parts = narrow + [part for each in split for part in each]
 
     def read(self, parts: Sequence[Part], chunk_entries: int) -> Iterator[Entries]:
@@ -80,14 +80,14 @@ class Shuffle:
         for chunk in _chunks(parts, chunk_entries):
             data = bytearray()
             for part in chunk:
-                with self.storage.open(part.name) as file:
+                with self.store.open(part.name) as file:
                     file.seek(part.start * entry_bytes)
                     data += file.read(part.entries * entry_bytes)
             count = sum(part.entries for part in chunk)
             yield np.frombuffer(data, np.uint64).reshape(count, self.words)
 
     def delete(self, partitions: Iterable[Sequence[Part]]) -> None:
-        self.storage.delete({part.name for parts in partitions for part in parts})
+        self.store.delete({part.name for parts in partitions for part in parts})
 
 
 def _chunks(parts: Sequence[Part], entries: int) -> Iterator[list[Part]]:

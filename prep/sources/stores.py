@@ -28,7 +28,7 @@ class Missing(Exception):
     """The store has no such file."""
 
 
-class Store(ABC):
+class RemoteFolder(ABC):
     """Failures that may pass are retried. No message holds a credential."""
 
     def __init__(self, url: Url) -> None:
@@ -112,7 +112,7 @@ def _attempts(patient: bool) -> int:
     return MANY_ATTEMPTS if patient else 3
 
 
-class Bucket(Store):
+class Bucket(RemoteFolder):
     """S3 or Google Cloud Storage, with the credentials that the environment gives."""
 
     def _stream(self, name: str, start: int, end: int | None) -> Iterator[bytes]:
@@ -176,7 +176,7 @@ def _driver(scheme: str, process: int, settings: frozenset[tuple[str, str]]) -> 
     return driver
 
 
-class WebServer(Store):
+class WebServer(RemoteFolder):
     def _request(self, name: str) -> tuple[str, str | None]:
         """A file's URL, and the token to send."""
         return self.url.with_credentials(quote(name)), None
@@ -232,5 +232,5 @@ class Hub(WebServer):
         return hub.translate_error(refusal, self._repository, self._revision)
 
 
-def store_for(url: Url) -> Store:
+def store_for(url: Url) -> RemoteFolder:
     return {"s3": Bucket, "gs": Bucket, "hf": Hub}.get(url.scheme, WebServer)(url)

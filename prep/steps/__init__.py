@@ -115,9 +115,9 @@ class Curator:
 
 def _plain(settings: CleanSettings) -> Iterator[Step]:
     if settings.function:
-        from prep.steps.function import LoneFunction
+        from prep.steps.function import FunctionStep
 
-        yield LoneFunction(settings.function)
+        yield FunctionStep(settings.function)
     if settings.normalize or settings.lowercase or settings.strip:
         yield Tidy(settings.normalize, settings.lowercase, settings.strip)
     if settings.min_chars is not None or settings.max_chars is not None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.documents import Documents, Stage
+from prep.core.documents import Documents, FunnelRow
 from prep.core.errors import DataError
 from prep.core.ragged import Texts
 from prep.readers import field_names
@@ -36,7 +36,7 @@ class _Benchmark:
 @dataclass(frozen=True)
 class _Index:
     ngrams: "NgramIndex"
-    counts: dict[str, dict[str, int]]  # As in `Stage`.
+    counts: dict[str, dict[str, int]]  # As in `FunnelRow`.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Decontaminate(BuiltinStep):
         verdicts = np.maximum.reduceat(by_segment, documents.first_segments)
         return documents.drop_by_rule(verdicts, [f"{self.name}.{name}" for name, _ in self._files])
 
-    def empty_stage(self) -> Stage:
+    def empty_stage(self) -> FunnelRow:
         return super().empty_stage() | {"benchmarks": self._index.counts}
 
     @cached_property

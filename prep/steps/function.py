@@ -82,7 +82,7 @@ class Function(Step):
         return documents.drop_by_rule(np.array(verdicts, np.int64), list(reasons), rewritten)
 
 
-class LoneFunction(Function):
+class FunctionStep(Function):
     """The key `clean.function`. Only its own file is in the cache key, as it has always been."""
 
     @cached_property

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from prep.core.documents import Amount, Documents, Drops, Stage
+from prep.core.documents import Amount, Documents, Drops, FunnelRow
 
 
-def empty_stage(step: str) -> Stage:
-    return Stage(step=step, documents=0, bytes=0, dropped={})
+def empty_stage(step: str) -> FunnelRow:
+    return FunnelRow(step=step, documents=0, bytes=0, dropped={})
 
 
 class Funnel:
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[FunnelRow]) -> None:
         self.stages = deepcopy(list(stages))
 
     def count(self, position: int, left: Documents, dropped: Sequence[Drops]) -> None:
@@ -22,7 +22,7 @@ class Funnel:
             amount = Amount(documents=len(drops.origins), bytes=drops.text_bytes)
             _add_dropped(stage, drops.reason, amount)
 
-    def merge(self, stages: Sequence[Stage]) -> None:
+    def merge(self, stages: Sequence[FunnelRow]) -> None:
         """Add the funnel of another unit."""
         for stage, other in zip(self.stages, stages, strict=True):
             _add(stage, other)
@@ -35,7 +35,7 @@ class Funnel:
         documents = last["documents"] - sum(amount["documents"] for amount in dropped.values())
         size = last["bytes"] - sum(amount["bytes"] for amount in dropped.values())
         dropped = dict(sorted(dropped.items()))
-        self.stages.append(Stage(step=step, documents=documents, bytes=size, dropped=dropped))
+        self.stages.append(FunnelRow(step=step, documents=documents, bytes=size, dropped=dropped))
 
 
 def _add(total: Amount, more: Amount) -> None:
@@ -43,7 +43,7 @@ def _add(total: Amount, more: Amount) -> None:
     total["bytes"] += more["bytes"]
 
 
-def _add_dropped(stage: Stage, reason: str, amount: Amount) -> None:
+def _add_dropped(stage: FunnelRow, reason: str, amount: Amount) -> None:
     if reason not in stage["dropped"] and amount["documents"]:
         # In order of name, since the manifest must not depend on which batch met a rule first.
         added = stage["dropped"] | {reason: Amount(documents=0, bytes=0)}

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from prep.core.documents import Documents, Stage
+from prep.core.documents import Documents, FunnelRow
 from prep.steps.funnel import empty_stage
 
 
@@ -29,7 +29,7 @@ class Step(ABC):
     def prepare(self) -> None:  # noqa: B027 (most steps have nothing to prepare)
         """Slow set-up, such as compiling. The driver runs it only if there are units to build."""
 
-    def empty_stage(self) -> Stage:
+    def empty_stage(self) -> FunnelRow:
         """Its row of the funnel, before any document has come."""
         return empty_stage(self.name)
 

@@ -5,7 +5,7 @@ from prep.core.files import fsync_path, write_atomically
 from prep.store.base import (
     LOCK_FILE,
     Mismatch,
-    Storage,
+    Store,
     content_name,
     put_by_content,
     read_by_content,
@@ -17,20 +17,18 @@ __all__ = [
     "LOCK_FILE",
     "Disk",
     "Mismatch",
-    "Storage",
+    "Store",
     "content_name",
     "fsync_path",
-    "open_storage",
+    "open_store",
     "put_by_content",
     "read_by_content",
     "translate_os_errors",
     "write_atomically",
 ]
 
-MARKER, explained = LOCK_FILE, translate_os_errors  # Aliases, for programs that import them.
 
-
-def open_storage(location: str) -> Storage:
+def open_store(location: str) -> Store:
     scheme, found, _ = location.partition("://")
     if not found:
         return Disk(location)

@@ -32,7 +32,7 @@ class Mismatch(DataError):
         return f"{self.name}: {self.fault}. The next build writes it again."
 
 
-class Storage(ABC):
+class Store(ABC):
     """Files by relative name. A file appears whole or not at all."""
 
     url: str
@@ -116,15 +116,15 @@ def content_name(folder: str, sha256: str, suffix: str) -> str:
     return f"{folder}/{sha256[:32]}{suffix}"
 
 
-def put_by_content(storage: Storage, folder: str, suffix: str, data: bytes) -> str:
+def put_by_content(store: Store, folder: str, suffix: str, data: bytes) -> str:
     name = content_name(folder, hashlib.sha256(data).hexdigest(), suffix)
-    storage.put(name, data)
+    store.put(name, data)
     return name
 
 
-def read_by_content(storage: Storage, name: str) -> bytes:
+def read_by_content(store: Store, name: str) -> bytes:
     """The bytes that `put_by_content` gave this name."""
-    if (data := storage.read(name)) is None:
+    if (data := store.read(name)) is None:
         raise Mismatch(name, "it is missing")
     if hashlib.sha256(data).hexdigest()[:32] != Path(name).stem:
         raise Mismatch(name, "its checksum is wrong")

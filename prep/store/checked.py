@@ -5,21 +5,21 @@ from collections.abc import Iterator
 
 from prep.dataset.checksums import Checksum, checksum_of
 from prep.dataset.manifest import Shard
-from prep.store.base import Mismatch, Storage
+from prep.store.base import Mismatch, Store
 
 _BLOCK = 8 << 20
 
 
-def read_checked(storage: Storage, shard: Shard, name: str) -> bytes:
+def read_checked(store: Store, shard: Shard, name: str) -> bytes:
     """One of a shard's files, checked, so that files derived from it cannot hide its damage."""
-    return b"".join(checked_blocks(storage, checksum_of(shard, name)))
+    return b"".join(checked_blocks(store, checksum_of(shard, name)))
 
 
-def checked_blocks(storage: Storage, checksum: Checksum) -> Iterator[bytes]:
+def checked_blocks(store: Store, checksum: Checksum) -> Iterator[bytes]:
     """A file's bytes, followed by `Mismatch` if they were not the right ones."""
     digest, size = hashlib.sha256(checksum.prefix.encode()), 0
     try:
-        with storage.open(checksum.name) as file:
+        with store.open(checksum.name) as file:
             while block := file.read(_BLOCK):
                 digest.update(block)
                 size += len(block)

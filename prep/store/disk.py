@@ -10,13 +10,13 @@ from typing import BinaryIO
 
 from prep.core.errors import UsageError
 from prep.core.files import fsync_path, lock_file
-from prep.store.base import LOCK_FILE, Storage
+from prep.store.base import LOCK_FILE, Store
 
 _SCRATCH = "tmp"
 _SCRATCH_NAME = re.compile(r"[0-9a-f]{32}\.part")
 
 
-class Disk(Storage):
+class Disk(Store):
     def __init__(self, location: str) -> None:
         self.url = os.path.abspath(os.path.expanduser(location))
         self.root = Path(self.url)

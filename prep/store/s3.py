@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from prep.core.errors import MissingExtra, ShardmillError, TryLater, UsageError, is_temporary
-from prep.store.base import LOCK_FILE, Storage
+from prep.store.base import LOCK_FILE, Store
 from prep.store.lease import Conflict, lease
 
 try:
@@ -26,7 +26,7 @@ except ImportError:
 _APPEND_ATTEMPTS = 5
 
 
-class S3(Storage):
+class S3(Store):
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location.removeprefix("s3://").strip("/").partition("/")
         if "@" in self._bucket:

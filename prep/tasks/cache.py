@@ -14,12 +14,12 @@ from functools import cached_property
 import msgspec
 import xxhash
 
-from prep.core.documents import Stage
+from prep.core.documents import FunnelRow
 from prep.core.frozen import to_table
 from prep.dataset.index import ShardFormat
 from prep.dataset.manifest import Shard
 from prep.readers import Survey
-from prep.store import Mismatch, Storage
+from prep.store import Mismatch, Store
 
 FOLDER = "cache"
 _DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
@@ -44,7 +44,7 @@ def _stable(part: object) -> object:
     return part
 
 
-class Product(msgspec.Struct, frozen=True, omit_defaults=True):
+class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
 
     shards: dict[str, list[Shard]]
@@ -59,7 +59,7 @@ class Product(msgspec.Struct, frozen=True, omit_defaults=True):
     by_reference: bool = False  # Whether the fast engine is known to have had no part in it.
     drops: str | None = None
     signatures: dict[str, str] = {}  # A shard's `.docs` file -> its documents' MinHash bands.
-    funnel: list[Stage] = []  # Only for a recipe that lists steps.
+    funnel: list[FunnelRow] = []  # Only for a recipe that lists steps.
     excluded: list[str] = []  # The hashes that it left out for clean.exclude.
     excluded_bytes: int = 0
     exclusions_digest: str = ""  # Of the last list that it was found to agree with.
@@ -87,7 +87,7 @@ class Entries(msgspec.Struct, omit_defaults=True):
     surveys: dict[str, Survey] = {}
     digests: dict[str, str] = {}
     damaged_sources: dict[str, str] = {}
-    products: dict[str, Product] = {}
+    products: dict[str, TaskResult] = {}
     selection: Selection | None = msgspec.field(default=None, name="duplicates")
     distrusted: set[str] = set()  # Fingerprints of tokenizers that the fast engine got wrong.
     # The last attempt: the products it used, and enough to say why a unit is built again.
@@ -104,18 +104,18 @@ class Entries(msgspec.Struct, omit_defaults=True):
 
 
 class Cache:
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, store: Store) -> None:
+        self.store = store
         self.known = Entries()
         self.needed = Entries()  # The part of `known` that this run has a use for.
         self._made: set[str] = set()
-        self._segments = sorted(name for name in storage.sizes(FOLDER) if name.endswith(".cache"))
+        self._segments = sorted(name for name in store.sizes(FOLDER) if name.endswith(".cache"))
         for name in self._segments:
             with contextlib.suppress(msgspec.MsgspecError):
-                self.known.update(msgspec.json.decode(storage.read(name) or b"", type=Entries))
+                self.known.update(msgspec.json.decode(store.read(name) or b"", type=Entries))
         self.needed.distrusted |= self.known.distrusted  # For as long as its products may be here.
 
-    def find(self, key: str, shard_format: ShardFormat) -> Product | None:
+    def find(self, key: str, shard_format: ShardFormat) -> TaskResult | None:
         """The product with this key, if all its files are still whole."""
         product = self.known.products.get(key)
         if product is None:
@@ -138,7 +138,7 @@ class Cache:
     def ensure(self, name: str, data: bytes) -> str:
         """Write a file whose name stands for its content, unless it is there already."""
         if not self.is_whole(name, len(data)):
-            self.storage.put(name, data)
+            self.store.put(name, data)
             self._made.add(name)
         return name
 
@@ -147,10 +147,10 @@ class Cache:
         self.known.update(entries)
         self.needed.update(entries)
 
-    def commit(self, key: str, product: Product, digests: dict[str, str]) -> None:
+    def commit(self, key: str, product: TaskResult, digests: dict[str, str]) -> None:
         """Record a finished task. Only the driver does this, so orphaned tasks change nothing."""
         entries = Entries(products={key: product}, used={key}, digests=digests)
-        self.storage.put_expendable(self._new_segment(), msgspec.json.encode(entries))
+        self.store.put_expendable(self._new_segment(), msgspec.json.encode(entries))
         self.add(entries)
         self.mark_written(product.paths())
 
@@ -160,15 +160,15 @@ class Cache:
     def distrust(self, fingerprint: str) -> None:
         """Unlike other entries, this one must not be lost while the products remain."""
         entries = Entries(distrusted={fingerprint})
-        self.storage.put(self._new_segment(), msgspec.json.encode(entries))
-        self.storage.flush()
+        self.store.put(self._new_segment(), msgspec.json.encode(entries))
+        self.store.flush()
         self.add(entries)
 
     def mark_damaged(self, name: str) -> None:
         """Have the next build write this file again."""
         self._damaged.add(name)
         self._made.discard(name)
-        report_damage(self.storage, self._damaged)
+        report_damage(self.store, self._damaged)
 
     @contextlib.contextmanager
     def ending_attempt(self) -> Iterator[None]:
@@ -188,12 +188,12 @@ class Cache:
         products = {k: p for k, p in self.known.products.items() if p.settings_key or k in used}
         self.rewrite(msgspec.structs.replace(self.needed, products=products))
         if self._damaged & self._made:
-            report_damage(self.storage, self._damaged - self._made)
+            report_damage(self.store, self._damaged - self._made)
 
     def rewrite(self, entries: Entries) -> None:
         old, self._segments = self._segments, []
-        self.storage.put(self._new_segment(), msgspec.json.encode(entries))
-        self.storage.delete(old)
+        self.store.put(self._new_segment(), msgspec.json.encode(entries))
+        self.store.delete(old)
 
     def _new_segment(self) -> str:
         self._segments.append(f"{FOLDER}/{time.time_ns()}-{uuid.uuid4().hex[:8]}.cache")
@@ -201,20 +201,20 @@ class Cache:
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        return self.storage.sizes()
+        return self.store.sizes()
 
     @cached_property
     def _damaged(self) -> set[str]:
-        return reported_damage(self.storage)
+        return reported_damage(self.store)
 
 
-def reported_damage(storage: Storage) -> set[str]:
+def reported_damage(store: Store) -> set[str]:
     """The files that `prep verify` has faulted and no build has written since."""
-    return set((storage.read(_DAMAGE_REPORT) or b"").decode(errors="replace").split())
+    return set((store.read(_DAMAGE_REPORT) or b"").decode(errors="replace").split())
 
 
-def report_damage(storage: Storage, names: set[str]) -> None:
+def report_damage(store: Store, names: set[str]) -> None:
     if names:
-        storage.put(_DAMAGE_REPORT, "\n".join(sorted(names)).encode())
+        store.put(_DAMAGE_REPORT, "\n".join(sorted(names)).encode())
     else:
-        storage.delete([_DAMAGE_REPORT])
+        store.delete([_DAMAGE_REPORT])

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from prep.dataset.index import ShardFormat
 from prep.sources import SourceFile
-from prep.tasks.cache import Cache, Product
+from prep.tasks.cache import Cache, TaskResult
 from prep.tasks.executor import Executor
 from prep.tasks.executor.inline import Progress, Task
 
@@ -23,10 +23,10 @@ class Job(Generic[Input]):
     work: float  # As long as it takes to tokenize this many bytes.
     threads: int = 1
     among_last: bool = False  # Other workers may run out of jobs, and leave their cores idle.
-    product: Product | None = None
+    product: TaskResult | None = None
     digests: dict[str, str] = field(default_factory=dict)  # To commit along with the product.
 
-    def result(self) -> Product:
+    def result(self) -> TaskResult:
         assert self.product, "the job has not run"
         return self.product
 
@@ -48,7 +48,7 @@ class CachedTasks:
         task: Task[Any, Job[Input], Any],
         context: object,
         jobs: Sequence[Job[Input]],
-        accept: Callable[[Job[Input], Any], Product | None] = lambda _, product: product,
+        accept: Callable[[Job[Input], Any], TaskResult | None] = lambda _, product: product,
         on_progress: Callable[[Job[Input], Progress], None] = lambda *_: None,
         sources: Sequence[SourceFile] = (),
     ) -> None:
@@ -59,7 +59,7 @@ class CachedTasks:
         """
         # The largest go first, so that no worker is left alone with one at the end.
         missing = sorted(self.missing(jobs), key=lambda job: -job.work)
-        self.executor.expect([int(job.work) for job in missing], self.cache.storage, sources)
+        self.executor.expect([int(job.work) for job in missing], self.cache.store, sources)
         total = max(1, sum(job.work for job in missing))
         for number, job in enumerate(missing, 1):
             job.threads = self.executor.threads(job.work / total)

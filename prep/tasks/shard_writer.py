@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from prep.core.ragged import Mask, Ragged
 from prep.dataset.index import ShardFormat, index_parts
 from prep.dataset.manifest import Shard
-from prep.store import Storage, content_name, put_by_content
+from prep.store import Store, content_name, put_by_content
 
 _WRITE_BACK_BYTES = 2 << 20
 
@@ -24,14 +24,14 @@ class ShardWriter(ExitStack):
     """Starts a new shard after each document that brings the current one to `text_bytes`."""
 
     def __init__(
-        self, storage: Storage, shard_format: ShardFormat, text_bytes: int | None = None
+        self, store: Store, shard_format: ShardFormat, text_bytes: int | None = None
     ) -> None:
         super().__init__()
-        self._storage, self._format = storage, shard_format
+        self._store, self._format = store, shard_format
         self._limit = text_bytes or np.iinfo(np.int64).max
         self._shards: list[Shard] = []
         self._open: _OpenShard | None = None
-        self.signatures: dict[str, str] = {}  # As in `Product`.
+        self.signatures: dict[str, str] = {}  # As in `TaskResult`.
         self.callback(lambda: self._open.discard() if self._open else None)
 
     def add(
@@ -47,7 +47,7 @@ class ShardWriter(ExitStack):
         """
         ids, lengths = sequences.values, sequences.lengths
         while len(docs):
-            shard = self._open = self._open or _OpenShard(self._storage, self._format)
+            shard = self._open = self._open or _OpenShard(self._store, self._format)
             sizes = np.cumsum(docs["text_bytes"], dtype=np.int64)
             count = int(sizes.searchsorted(self._limit - shard.text_bytes)) + 1
             cut = count * self._format.per_document
@@ -75,8 +75,8 @@ class ShardWriter(ExitStack):
 class _GrowingFile:
     """Hashed and written as it comes: for short documents, even a table outweighs the text."""
 
-    def __init__(self, storage: Storage, pool: Executor) -> None:
-        self._storage, self._pool, self._scratch = storage, pool, storage.scratch()
+    def __init__(self, store: Store, pool: Executor) -> None:
+        self._store, self._pool, self._scratch = store, pool, store.scratch()
         self._file = self._scratch.open("wb")
         self.sha256 = hashlib.sha256()
         self._sent = 0
@@ -95,7 +95,7 @@ class _GrowingFile:
     def put(self, name: str) -> str:
         self._syncing.result()
         self._file.close()
-        self._storage.put_file(name, self._scratch)
+        self._store.put_file(name, self._scratch)
         return name
 
     def put_by_content(self, folder: str, suffix: str) -> str:
@@ -107,10 +107,10 @@ class _GrowingFile:
 
 
 class _OpenShard:
-    def __init__(self, storage: Storage, shard_format: ShardFormat) -> None:
-        self._storage, self._format = storage, shard_format
+    def __init__(self, store: Store, shard_format: ShardFormat) -> None:
+        self._store, self._format = store, shard_format
         self._pool = pool = ThreadPoolExecutor(4)  # A thread for each file.
-        self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(storage, pool))
+        self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(store, pool))
         self._lengths: list[NDArray[Any]] = []
         self._unknown = self._learned = self.text_bytes = 0
         self._mask = bytearray()
@@ -155,7 +155,7 @@ class _OpenShard:
             mask = None
             if self._format.masked:
                 bits = bytes(self._mask) + _packed(self._spare_bits)
-                mask = put_by_content(self._storage, "shards", ".mask", bits)
+                mask = put_by_content(self._store, "shards", ".mask", bits)
         ids.result()
         indexed.result()
         return Shard(

@@ -21,7 +21,7 @@ from prep.core.printable import one_line
 from prep.core.ragged import Mask
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
-from prep.store import Mismatch, Storage, read_by_content
+from prep.store import Mismatch, Store, read_by_content
 
 REASON = "excluded"
 RECORD = "exclusions"
@@ -126,7 +126,7 @@ def _parse(line: str, path: str, number: int) -> str:
     return entry[2] or ""
 
 
-class Record(msgspec.Struct, frozen=True):
+class ExclusionRecord(msgspec.Struct, frozen=True):
     """The list of the last build, for the commands that have no recipe."""
 
     listed: Hashes = Hashes()
@@ -135,65 +135,65 @@ class Record(msgspec.Struct, frozen=True):
     clean_version: str | None = None  # One that is known to hold none of `listed`.
 
     @classmethod
-    def load(cls, storage: Storage) -> "Record | None":
-        if (data := storage.read(RECORD)) is None:
+    def load(cls, store: Store) -> "ExclusionRecord | None":
+        if (data := store.read(RECORD)) is None:
             return None
         with contextlib.suppress(msgspec.MsgspecError, UnicodeDecodeError):
             body, digest = data[:-16], data[-16:]
             if xxhash.xxh3_128_digest(body) == digest:
                 return msgspec.msgpack.decode(body, type=cls)
         raise DataError(
-            f"{storage.url}/{RECORD} is damaged, so it is not known which documents are excluded. "
+            f"{store.url}/{RECORD} is damaged, so it is not known which documents are excluded. "
             "Run the dataset's build or its `prep sync` again, which writes it anew."
         )
 
     @classmethod
-    def load_for_writing(cls, storage: Storage) -> "Record | None":
+    def load_for_writing(cls, store: Store) -> "ExclusionRecord | None":
         """With an empty one in place of a damaged one."""
         try:
-            return cls.load(storage)
+            return cls.load(store)
         except DataError:
             return cls(clean_version="")  # Equal to none that is saved.
 
-    def save(self, storage: Storage) -> None:
+    def save(self, store: Store) -> None:
         body = msgspec.msgpack.encode(self)
-        storage.put(RECORD, body + xxhash.xxh3_128_digest(body))
-        storage.flush()
+        store.put(RECORD, body + xxhash.xxh3_128_digest(body))
+        store.flush()
 
-    def up_to_date(self) -> "Record":
+    def up_to_date(self) -> "ExclusionRecord":
         """With any hashes that have joined the file since, if it is at hand."""
         if self.path and os.path.isfile(self.path):
             listed = self.listed | read_list(os.fsdecode(self.path))
             if listed != self.listed:
-                return Record(listed, self.path, self.unmatched)
+                return ExclusionRecord(listed, self.path, self.unmatched)
         return self
 
 
-def in_force(storage: Storage) -> Record:
-    return (Record.load(storage) or Record()).up_to_date()
+def in_force(store: Store) -> ExclusionRecord:
+    return (ExclusionRecord.load(store) or ExclusionRecord()).up_to_date()
 
 
-def find_listed(storage: Storage, listed: Hashes, docs_files: Iterable[str]) -> dict[str, str]:
+def find_listed(store: Store, listed: Hashes, docs_files: Iterable[str]) -> dict[str, str]:
     """The `.docs` files that hold a listed document or may do so, each with what was found."""
     names = sorted(set(docs_files)) if listed else []
     with thread_pool(usable_cpus()) as pool:
-        findings = pool.map(partial(_examine, storage, listed), names)
+        findings = pool.map(partial(_examine, store, listed), names)
         return {name: finding for name, finding in zip(names, findings, strict=True) if finding}
 
 
-def _examine(storage: Storage, listed: Hashes, name: str) -> str | None:
+def _examine(store: Store, listed: Hashes, name: str) -> str | None:
     try:
-        docs = np.frombuffer(read_by_content(storage, name), DOCS)
+        docs = np.frombuffer(read_by_content(store, name), DOCS)
     except Mismatch:
         return f"may hold an excluded document, since {name} is missing or damaged"
     held = docs[listed.among(docs)]
     return f"holds the excluded document {hex_of(held[0])}" if len(held) else None
 
 
-def refuse_if_held(storage: Storage, manifest: Manifest, record: Record) -> None:
+def refuse_if_held(store: Store, manifest: Manifest, record: ExclusionRecord) -> None:
     """Call this before a version is published again."""
     if manifest.version != record.clean_version:
-        for finding in find_listed(storage, record.listed, docs_files_of(manifest)).values():
+        for finding in find_listed(store, record.listed, docs_files_of(manifest)).values():
             raise DataError(
                 f"Version {manifest.version} {finding}, so it cannot be published. Build from its "
                 "source and recipe instead, with clean.exclude set, or choose another version."

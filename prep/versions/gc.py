@@ -13,7 +13,7 @@ from prep.core.files import lock_file
 from prep.core.printable import one_line
 from prep.dataset.manifest import MANIFEST, Manifest, version_path
 from prep.select.drop_log import DropLog, log_path
-from prep.store import Disk, Storage
+from prep.store import Disk, Store
 from prep.tasks.cache import Cache
 from prep.versions import runlog
 from prep.versions.pins import Pins, check_pins
@@ -39,7 +39,7 @@ class GcResult:
 
 
 def collect(
-    storage: Storage,
+    store: Store,
     keep: int | None,
     unwanted_versions: Collection[str] = (),
     unwanted_docs: Collection[str] = (),
@@ -49,27 +49,27 @@ def collect(
     An unwanted version stays only if it is in use, and a cached shard with an unwanted `.docs`
     file only if a version needs it.
     """
-    pins = check_pins(storage)
-    current = None if storage.read(MANIFEST) is None else load_version(storage, None)[0]
+    pins = check_pins(store)
+    current = None if store.read(MANIFEST) is None else load_version(store, None)[0]
     kept, removed = remove_versions(
-        storage, keep, current.version if current else None, pins, unwanted_versions
+        store, keep, current.version if current else None, pins, unwanted_versions
     )
-    needed = _files_of(current, storage) if current else set()
+    needed = _files_of(current, store) if current else set()
     for version in kept:
-        manifest = parse_or_none(storage.read(version_path(version)), storage)
-        needed.update(_files_of(manifest, storage) if manifest else ())
+        manifest = parse_or_none(store.read(version_path(version)), store)
+        needed.update(_files_of(manifest, store) if manifest else ())
 
-    cache = Cache(storage)
+    cache = Cache(store)
     for key, product in list(cache.known.products.items()):
         if any(shard.docs in unwanted_docs for shard in product.all_shards()):
             del cache.known.products[key]
     needed |= _last_attempt(cache)
-    garbage = _unneeded(storage.sizes(), needed)
-    storage.delete(garbage)
+    garbage = _unneeded(store.sizes(), needed)
+    store.delete(garbage)
     # Nothing is written before here, since the disk may be full. A build ignores any entry of the
     # cache whose files are gone, so it does no harm if this fails.
     with suppress(OSError):
-        pins.save(storage)
+        pins.save(store)
         known = cache.known
         products = {k: p for k, p in known.products.items() if needed.issuperset(p.paths())}
         cache.rewrite(msgspec.structs.replace(known, products=products))
@@ -77,32 +77,32 @@ def collect(
 
 
 def remove_versions(
-    storage: Storage, keep: int | None, current: str | None, pins: Pins, unwanted: Collection[str]
+    store: Store, keep: int | None, current: str | None, pins: Pins, unwanted: Collection[str]
 ) -> tuple[dict[str, str], list[str]]:
     """Remove only their manifests. Returns the kept versions with the reasons, and the others."""
-    versions = runlog.history(storage)
+    versions = runlog.history(store)
     recent = [each for each in versions[-(keep or 0) :] if each not in unwanted]
     reasons = dict.fromkeys(recent, "recent") | pins.versions
     kept, removed = {}, []
     for version in versions:
         reason = "current" if version == current else reasons.get(version)
-        if reason is None and _remove_unless_open(storage, version):
+        if reason is None and _remove_unless_open(store, version):
             removed.append(version)
         else:
             kept[version] = reason or "open in a reader"
-    storage.flush()  # Or a power cut could bring back a manifest whose shards are gone.
+    store.flush()  # Or a power cut could bring back a manifest whose shards are gone.
     return kept, removed
 
 
-def warn_of_old_versions(storage: Storage, current: Manifest, top_folder: str) -> None:
-    sizes, needed = storage.sizes(), _files_of(current, storage)
+def warn_of_old_versions(store: Store, current: Manifest, top_folder: str) -> None:
+    sizes, needed = store.sizes(), _files_of(current, store)
 
     def weigh() -> tuple[int, int]:
         return sum(_unneeded(sizes, needed).values()), sum(sizes.get(name, 0) for name in needed)
 
     old_bytes, current_bytes = weigh()
     if old_bytes > current_bytes:  # Only then is it worth loading a second copy of the cache.
-        needed |= _last_attempt(Cache(storage))
+        needed |= _last_attempt(Cache(store))
         old_bytes, current_bytes = weigh()
     if old_bytes > current_bytes:
         alerts.warning(
@@ -114,8 +114,8 @@ def warn_of_old_versions(storage: Storage, current: Manifest, top_folder: str) -
         )
 
 
-def _files_of(manifest: Manifest, storage: Storage) -> set[str]:
-    drops = DropLog.load(storage, manifest.version)
+def _files_of(manifest: Manifest, store: Store) -> set[str]:
+    drops = DropLog.load(store, manifest.version)
     return {*manifest.paths(), log_path(manifest.version), *drops.paths()}
 
 
@@ -130,11 +130,11 @@ def _unneeded(sizes: dict[str, int], needed: set[str]) -> dict[str, int]:
     return {n: size for n, size in sizes.items() if n not in needed and _BUILD_OUTPUT.fullmatch(n)}
 
 
-def _remove_unless_open(storage: Storage, version: str) -> bool:
+def _remove_unless_open(store: Store, version: str) -> bool:
     name = version_path(version)
     try:
-        with lock_file(storage.root / name) if isinstance(storage, Disk) else nullcontext():
-            storage.delete([name])
+        with lock_file(store.root / name) if isinstance(store, Disk) else nullcontext():
+            store.delete([name])
     except BlockingIOError:
         return False
     return True

@@ -12,7 +12,7 @@ import msgspec
 
 from prep.core.printable import one_line
 from prep.dataset.versions import PINS
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.cache import FOLDER
 
 log = logging.getLogger(__name__)
@@ -31,27 +31,27 @@ class Pins:
     missing_since: dict[str, float] = field(default_factory=dict)  # By the name of the pin.
     lapsed: list[str] = field(default_factory=list)
 
-    def save(self, storage: Storage) -> None:
+    def save(self, store: Store) -> None:
         if self.missing_since:
-            storage.put(_MISSING, msgspec.json.encode(self.missing_since))
+            store.put(_MISSING, msgspec.json.encode(self.missing_since))
         else:
-            storage.delete([_MISSING])
+            store.delete([_MISSING])
         with suppress(PermissionError):
-            storage.delete(self.lapsed)
+            store.delete(self.lapsed)
 
 
-def check_pins(storage: Storage) -> Pins:
+def check_pins(store: Store) -> Pins:
     pins, now = Pins(), time.time()
     try:
-        before = msgspec.json.decode(storage.read(_MISSING) or b"{}", type=dict[str, float])
+        before = msgspec.json.decode(store.read(_MISSING) or b"{}", type=dict[str, float])
     except msgspec.DecodeError:
         before = {}
-    for name in sorted(storage.sizes(PINS)):
+    for name in sorted(store.sizes(PINS)):
         version = name.removeprefix(f"{PINS}/").partition(".")[0]
         if name.endswith(MIX_PIN):
             pins.versions.setdefault(version, "in a kept version of the mix")
             continue
-        run, is_missing = _find_run(storage, name)
+        run, is_missing = _find_run(store, name)
         pins.runs.setdefault(version, {})[name] = run
         if not is_missing:
             pins.versions[version] = f"pinned by {run}"
@@ -71,12 +71,12 @@ def check_pins(storage: Storage) -> Pins:
     return pins
 
 
-def _find_run(storage: Storage, name: str) -> tuple[str, bool]:
+def _find_run(store: Store, name: str) -> tuple[str, bool]:
     """A pin's run, and whether its folder is known to be missing. In any doubt it is not."""
     run = "an unfinished run"
     # The pin may be half written, or it or its run may be closed to this user.
     with suppress(ValueError, KeyError, TypeError, AttributeError, OSError):
-        pin = json.loads(storage.read(name) or b"")
+        pin = json.loads(store.read(name) or b"")
         run = one_line(pin["holder"])
         if pin["host"] == platform.node():  # Another machine's folders cannot be seen from here.
             try:

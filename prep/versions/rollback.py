@@ -6,7 +6,7 @@ from prep.core.errors import DataError, UsageError
 from prep.dataset.checksums import checksums
 from prep.dataset.manifest import Manifest, NewerFormat, stated_version
 from prep.dataset.versions import PINS, match_version
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.cache import reported_damage
 from prep.versions import runlog
 from prep.versions.exclusions import in_force, refuse_if_held
@@ -31,24 +31,22 @@ class Version:
     held: bool
 
 
-def list_versions(storage: Storage) -> list[Version]:
+def list_versions(store: Store) -> list[Version]:
     """Oldest first."""
-    require_dataset(storage)
-    current = stated_version(storage.read(manifest_name(storage)) or b"")
-    held = storage.read(HOLD) is not None
-    first_made = {run.get("version"): run.get("time") for run in reversed(runlog.runs(storage))}
+    require_dataset(store)
+    current = stated_version(store.read(manifest_name(store)) or b"")
+    held = store.read(HOLD) is not None
+    first_made = {run.get("version"): run.get("time") for run in reversed(runlog.runs(store))}
     versions = []
-    for name in runlog.history(storage):
+    for name in runlog.history(store):
         now = name == current
-        versions.append(
-            Version(name, first_made.get(name), *_size(storage, name), now, now and held)
-        )
+        versions.append(Version(name, first_made.get(name), *_size(store, name), now, now and held))
     return versions
 
 
-def _size(storage: Storage, version: str) -> tuple[int | None, int | None]:
+def _size(store: Store, version: str) -> tuple[int | None, int | None]:
     try:
-        contents = load_contents(storage, version)
+        contents = load_contents(store, version)
     except NewerFormat:
         raise
     except DataError:
@@ -56,33 +54,33 @@ def _size(storage: Storage, version: str) -> tuple[int | None, int | None]:
     return contents.documents, contents.tokens
 
 
-def roll_back(storage: Storage, prefix: str | None) -> str:
+def roll_back(store: Store, prefix: str | None) -> str:
     """Make a version current (by default the one before), and hold it against later builds."""
-    with write_lock(storage, existing=True):
-        if mix_pins(storage):
+    with write_lock(store, existing=True):
+        if mix_pins(store):
             raise UsageError(
-                f"{storage.url} is a source of a mix, which would go on as it is. Roll back the "
+                f"{store.url} is a source of a mix, which would go on as it is. Roll back the "
                 f"mix's folder instead. If there is no such mix any more, delete {PINS}/*{MIX_PIN}."
             )
-        name = manifest_name(storage)
-        replacing = storage.read(name)
+        name = manifest_name(store)
+        replacing = store.read(name)
         current = stated_version(replacing or b"")
         wanted = match_version(
-            prefix or _previous(storage, current), runlog.history(storage), storage.url
+            prefix or _previous(store, current), runlog.history(store), store.url
         )
-        contents = load_contents(storage, wanted)
+        contents = load_contents(store, wanted)
         for source, manifest in contents.datasets:
-            _check_whole(source, manifest, wanted, source.url.removeprefix(storage.url))
+            _check_whole(source, manifest, wanted, source.url.removeprefix(store.url))
             refuse_if_held(source, manifest, in_force(source))
-        storage.put(HOLD, f"{wanted}\n".encode())
-        storage.swap(name, contents.data, replacing)
+        store.put(HOLD, f"{wanted}\n".encode())
+        store.swap(name, contents.data, replacing)
         with reporting_failure("write the run log"):
             versions = {"version": wanted, "previous": current}
-            runlog.record(storage, command="rollback", status="held", **versions)
+            runlog.record(store, command="rollback", status="held", **versions)
         return wanted
 
 
-def _check_whole(source: Storage, manifest: Manifest, version: str, subfolder: str) -> None:
+def _check_whole(source: Store, manifest: Manifest, version: str, subfolder: str) -> None:
     sizes, damaged = source.sizes(), reported_damage(source)
     for name, checksum in checksums(manifest).items():
         if name in damaged or not checksum.fits(sizes):
@@ -90,19 +88,19 @@ def _check_whole(source: Storage, manifest: Manifest, version: str, subfolder: s
             raise DataError(f"Version {version} is not whole: {path} is missing or damaged.")
 
 
-def release(storage: Storage) -> None:
-    with write_lock(storage, existing=True):
-        storage.delete([HOLD])
-        storage.flush()
+def release(store: Store) -> None:
+    with write_lock(store, existing=True):
+        store.delete([HOLD])
+        store.flush()
         with reporting_failure("write the run log"):
-            runlog.record(storage, command="rollback", status="released")
+            runlog.record(store, command="rollback", status="released")
 
 
-def _previous(storage: Storage, current: str | None) -> str:
+def _previous(store: Store, current: str | None) -> str:
     """The version that was current before this one, skipping any that was rolled back from."""
-    kept = runlog.history(storage)
+    kept = runlog.history(store)
     rejected = set()
-    for run in runlog.runs(storage):
+    for run in runlog.runs(store):
         if run.get("status") == "built":
             rejected.discard(run.get("version"))
         elif run.get("status") == "held":
@@ -110,5 +108,5 @@ def _previous(storage: Storage, current: str | None) -> str:
     earlier = kept[: kept.index(current)] if current in kept else kept
     earlier = [version for version in earlier if version not in rejected]
     if not earlier:
-        raise UsageError(f"{storage.url} has no earlier version. `prep versions` lists them.")
+        raise UsageError(f"{store.url} has no earlier version. `prep versions` lists them.")
     return earlier[-1]

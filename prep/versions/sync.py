@@ -9,18 +9,18 @@ from prep.core.interrupts import thread_pool
 from prep.core.printable import some_of
 from prep.dataset.checksums import Checksum, checksums
 from prep.dataset.manifest import MANIFEST, MIX, Manifest, version_of
-from prep.store import Mismatch, Storage, open_storage
+from prep.store import Mismatch, Store, open_store
 from prep.store.checked import checked_blocks
 from prep.tasks.cache import report_damage, reported_damage
 from prep.versions import runlog
-from prep.versions.exclusions import Record, in_force, refuse_if_held
+from prep.versions.exclusions import ExclusionRecord, in_force, refuse_if_held
 from prep.versions.mix_folder import names_a_mix, open_mix_version, pin_for_mix
 from prep.versions.publishing import (
     parse_mix_or_none,
     parse_or_none,
     publish,
     reporting_failure,
-    source_storage,
+    source_store,
     write_lock,
 )
 from prep.versions.verify import open_version
@@ -35,11 +35,11 @@ class SyncResult:
 
 
 def sync(origin: str, destination: str) -> SyncResult:
-    target = open_storage(destination)
+    target = open_store(destination)
     return _sync_mix(origin, target) if names_a_mix(origin) else _sync_dataset(origin, target)
 
 
-def _sync_mix(origin: str, target: Storage) -> SyncResult:
+def _sync_mix(origin: str, target: Store) -> SyncResult:
     with (
         open_mix_version(origin) as (source, mix, data),
         write_lock(target, [m.name for m in mix.sources]),
@@ -50,7 +50,7 @@ def _sync_mix(origin: str, target: Storage) -> SyncResult:
         parse_mix_or_none(replacing, target)  # Refuses to replace a newer format.
         parts = []
         for member in mix.sources:
-            copy = source_storage(target, member.name)
+            copy = source_store(target, member.name)
             parts.append(_sync_dataset(f"{source.url}/{member.name}@{member.version}", copy))
             pin_for_mix(copy, member.version)
         status = publish(target, mix.version, data, replacing, MIX)
@@ -60,7 +60,7 @@ def _sync_mix(origin: str, target: Storage) -> SyncResult:
         return SyncResult(status, mix.version, files, copied)
 
 
-def _sync_dataset(origin: str, target: Storage) -> SyncResult:
+def _sync_dataset(origin: str, target: Store) -> SyncResult:
     with open_version(origin) as (source, manifest, data), write_lock(target):
         if version_of(data) != manifest.version:
             raise _not_copied(source, MANIFEST, "its content does not hash to its version")
@@ -82,22 +82,22 @@ def _sync_dataset(origin: str, target: Storage) -> SyncResult:
         return SyncResult(status, manifest.version, len(missing), copied)
 
 
-def _carry_exclusions(source: Storage, target: Storage, manifest: Manifest) -> None:
+def _carry_exclusions(source: Store, target: Store, manifest: Manifest) -> None:
     """The copy takes over the source's list. If the source never had one, the copy's own holds."""
-    if (record := Record.load(source)) is None:
+    if (record := ExclusionRecord.load(source)) is None:
         refuse_if_held(source, manifest, in_force(target))
         return
     record = record.up_to_date()
     refuse_if_held(source, manifest, record)
-    copy = Record(record.listed, clean_version=manifest.version)
-    before = Record.load_for_writing(target)
+    copy = ExclusionRecord(record.listed, clean_version=manifest.version)
+    before = ExclusionRecord.load_for_writing(target)
     if before and (lifted := before.listed - record.listed):
         alerts.warning("The source does not exclude %s, so nor does the copy.", some_of([*lifted]))
     if copy != before:
         copy.save(target)
 
 
-def _copy(source: Storage, target: Storage, checksum: Checksum) -> int:
+def _copy(source: Store, target: Store, checksum: Checksum) -> int:
     try:
         with target.writing(checksum.name) as file:
             return sum(map(file.write, checked_blocks(source, checksum)))
@@ -105,7 +105,7 @@ def _copy(source: Storage, target: Storage, checksum: Checksum) -> int:
         raise _not_copied(source, checksum.name, error.fault) from None
 
 
-def _not_copied(source: Storage, name: str, fault: str) -> DataError:
+def _not_copied(source: Store, name: str, fault: str) -> DataError:
     return DataError(
         f"{source.url}/{name}: {fault}, so the copy was not published. "
         f"Run `prep verify {source.url}`, then build it again."

@@ -23,7 +23,7 @@ from prep.dataset.manifest import (
     version_path,
 )
 from prep.dataset.versions import lock_version, split_version
-from prep.store import Disk, Mismatch, Storage, open_storage, translate_os_errors
+from prep.store import Disk, Mismatch, Store, open_store, translate_os_errors
 from prep.store.checked import checked_blocks
 from prep.tasks.cache import Cache, report_damage, reported_damage
 from prep.versions.mix_folder import names_a_mix, open_mix_version
@@ -31,15 +31,15 @@ from prep.versions.publishing import load_version
 
 
 @contextlib.contextmanager
-def open_version(location: str) -> Iterator[tuple[Storage, Manifest, bytes]]:
+def open_version(location: str) -> Iterator[tuple[Store, Manifest, bytes]]:
     """`DIR` or `DIR@VERSION`: its manifest, parsed and raw. On a disk, it is locked against gc."""
     folder, version = split_version(location)
-    storage = open_storage(folder)
-    with translate_os_errors(storage.url), contextlib.ExitStack() as stack:
-        if isinstance(storage, Disk):
-            _, lock = lock_version(storage.root, version, MANIFEST, Manifest.parse)
+    store = open_store(folder)
+    with translate_os_errors(store.url), contextlib.ExitStack() as stack:
+        if isinstance(store, Disk):
+            _, lock = lock_version(store.root, version, MANIFEST, Manifest.parse)
             stack.enter_context(lock or contextlib.nullcontext())
-        yield storage, *load_version(storage, version)
+        yield store, *load_version(store, version)
 
 
 @dataclass(frozen=True)
@@ -54,53 +54,53 @@ def verify(location: str) -> VerifyResult:
 
 
 def _verify_mix(location: str) -> VerifyResult:
-    with open_mix_version(location) as (storage, mix, data):
+    with open_mix_version(location) as (store, mix, data):
         files, faults = 1, {}
         copy = version_path(mix.version)
         if version_of(data) != mix.version:
             faults[copy] = "its content does not hash to its version"
-        elif storage.read(copy) != data:
+        elif store.read(copy) != data:
             faults[copy] = f"it is missing, or differs from {MIX}"
-        current = storage.read(MIX) or b""
+        current = store.read(MIX) or b""
         if stated_version(current) == mix.version and current != data:
             faults[MIX] = f"it differs from {copy}"
         for member in mix.sources:
-            if storage.read(name := f"{member.name}/{version_path(member.version)}") is None:
+            if store.read(name := f"{member.name}/{version_path(member.version)}") is None:
                 faults[name] = "it is missing"
                 continue
-            own = _verify_dataset(f"{storage.url}/{member.name}@{member.version}")
+            own = _verify_dataset(f"{store.url}/{member.name}@{member.version}")
             faults |= {f"{member.name}/{name}": fault for name, fault in own.faults.items()}
             files += own.files
         return VerifyResult(mix.version, files, faults)
 
 
 def _verify_dataset(location: str) -> VerifyResult:
-    with open_version(location) as (storage, manifest, data):
-        is_current = storage.read(MANIFEST) == data
-        working = _working_files(storage) if is_current else {}
+    with open_version(location) as (store, manifest, data):
+        is_current = store.read(MANIFEST) == data
+        working = _working_files(store) if is_current else {}
         expected = working | checksums(manifest)
         indexes = {shard.idx: shard for shard in manifest.shards()}
-        check = partial(_check_file, storage, manifest, indexes)
+        check = partial(_check_file, store, manifest, indexes)
         with thread_pool(usable_cpus()) as pool:
             found = zip(expected, pool.map(check, expected.values()), strict=True)
             faults = {name: fault for name, fault in found if fault}
         if gone := faults.keys() & working.keys() - set(manifest.paths()):
             # Our lock does not keep a build and a gc from replacing these meanwhile.
-            gone -= _working_files(storage).keys()
+            gone -= _working_files(store).keys()
             faults = {name: fault for name, fault in faults.items() if name not in gone}
         # The next build reads this, and writes those files again.
         with contextlib.suppress(OSError, ShardmillError):
-            report_damage(storage, reported_damage(storage) - expected.keys() | faults.keys())
+            report_damage(store, reported_damage(store) - expected.keys() | faults.keys())
         if fault := _check_manifest(manifest, data):
             faults[MANIFEST] = fault
-        elif storage.read(version_path(manifest.version)) != data:
+        elif store.read(version_path(manifest.version)) != data:
             faults[version_path(manifest.version)] = f"it is missing, or differs from {MANIFEST}"
         return VerifyResult(manifest.version, len(expected), faults)
 
 
-def _working_files(storage: Storage) -> dict[str, Checksum]:
+def _working_files(store: Store) -> dict[str, Checksum]:
     """What the next deduplication will start from: the units' own shards, and their signatures."""
-    known, found = Cache(storage).known, list[Checksum]()
+    known, found = Cache(store).known, list[Checksum]()
     for key in sorted(known.used & known.products.keys()) if known.selection else ():
         product = known.products[key]
         found += map(Checksum.by_name, product.signatures.values())
@@ -122,15 +122,15 @@ def _check_manifest(manifest: Manifest, data: bytes) -> str | None:
 
 
 def _check_file(
-    storage: Storage, manifest: Manifest, indexes: dict[str, Shard], checksum: Checksum
+    store: Store, manifest: Manifest, indexes: dict[str, Shard], checksum: Checksum
 ) -> str | None:
     try:
         if checksum.name in indexes:
-            data = b"".join(checked_blocks(storage, checksum))
+            data = b"".join(checked_blocks(store, checksum))
             return _check_index(data, indexes[checksum.name], manifest)
         lowest = highest = 0
         dtype = DTYPES[manifest.dtype]
-        for block in checked_blocks(storage, checksum):
+        for block in checked_blocks(store, checksum):
             if checksum.name.endswith(".bin"):
                 ids = np.frombuffer(block, dtype, len(block) // dtype.itemsize)
                 lowest, highest = ids.min(initial=lowest), ids.max(initial=highest)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.core.errors import ShardmillError, TryLater
-from prep.store import open_storage
+from prep.store import open_store
 from prep.tasks.cache import Cache
 from prep.tasks.cached_task import CachedTasks, Job
 from prep.tasks.executor import Executor, on_ray
@@ -87,7 +87,7 @@ def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_task(tmp_path):
         return job
 
     with Executor("ray", 1, None) as executor:
-        executor.expect([1], open_storage(str(tmp_path)))
+        executor.expect([1], open_store(str(tmp_path)))
         assert sorted(executor.map(task, tmp_path, range(12))) == [(n, n) for n in range(12)]
         assert [(tmp_path / str(n)).read_text() for n in range(2, 12)] == ["xx"] + ["x"] * 9
         with pytest.raises(ShardmillError, match="lost 4 times"):
@@ -98,7 +98,7 @@ def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_task(tmp_path):
 def test_jobs_that_were_left_running_give_nothing_to_the_next_caller(tmp_path):
     """A build leaves its tasks like this when a file changes, and then plans afresh."""
     with Executor("ray", 2, None) as executor:
-        executor.expect([1, 1], open_storage(str(tmp_path)))
+        executor.expect([1, 1], open_store(str(tmp_path)))
         next(executor.map(lambda _, job: job, None, "abcd"))
         assert sorted(executor.map(lambda _, job: job, None, "WXYZ")) == list(enumerate("WXYZ"))
 
@@ -113,7 +113,7 @@ def test_a_task_that_reports_its_failure_is_not_cancelled_as_it_ends(tmp_path, m
         threading.Event().wait()
 
     with Executor("ray", 2, None) as executor:
-        executor.expect([1, 1], open_storage(str(tmp_path)))
+        executor.expect([1, 1], open_store(str(tmp_path)))
         cancel = Mock(wraps=on_ray.ray.cancel)
         monkeypatch.setattr(on_ray.ray, "cancel", cancel)
         with pytest.raises(ShardmillError, match="bad input"):
@@ -139,7 +139,7 @@ def test_a_task_that_a_failure_cuts_short_is_closed_at_once(tmp_path, failing):
     def accept(*_):
         raise OSError
 
-    tasks = CachedTasks(Cache(open_storage(str(tmp_path))), Executor("inline", 1, None), None)
+    tasks = CachedTasks(Cache(open_store(str(tmp_path))), Executor("inline", 1, None), None)
     with pytest.raises(OSError) as caught:
         tasks.run(task, None, [Job("first", None, 2), Job("second", None, 1)], accept)
     assert caught.traceback  # It keeps the frames alive, as a caller's log would.
@@ -154,6 +154,6 @@ def test_the_jobs_that_may_outlast_another_worker_are_told_so(tmp_path, workers,
         told.extend([job.work] * job.among_last)
 
     executor = Executor("inline", workers, None)
-    tasks = CachedTasks(Cache(open_storage(str(tmp_path))), executor, None)
+    tasks = CachedTasks(Cache(open_store(str(tmp_path))), executor, None)
     tasks.run(task, None, [Job(None, None, work) for work in (20, 50, 10, 40, 30)])
     assert told == expected

@@ -6,7 +6,7 @@ import pytest
 import xxhash
 
 from prep.core.errors import TryLater
-from prep.store import open_storage
+from prep.store import open_store
 from prep.versions.gc import collect
 from tests.support.commands import run_prep, spawn_prep
 from tests.support.corpus import (
@@ -87,7 +87,7 @@ def test_a_purge_erases_an_excluded_document_from_a_bucket(client, remote, tmp_p
 
 @pytest.mark.parametrize("before", [None, b"old"])
 def test_the_server_refuses_a_manifest_that_lost_a_race(client, remote, monkeypatch, before):
-    storage = open_storage(remote)
+    storage = open_store(remote)
     if before:
         storage.put("manifest.json", before)
     call = storage.call
@@ -136,20 +136,20 @@ def test_wrong_credentials_or_bucket_are_explained(remote, tmp_path, monkeypatch
 def test_a_build_that_is_refused_the_lock_leaves_the_run_log_alone(client, remote, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(5))
     build_small(source, remote)
-    before = open_storage(remote).read("runs.jsonl")
+    before = open_store(remote).read("runs.jsonl")
     client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
     assert run_prep("build", source, "--out", remote, *SMALL_UNITS).returncode == 75
-    assert open_storage(remote).read("runs.jsonl") == before
+    assert open_store(remote).read("runs.jsonl") == before
 
 
 def test_two_commands_that_log_at_once_both_keep_their_line(remote, monkeypatch):
-    storage, theirs = open_storage(remote), ["theirs"]
+    storage, theirs = open_store(remote), ["theirs"]
     storage.add_line("runs.jsonl", "first")
     call = storage.call
 
     def overtaken(operation, name, **arguments):
         if operation == "put_object" and theirs:
-            open_storage(remote).add_line(name, theirs.pop())
+            open_store(remote).add_line(name, theirs.pop())
         return call(operation, name, **arguments)
 
     monkeypatch.setattr(storage, "call", overtaken)
@@ -163,7 +163,7 @@ def test_a_command_that_lost_its_lease_neither_deletes_nor_publishes(
 ):
     for night in range(2):
         build_small(write_jsonl(tmp_path / "in.jsonl", sentences(5, night)), remote)
-    storage = open_storage(remote)
+    storage = open_store(remote)
     with storage.lock():
         client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
         if released:

@@ -55,13 +55,13 @@ def test_a_cluster_is_checked_before_any_work_and_survives_a_lost_node(update, t
 _COUNT_TASKS = """
 import sys, ray
 from prep.tasks.executor import Executor
-from prep.store import open_storage
+from prep.store import open_store
 
 def task_id(context, job):
     return ray.get_runtime_context().get_task_id()
 
 with Executor("auto", None, None) as executor:
-    executor.expect([1] * 240, open_storage(sys.argv[1]))
+    executor.expect([1] * 240, open_store(sys.argv[1]))
     print(len({task for _, task in executor.map(task_id, None, range(240))}))
 """
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from prep.store import open_storage
+from prep.store import open_store
 from prep.tasks.executor import Executor
 from tests.support.commands import spawn_prep
 from tests.support.corpus import sentences, texts_of, write_jsonl
@@ -89,7 +89,7 @@ def test_a_ray_that_cannot_be_kept_on_loopback_is_refused(tmp_path, change, reas
 def test_a_private_ray_needs_its_token(tmp_path):
     join = "import ray, sys; ray.init(address=sys.argv[1])"
     with Executor("ray", 1, None) as executor:
-        executor.expect([1], open_storage(str(tmp_path)))
+        executor.expect([1], open_store(str(tmp_path)))
         address = sys.modules["ray"].get_runtime_context().gcs_address
         env = os.environ | {"RAY_AUTH_TOKEN": "another", "RAY_NUM_REDIS_GET_RETRIES": "1"}
         command = [sys.executable, "-c", join, address]

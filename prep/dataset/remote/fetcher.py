@@ -29,7 +29,7 @@ from prep.dataset.index import decode_index
 from prep.dataset.remote.cache import Cache, DiskFull, NoRoom, translate_cache_errors
 
 if TYPE_CHECKING:
-    from prep.sources.stores import Store
+    from prep.sources.stores import RemoteFolder
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ stop_waiting = threading.Event()
 
 @dataclass(frozen=True)
 class RemoteFile:
-    store: "Store"
+    store: "RemoteFolder"
     checksum: Checksum
     head: int | None = None  # Set for only the first bytes of the file.
 

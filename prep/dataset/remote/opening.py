@@ -16,14 +16,14 @@ from prep.dataset.remote.urls import Url
 from prep.dataset.versions import match_version
 
 if TYPE_CHECKING:
-    from prep.sources.stores import Store
+    from prep.sources.stores import RemoteFolder
 
 _VERSION_DIGITS = 16
 _ATTEMPTS = 3
 
 
 class RemoteMix(Mix):
-    def __init__(self, store: "Store", manifest: MixManifest, cache: Cache) -> None:
+    def __init__(self, store: "RemoteFolder", manifest: MixManifest, cache: Cache) -> None:
         self.path, self.version = store.url.address, manifest.version
         self.weights = {member.name: member.weight for member in manifest.sources}
         self._name, self.sources = store.url.name, {}
@@ -50,7 +50,7 @@ def open_url(url: Url, cache: Cache) -> RemoteDataset | RemoteMix:
     return RemoteDataset(store, Manifest.parse(data, where), cache)
 
 
-def open_store(url: Url) -> "Store":
+def open_store(url: Url) -> "RemoteFolder":
     try:
         from prep.sources.stores import store_for
 
@@ -70,7 +70,7 @@ def has_version(url: Url) -> bool:
     return _read_version(open_store(url), url.version or "") is not None
 
 
-def _read_manifest(store: "Store") -> tuple[str, bytes]:
+def _read_manifest(store: "RemoteFolder") -> tuple[str, bytes]:
     """Its URL and its bytes, which are checked against the version that they state."""
     url = store.url
     for _ in range(_ATTEMPTS):
@@ -93,7 +93,7 @@ def _read_manifest(store: "Store") -> tuple[str, bytes]:
     )
 
 
-def _read_current(store: "Store") -> tuple[str, bytes] | None:
+def _read_current(store: "RemoteFolder") -> tuple[str, bytes] | None:
     refusal = None
     for name in MANIFEST, MIX:
         try:
@@ -106,7 +106,7 @@ def _read_current(store: "Store") -> tuple[str, bytes] | None:
     return None
 
 
-def _read_version(store: "Store", prefix: str) -> tuple[str, bytes] | None:
+def _read_version(store: "RemoteFolder", prefix: str) -> tuple[str, bytes] | None:
     name = version_path(prefix)
     if len(prefix) == _VERSION_DIGITS:
         with suppress(DataError):  # If access is denied, it is denied below too.

@@ -25,13 +25,13 @@ from prep.dataset.remote.cache import Cache, translate_cache_errors
 from prep.dataset.remote.fetcher import Hold, Mapped, RemoteFile, fetcher_for
 
 if TYPE_CHECKING:
-    from prep.sources.stores import Store
+    from prep.sources.stores import RemoteFolder
 
 _SCAN_AHEAD = 16  # Files.
 
 
 class RemoteDataset(Dataset):
-    def __init__(self, store: "Store", manifest: Manifest, cache: Cache) -> None:
+    def __init__(self, store: "RemoteFolder", manifest: Manifest, cache: Cache) -> None:
         self.path, self.manifest = store.url.address, manifest
         self.store, self.fetcher = store, fetcher_for(cache)
 

@@ -10,7 +10,7 @@ from prep.core import interrupts
 from prep.core.cpus import usable_cpus
 from prep.core.errors import UsageError
 from prep.sources import SourceFile
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.executor.inline import OnProgress, Task, run_inline
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Executor(ExitStack):
         kind: ExecutorKind,
         workers: int | None,
         address: str | None,
-        mix: Storage | None = None,
+        mix: Store | None = None,
     ) -> None:
         super().__init__()
         if kind not in ("auto", "ray", "inline"):
@@ -60,14 +60,14 @@ class Executor(ExitStack):
         """Stops Ray at its end, unless a mix has more sources to build."""
         return nullcontext() if self._mix else self
 
-    def expect(self, work: list[int], storage: Storage, inputs: Sequence[SourceFile] = ()) -> None:
+    def expect(self, work: list[int], store: Store, inputs: Sequence[SourceFile] = ()) -> None:
         """Start Ray if these tasks, each measured as bytes of text to tokenize, call for it."""
         worth_it = min(len(work), self.workers) > 1 and sum(work) >= _WORTH_RAY
         wanted = self._kind == "ray" or (self._kind == "auto" and (self._address or worth_it))
         if work and wanted and not self._ray:
             # A later source may have more tasks than this one.
             cpus = self.workers if self._mix else min(self.workers, len(work))
-            self._ray = self._connect(self._max_workers or cpus, self._mix or storage)
+            self._ray = self._connect(self._max_workers or cpus, self._mix or store)
         if self._ray:
             self._ray.inputs = inputs
             if self._address:
@@ -96,7 +96,7 @@ class Executor(ExitStack):
         finished = dict(self.map(task, context, jobs))
         return [finished[position] for position in range(len(jobs))]
 
-    def _connect(self, cpus: int, storage: Storage) -> "RayRunner":
+    def _connect(self, cpus: int, store: Store) -> "RayRunner":
         from prep.tasks.executor import connect
 
         check_signals = self.enter_context(interrupts.deferred())
@@ -107,5 +107,5 @@ class Executor(ExitStack):
             connect.start_private_ray(self, cpus)
         from prep.tasks.executor.on_ray import RayRunner
 
-        shared_output = storage if callers_ray or self._address else None
+        shared_output = store if callers_ray or self._address else None
         return self.enter_context(RayRunner(self._max_workers, check_signals, shared_output))

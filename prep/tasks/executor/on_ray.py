@@ -18,7 +18,7 @@ from ray import cloudpickle, exceptions
 import prep
 from prep.core.errors import ShardmillError
 from prep.sources import SourceFile
-from prep.store import Storage
+from prep.store import Store
 from prep.tasks.executor import worker
 from prep.tasks.executor.inline import OnProgress, Progress, Task
 
@@ -68,7 +68,7 @@ class RayRunner(contextlib.ExitStack):
     """With `output`, each worker checks its node before its first job, however late it joins."""
 
     def __init__(
-        self, max_tasks: int | None, check_signals: Callable[[], None], output: Storage | None
+        self, max_tasks: int | None, check_signals: Callable[[], None], output: Store | None
     ) -> None:
         super().__init__()
         self._max_tasks, self._check_signals, self._output = max_tasks, check_signals, output

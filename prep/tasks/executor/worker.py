@@ -15,7 +15,7 @@ from typing import Any
 import prep
 from prep.core.errors import ShardmillError
 from prep.sources import open_file
-from prep.store import open_storage
+from prep.store import open_store
 from prep.tasks.executor.inline import Progress, events
 from prep.versions.runlog import library_versions
 
@@ -63,11 +63,11 @@ def check_versions(on_driver: dict[str, str]) -> str | None:
 def check_access(pickled_paths: bytes) -> str | None:
     output, test_file, inputs = pickle.loads(pickled_paths)
     try:
-        storage = open_storage(output)
-        if storage.read(test_file) is None:
+        store = open_store(output)
+        if store.read(test_file) is None:
             return f"cannot see the output {output}. Use a shared disk, or --out s3://..."
-        storage.put(own_file := f"tmp/{uuid.uuid4().hex}.part", b"")
-        storage.delete([own_file])
+        store.put(own_file := f"tmp/{uuid.uuid4().hex}.part", b"")
+        store.delete([own_file])
     except (OSError, ShardmillError) as error:
         return f"cannot write to the output {output}: {error}"
     for file in inputs:
