@@ -14,8 +14,9 @@ from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
 from prep.steps.funnel import Funnel
 from prep.store import content_name
-from prep.tasks.cache import Cache, Selection, TaskResult
+from prep.tasks.cache import Cache
 from prep.tasks.cached_task import Job
+from prep.tasks.results import Selection, TaskResult
 from prep.tokenization import Tokenizer
 from prep.versions.exclusions import REASON
 

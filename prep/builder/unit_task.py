@@ -32,9 +32,9 @@ from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropWriter
 from prep.steps import Curator
 from prep.store import Store
-from prep.tasks.cache import TaskResult
 from prep.tasks.cached_task import Job
 from prep.tasks.executor.inline import Progress
+from prep.tasks.results import TaskResult
 from prep.tasks.shard_writer import ShardWriter
 from prep.versions.exclusions import REASON, Hashes, hex_of
 

@@ -8,8 +8,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.builder.assembly import shards_by_split
-from prep.builder.units import Unit
 from prep.core.ragged import Mask, gather
 from prep.dataset.checksums import Checksum
 from prep.dataset.index import DOCS
@@ -32,7 +30,9 @@ class SourceShards:
     signatures: Mapping[str, str]  # As in `TaskResult`.
 
     @classmethod
-    def of(cls, store: Store, units: Sequence[Job[Unit]]) -> "SourceShards":
+    def of(cls, store: Store, units: Sequence[Job[Any]]) -> "SourceShards":
+        from prep.builder.assembly import shards_by_split  # Late, since it imports this package.
+
         splits = shards_by_split(units)
         signatures = {docs: name for job in units for docs, name in job.result().signatures.items()}
         return cls(store, splits["val"] + splits["train"], len(splits["val"]), signatures)

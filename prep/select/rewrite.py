@@ -23,8 +23,9 @@ from prep.select.listing import list_duplicates
 from prep.select.near_duplicates import NearDuplicates
 from prep.store import Mismatch, Store
 from prep.store.checked import read_checked
-from prep.tasks.cache import Entries, Selection, TaskResult, key_of
+from prep.tasks.cache import Entries, key_of
 from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.results import Selection, TaskResult
 from prep.tasks.shard_writer import ShardWriter
 
 _COPY_TOKENS = 4_000_000
