@@ -80,6 +80,8 @@ def test_another_mode_drops_the_keys_of_the_recipes_own(tmp_path):
         ("owner/Name", "owner/Name", "Name"),
         ("corpus/missing", None, "missing"),
         ("owner/part.jsonl.gz", None, "part"),
+        ("owner/wiki.pl", "owner/wiki.pl", "wiki.pl"),
+        ("dumps/a.tar", None, "a.tar"),
         ("corpus/*.txt", None, "corpus"),
         ("data/news", None, "news-shards"),
         ("https://me:secret@localhost/news.csv?token=secret", None, "news"),
@@ -90,6 +92,13 @@ def test_a_target_is_a_hub_id_only_if_it_cannot_be_a_path(tmp_path, target, hub,
     (tmp_path / "data/news").mkdir(parents=True)
     recipe = load_recipe([target], {})
     assert (recipe.source.hub, recipe.out) == (hub, f"{tmp_path}/data/{out}")
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tgz", "tar.lz4", "ZIP", "warc", "pq", "jsonl.zstd"])
+def test_a_missing_file_of_any_format_is_reported_as_missing(suffix):
+    assert load_recipe([f"dumps/a.{suffix}"], {}).source.hub is None
+    done = run_prep("build", f"dumps/a.{suffix}", "--tokenizer", "bytes")
+    assert f"dumps/a.{suffix} does not exist" in done.stderr
 
 
 def test_a_misspelt_recipe_suggests_the_nearest():

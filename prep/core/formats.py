@@ -1,4 +1,7 @@
-"""The input formats. A new one is a module in `prep.readers`, and a line in this table."""
+"""The input formats, and what a file's name suggests. Its content has the last word.
+
+A new format is a module in `prep.readers`, and a line in `FORMATS`.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 class Format:
     module: str  # In `prep.readers`.
     position: str  # What an origin's number counts: "line", "row", "item" or "record".
-    suffixes: tuple[str, ...] = ()  # These mark a file of records in a folder.
+    suffixes: tuple[str, ...] = ()  # Text has two kinds, which are listed below.
     magic: tuple[bytes, ...] = ()  # How the files of a binary format start.
     compressed: bool = False  # Whether the format has compression of its own.
     quick: bool = False  # Whether a library reads it, at hundreds of MB a second.
@@ -28,10 +31,47 @@ FORMATS = {
     "csv": Format("delimited", "line", ("csv", "tsv"), revision=1),
     "warc": Format("warc", "record", ("warc", "wet")),
     "text": Format("text", "line", revision=1),
-    "tar": Format("archive", "member"),
-    "zip": Format("archive", "member", compressed=True),
+    "tar": Format("archive", "member", ("tar", "tbz", "tbz2", "tgz", "txz", "tzst")),
+    "zip": Format("archive", "member", ("zip",), compressed=True),
 }
 ARCHIVE_FORMATS = ("tar", "zip")
 # What source.format can name. In an archive, it is the format of the members.
 RECORD_FORMATS = tuple(name for name in FORMATS if name not in ARCHIVE_FORMATS)
-BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
+BY_SUFFIX = {suffix: name for name in RECORD_FORMATS for suffix in FORMATS[name].suffixes}
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ARCHIVE_SUFFIXES = frozenset(each for name in ARCHIVE_FORMATS for each in FORMATS[name].suffixes)
+LINE_SUFFIXES = _words("txt text raw tokens")  # Text with a document on each line.
+DOCUMENT_SUFFIXES = _words(  # Text that is one document.
+    """adoc bash c cc cfg cjs clj cpp cs css cu dart el erl ex go h hpp hs htm html ini java jl js
+    jsx kt lean lisp lua m markdown md mdx mjs ml org php pl proto py pyi r rb rs rst scala scss
+    sh sql swift tex toml ts tsx vue xml yaml yml zig"""
+)
+NOT_TEXT_SUFFIXES = _words(
+    """7z a avi bin bmp ckpt class crc db dll doc docx dylib eot exe flac gif h5 ico idx jar jpeg
+    jpg mkv model mov mp3 mp4 npy npz o ods odt ogg otf pdf pickle pkl png pptx pt pth pyc rar
+    safetensors so sqlite svg tif tiff ttf wasm wav webp whl woff woff2 xls xlsx"""
+)
+_COMPRESSED_SUFFIXES = _words("gz gzip zst zstd bz2 xz lz4 br deflate zz snappy sz lzo")
+
+
+def suffix_of(path: str) -> str:
+    """The suffix under any that names a compression, in lower case and without its dot."""
+    parts = path.rpartition("/")[2].lower().split(".")[1:]
+    if parts and parts[-1] in _COMPRESSED_SUFFIXES:
+        parts.pop()
+    return parts[-1] if parts else ""
+
+
+def has_compressed_suffix(path: str) -> bool:
+    return path.rpartition(".")[2].lower() in _COMPRESSED_SUFFIXES
+
+
+def has_corpus_suffix(path: str) -> bool:
+    """Whether it is named like a file of many documents."""
+    suffixes = {*BY_SUFFIX, *LINE_SUFFIXES, *ARCHIVE_SUFFIXES}
+    return suffix_of(path) in suffixes or has_compressed_suffix(path)

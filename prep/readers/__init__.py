@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from prep.core.documents import Documents
-from prep.core.formats import ARCHIVE_FORMATS, FORMATS
+from prep.core.formats import ARCHIVE_FORMATS, FORMATS, LINE_SUFFIXES, suffix_of
 from prep.readers.detect import examine, module_for
 from prep.readers.options import ReadOptions, Survey, member_settings
 from prep.readers.ranges import RangeReader, open_range
 from prep.readers.records import NOT_UTF8, BadRecord, bad_records
 from prep.readers.text import SmallFiles
 from prep.recipe.settings import SourceSettings
-from prep.sources import SourceFile, open_file, suffixes
+from prep.sources import SourceFile, open_file
 
 __all__ = [
     "NOT_UTF8",
@@ -43,7 +43,7 @@ def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Surve
         found: Survey = module_for(head.options).survey(head, settings, unit_bytes)
     format = found.options.format
     found = replace(found, revision=FORMATS[format].revision)
-    if format != "text" and not settings.format and suffixes.of(file.path) in suffixes.LINES:
+    if format != "text" and not settings.format and suffix_of(file.path) in LINE_SUFFIXES:
         notice = f"read as {format}, going by its content (see --format)"
         return replace(found, notices=(notice, *found.notices))
     return found

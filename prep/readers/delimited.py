@@ -10,6 +10,7 @@ import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import DataError, UsageError
+from prep.core.formats import suffix_of
 from prep.core.ragged import Texts
 from prep.readers import field_names, quoting, table_header
 from prep.readers.csv_rows import OpenQuote, RowParser, is_marked_header
@@ -18,7 +19,7 @@ from prep.readers.options import ReadOptions, Survey
 from prep.readers.ranges import RangeReader
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, too_long
 from prep.recipe.settings import SourceSettings
-from prep.sources import SourceFile, suffixes
+from prep.sources import SourceFile
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # In a file of one column, commas belong to the text.
@@ -32,7 +33,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     file, lines = head.file, head.text.decode(errors="replace").split("\n")
     if head.text.strip() in (b"", b'""'):  # The latter is an empty table, as pandas saves it.
         return Survey(replace(head.options, fields=field_names.as_given(settings)), (0, file.size))
-    suffix = suffixes.of(file.path)
+    suffix = suffix_of(file.path)
     usual = "\t" if suffix == "tsv" or (settings.columns and suffix != "csv") else ","
     delimiters = _checked(settings.delimiter) if settings.delimiter else usual + _DELIMITERS
     table, found = table_header.find(lines, delimiters, settings, file.shown)
@@ -130,7 +131,7 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
 def _quoting_check(file: SourceFile, options: ReadOptions) -> quoting.QuotingCheck:
     # Commas and semicolons have a standard for quoting. Tabs and bars have none.
     delimiter = options.delimiter
-    if delimiter == _NO_DELIMITER and suffixes.of(file.path) == "tsv":
+    if delimiter == _NO_DELIMITER and suffix_of(file.path) == "tsv":
         delimiter = "\t"
     often_unquoted = delimiter not in (",", ";", _NO_DELIMITER)
     check = quoting.QuotingCheck(file.shown, delimiter, len(options.header), often_unquoted)

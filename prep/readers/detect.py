@@ -9,14 +9,21 @@ from importlib import import_module
 from typing import Any, BinaryIO
 
 from prep.core.errors import DamagedFile, DataError
-from prep.core.formats import BY_SUFFIX, FORMATS
+from prep.core.formats import (
+    ARCHIVE_SUFFIXES,
+    BY_SUFFIX,
+    DOCUMENT_SUFFIXES,
+    FORMATS,
+    has_compressed_suffix,
+    suffix_of,
+)
 from prep.core.ragged import gather
 from prep.readers import compression, field_names, ranges
 from prep.readers.options import ReadOptions
 from prep.readers.ranges import RangeReader
 from prep.readers.records import is_utf8
 from prep.recipe.settings import MB, SourceSettings
-from prep.sources import SourceFile, suffixes
+from prep.sources import SourceFile
 
 HEAD_BYTES = 64 << 10
 _SHORTEST_COMPRESSED_BYTES = 9  # An empty zstd frame.
@@ -63,7 +70,7 @@ def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Fil
 
 
 def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> FileHead:
-    limit, suffix = max(1, int(settings.max_record_mb * MB)), suffixes.of(file.path)
+    limit, suffix = max(1, int(settings.max_record_mb * MB)), suffix_of(file.path)
     reader = FileHead(file, stream, ReadOptions("text", limit)).reader
     head = reader().read(HEAD_BYTES)
     codec = compression.detect(head, file)
@@ -87,7 +94,7 @@ def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Fi
     format = _format(head, suffix, settings)
     if FORMATS[format].magic:  # By its name only. Its module will say what is wrong.
         return FileHead(file, stream, ReadOptions(format, limit))
-    misnamed = not codec and suffixes.is_compressed(file.path)
+    misnamed = not codec and has_compressed_suffix(file.path)
     if (_is_binary(head) or (misnamed and b"\0" in head)) and not _OBJECT_START.match(head):
         raise DamagedFile(
             f"{file.shown} is corrupt, or is not text in a format that can be read. "
@@ -113,7 +120,7 @@ def _refuse_what_is_not_data(file: SourceFile, head: bytes, codec: str | None) -
         raise DataError(
             f"{file.shown} is a Git LFS pointer, not the data. Run `git lfs pull` in its clone."
         )
-    if not codec and file.size < _SHORTEST_COMPRESSED_BYTES and suffixes.is_compressed(file.path):
+    if not codec and file.size < _SHORTEST_COMPRESSED_BYTES and has_compressed_suffix(file.path):
         raise DamagedFile(f"{file.shown} is truncated: it has only {file.size} bytes.")
     if head.startswith(_OTHER_ARCHIVE_START):
         raise DataError(
@@ -127,7 +134,7 @@ def _archive_format(head: bytes, suffix: str) -> str | None:
     if _TAR_START.match(head):
         return "tar"
     # The oldest tars have no mark, and nor has a download that failed.
-    if suffix in suffixes.ARCHIVES and not _OBJECT_LINE.match(head):
+    if suffix in ARCHIVE_SUFFIXES and not _OBJECT_LINE.match(head):
         return "zip" if suffix == "zip" else "tar"
     return None
 
@@ -146,7 +153,7 @@ def _format(head: bytes, suffix: str, settings: SourceSettings) -> str:
     if settings.format not in (None, "json"):  # People say "json" for JSON Lines too.
         return settings.format
     named = settings.format or BY_SUFFIX.get(suffix)
-    if named is None and (settings.text_mode or settings.separator or suffix in suffixes.DOCUMENTS):
+    if named is None and (settings.text_mode or settings.separator or suffix in DOCUMENT_SUFFIXES):
         return "text"
     named_json = named in ("json", "jsonl")
     if (_ARRAY_START if named_json else _OBJECT_ARRAY_START).match(head):

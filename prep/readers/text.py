@@ -11,13 +11,13 @@ import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import DataError, UsageError
+from prep.core.formats import LINE_SUFFIXES, suffix_of
 from prep.core.ragged import TextList, Texts, lengths_of
 from prep.readers.detect import FileHead
 from prep.readers.options import Survey, TextMode
 from prep.readers.ranges import PartialRecord, RangeReader, cut_after
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, Record, is_utf8
 from prep.recipe.settings import SourceSettings
-from prep.sources import suffixes
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -38,7 +38,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         mode, separator = "separator", END_OF_TEXT
         notice = f"cut into documents at {END_OF_TEXT} lines"
     else:
-        mode = "line" if suffixes.of(file.path) in suffixes.LINES else "file"
+        mode = "line" if suffix_of(file.path) in LINE_SUFFIXES else "file"
         notice = f"read as one document a {mode} (see --text-mode)"
     options = replace(
         head.options,

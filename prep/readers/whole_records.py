@@ -11,13 +11,13 @@ from typing import Any
 from prep import readers
 from prep.core.documents import WHOLE_RECORD
 from prep.core.errors import DataError
-from prep.core.formats import FORMATS
+from prep.core.formats import FORMATS, suffix_of
 from prep.core.printable import one_line
 from prep.readers.detect import FileHead, examine
 from prep.readers.field_names import NO_TEXT
 from prep.readers.options import ReadOptions
 from prep.recipe.settings import SourceSettings
-from prep.sources import SourceFile, open_file, suffixes
+from prep.sources import SourceFile, open_file
 
 _LONGEST_NAME_WORDS = 4
 
@@ -71,7 +71,7 @@ def _table_options(head: FileHead, likely_names: Sequence[str]) -> tuple[ReadOpt
     text = head.text.decode(errors="replace").lstrip("\r\n")
     first_rows = (
         next(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), [""])
-        for delimiter in ("\t" if suffixes.of(head.file.path) == "tsv" else ",;\t")
+        for delimiter in ("\t" if suffix_of(head.file.path) == "tsv" else ",;\t")
     )
     names = max(first_rows, key=len)
     return _survey(head.file, _numbered(names)[0], _numbered(names)), names

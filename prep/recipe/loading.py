@@ -13,6 +13,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from prep.core.errors import UsageError
+from prep.core.formats import has_corpus_suffix
 from prep.core.printable import did_you_mean
 from prep.dataset.packing.settings import PackSettings, inapplicable_keys
 from prep.recipe.settings import (
@@ -31,7 +32,9 @@ if not _PIPELINES.is_dir():
 # tomllib's memory grows with the square of a dotted key's depth.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*[\w"'-]++[ \t]*){100}""")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_DATA_SUFFIX = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz|zst|bz2|xz))+$")
+# Cut from an input's name to name the default output. This is no list of the formats, and must not
+# grow: a scheduled build would move to a new folder, and leave its readers with the old one.
+_NOT_IN_OUT = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz|zst|bz2|xz))+$")
 
 _STEP_PATHS = ("function", "watch", "model", "against")  # These name files, in any step.
 
@@ -192,13 +195,13 @@ def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, 
     path = first.partition("?")[0] if "://" in first else os.path.abspath(first)
     parts = [part.rpartition("@")[2] for part in path.split("/") if part]  # No credentials.
     plain = [part for part in parts if os.path.exists(first) or not glob.has_magic(part)]
-    name = _DATA_SUFFIX.sub("", plain[-1]) if plain else ""
+    name = _NOT_IN_OUT.sub("", plain[-1]) if plain else ""
     return name or "corpus", None, {"source.train": list(targets)}
 
 
 def _is_hub_id(target: str) -> bool:
     # A missing `corpus/news` beside an existing `corpus` is a mistake, not a Hub dataset.
-    local = os.path.exists(target.split("/")[0]) or _DATA_SUFFIX.search(target)
+    local = os.path.exists(target.split("/")[0]) or has_corpus_suffix(target)
     return bool(_HUB_ID.fullmatch(target)) and not local
 
 
