@@ -9,22 +9,29 @@ import dataclasses
 import json
 import os
 import shutil
+import unicodedata
 from collections import Counter
 
 import pytest
 
+from prep.core import keys
 from prep.core.frozen import to_table
 from prep.dataset.manifest import Shard
 from prep.readers import ReadOptions
 from prep.sources import local
-from prep.tasks.cache import key_of
 from tests.support.commands import build, run_prep
-from tests.support.corpus import manifest_of, published
+from tests.support.corpus import manifest_of, published, write_jsonl
 from tests.support.paths import ROOT
 from tests.support.reading import built_texts
 
 FROZEN = ROOT / "tests/upgrade"
 RECIPES = ["plain", "cleaned", "deduplicated", "paired"]
+
+
+@pytest.fixture(autouse=True)
+def unicode_as_it_was(monkeypatch):
+    """The folders were built on Python 3.11, and hold no character that is newer."""
+    monkeypatch.setattr(unicodedata, "unidata_version", "14.0.0")
 
 
 def touched_source(tmp_path):
@@ -88,15 +95,35 @@ def test_text_that_is_looked_at_again_is_not_built_again(tmp_path, sources_as_th
     assert (done["status"], done["units"]["built"]) == ("unchanged", 0)
 
 
-@pytest.mark.parametrize("value", [ReadOptions("jsonl", 10), Shard("b", "i", "d", 1, 2, "s", 3, 0)])
-def test_a_field_that_a_later_release_adds_counts_only_when_it_is_set(value):
+@pytest.mark.parametrize(
+    ("value", "written"),
+    [
+        (ReadOptions("jsonl", 10), lambda options: keys.unit_settings("", 0, 1, [(options, 0, 1)])),
+        (Shard("b", "i", "d", 1, 2, "s", 3, 0), to_table),
+    ],
+)
+def test_a_field_that_a_later_release_adds_counts_only_when_it_is_set(value, written):
     later = dataclasses.make_dataclass(
         "Later", [("added", int, 0)], bases=(type(value),), frozen=True
     )
-    unset, used = (later(**dataclasses.asdict(value), added=added) for added in (0, 1))
-    assert (to_table(unset), key_of(unset)) == (to_table(value), key_of(value))
-    assert to_table(used) == to_table(value) | {"added": 1}
-    assert key_of(used) != key_of(value)
+    unset, *used = (written(later(**dataclasses.asdict(value), added=n)) for n in range(3))
+    assert unset == written(value)
+    assert unset != used[0] != used[1]
+    if written is to_table:
+        assert used[0] == unset | {"added": 1}
+
+
+@pytest.mark.parametrize(
+    ("setting", "built"), [("normalize=NFKC", 1), ("lowercase=true", 1), ("strip=true", 0)]
+)
+def test_another_unicode_version_rebuilds_only_what_its_tables_decide(
+    tmp_path, monkeypatch, setting, built
+):
+    source = write_jsonl(tmp_path / "in.jsonl", [" One text. "])
+    flags = "--out", tmp_path / "out", "--tokenizer", "bytes", "--set", f"clean.{setting}"
+    build(source, *flags, "--val-fraction", 0)
+    monkeypatch.setattr(unicodedata, "unidata_version", "99.0.0")
+    assert build(source, *flags, "--val-fraction", 0)["units"]["built"] == built
 
 
 CURATED = FROZEN / "b6177c9"

@@ -5,26 +5,24 @@ import logging
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from prep.builder.planning import RecipeKeys
 from prep.builder.result import BuildResult
 from prep.builder.units import Unit
 from prep.core.alerts import alerts
 from prep.core.errors import DataError
+from prep.core.keys import RecipeKeys
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
-from prep.select.drop_log import LoggedSource
 from prep.sources import Listing, suffixes
 from prep.store import Store
-from prep.tasks.cache import Cache, key_of
+from prep.tasks.cache import Cache
 from prep.tasks.cached_task import Job
 from prep.versions import runlog
 from prep.versions.exclusions import REASON
 
 log = logging.getLogger(__name__)
 
-_SELECTING_TOPICS = ("the cleaning", "the reading settings")
 _MANY_UNKNOWN = 0.005
 _TINY_DOCUMENT_BYTES = 100
 
@@ -49,21 +47,6 @@ def check_documents(manifest: Manifest) -> None:
     )
 
 
-def selection_key(recipe: Recipe, keys: RecipeKeys, earlier: Sequence[LoggedSource]) -> str:
-    """Stands for all that a recipe says about which documents are kept.
-
-    In a mix, that includes which sources come `earlier`, since they keep the duplicates.
-    """
-    clean, topics = recipe.clean, [keys.by_topic[topic] for topic in _SELECTING_TOPICS]
-    names = sorted(source.name for source in earlier) if clean.dedup else []
-    return key_of(topics, clean.dedup, recipe.source.limit, *names)
-
-
-def cleaning_key(keys: RecipeKeys) -> str:
-    """Stands for all that a recipe says about a document's text, and so its hash."""
-    return key_of([keys.by_topic[topic] for topic in _SELECTING_TOPICS])
-
-
 def is_same_selection(
     key: str, recipe: Recipe, keys: RecipeKeys, current: Manifest | None, cache: Cache
 ) -> bool:
@@ -76,7 +59,7 @@ def is_same_selection(
     # The log was rotated, or is from the first release. The last attempt is the best guide.
     had_dedup = cache.known.selection is not None
     return had_dedup == bool(recipe.clean.dedup) and all(
-        cache.known.settings.get(topic) == keys.by_topic[topic] for topic in _SELECTING_TOPICS
+        cache.known.settings.get(topic) == each for topic, each in keys.text_topics.items()
     )
 
 

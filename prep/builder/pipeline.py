@@ -137,7 +137,9 @@ def _build(
         tasks = CachedTasks(cache, executor, context.shard_format)
         stage = UnitStage(recipe, context, tasks, options.show_progress)
         earlier_sources = [each.source for each in earlier]
-        selection_key = checks.selection_key(recipe, stage.keys, earlier_sources)
+        selection_key = stage.keys.selecting(
+            recipe.clean.dedup, recipe.source.limit, [each.name for each in earlier_sources]
+        )
         same_selection = checks.is_same_selection(selection_key, recipe, stage.keys, current, cache)
 
         with executor.for_one_dataset():
@@ -222,7 +224,7 @@ def _facts(
     listing = stage.planner.listing
     facts = {"command": "build", **asdict(result)}
     facts |= {"previous": previous and previous.version, "commit": listing.commit}
-    facts["cleaning"] = checks.cleaning_key(stage.keys)
+    facts["cleaning"] = stage.keys.cleaning
     facts["passed_over"] = len(listing.passed_over)
     if stage.built:
         facts |= {"workers": executor.workers, "engines": sorted(stage.engines)}

@@ -3,58 +3,36 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from prep import readers
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import FileRange, Unit, group_files
+from prep.core import keys
 from prep.core.documents import WHOLE_RECORD
 from prep.core.errors import DamagedFile, DataError, TryLater
 from prep.core.interrupts import thread_pool
+from prep.core.keys import RecipeKeys
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, SourceFile, is_unchanged
-from prep.tasks.cache import Cache, Entries, key_of
+from prep.tasks.cache import Cache, Entries
 from prep.tasks.cached_task import Job
 from prep.versions.exclusions import REASON
 
-_READING = (
-    *("text_field", "target_field", "format", "text_mode"),
-    *("separator", "delimiter", "encoding", "max_record_mb"),
-)
-_READING_IF_SET = ("quoting", "columns", "records", "messages_field")  # Not in the first release.
-
-# The formats and compressions of the first release.
-_FIRST_FORMATS = {
-    *("jsonl", "json", "parquet", "arrow", "csv", "text"),
-    *(None, "gzip", "zstd", "bz2", "xz"),
-}
 _DEFAULT_VAL_FRACTION = 0.01
 
 
-@dataclass(frozen=True)
-class RecipeKeys:
-    """Changing how any of these is made has users tokenize everything again."""
-
-    detection: str  # With a file's path and signature, this decides its survey and its damage.
-    encoding: str  # With a unit's documents, this decides its shards.
-    by_topic: dict[str, str]  # For telling the user what changed.
-
-    @classmethod
-    def of(cls, recipe: Recipe, context: UnitContext) -> "RecipeKeys":
-        source, unit_bytes = recipe.source, recipe.shard.unit_bytes
-        newer = [(key, value) for key in _READING_IF_SET if (value := getattr(source, key))]
-        reading = key_of([getattr(source, key) for key in _READING] + newer, unit_bytes)
-        encoding = {
-            "the tokenizer": key_of(context.tokenizer.fingerprint, context.shard_format),
-            "the cleaning": key_of(context.curator.key()),
-        }
-        # A step that reads more columns can hit corruption that text-only reads miss.
-        fields = context.curator.fields
-        columns = WHOLE_RECORD in fields or fields or False
-        split = key_of(source.val_fraction, bool(source.val))
-        by_topic = encoding | {"the reading settings": reading, "the split": split}
-        return cls(key_of(reading, columns), key_of(encoding, unit_bytes), by_topic)
+def recipe_keys(recipe: Recipe, context: UnitContext) -> RecipeKeys:
+    curator = context.curator
+    return RecipeKeys.of(
+        recipe.source,
+        recipe.shard.unit_bytes,
+        context.tokenizer.fingerprint,
+        context.shard_format,
+        curator.key(),
+        WHOLE_RECORD in curator.fields or curator.fields,
+    )
 
 
 class SourceChanged(TryLater):
@@ -145,18 +123,14 @@ class Planner:
     def _ranges(self, file: SourceFile) -> list[FileRange]:
         # A file written moments ago can change again with no trace in its signature.
         nonce = None if file.settled else self._nonce
-        key, known = (
-            key_of(file.path, file.signature, self._keys.detection, nonce),
-            self._cache.known,
-        )
+        key = keys.survey(file.path, file.signature, self._keys.detection, nonce)
+        known = self._cache.known
         try:
             survey = known.surveys.get(key)
             if not (survey and readers.is_current(survey, self._source)):
                 survey = readers.survey(file, self._source, self._unit_bytes)
             self._cache.needed.surveys[key] = known.surveys[key] = survey
-            if not {survey.options.format, survey.options.compression} <= _FIRST_FORMATS:
-                # What was found while the file was read another way does not carry over.
-                key = key_of(key, survey.options)
+            key = keys.surveyed_file(key, survey.options)
             if self._source.skip_damaged and key in known.damaged_sources:
                 raise DamagedFile(known.damaged_sources[key])
         except (DataError, FileNotFoundError) as error:

@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 
-import msgspec
-
-from prep.core.frozen import to_table
+from prep.core import keys
 from prep.dataset import packing
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.store import Store, put_by_content
 from prep.store.checked import read_checked
-from prep.tasks.cache import TaskResult, key_of
+from prep.tasks.cache import TaskResult
 from prep.tasks.cached_task import CachedTasks, Job
 
 
@@ -20,13 +18,10 @@ def add_row_plans(
 ) -> dict[str, list[Shard]]:
     if not packing.needs_plan(pack):
         return splits
-    # Released caches name only the keys that the recipe spells out, in the order of the class.
-    spelled = {key: value for key, value in to_table(pack).items() if key in vars(pack)}
-    settings = msgspec.Raw(msgspec.json.encode(spelled))
+    shards = [shard for shards in splits.values() for shard in shards]
     jobs = {
-        shard.idx: Job(shard, key_of(shard.idx, settings), work=100 * shard.documents)
-        for shards in splits.values()
-        for shard in shards
+        shard.idx: Job(shard, key, work=100 * shard.documents)
+        for shard, key in zip(shards, keys.row_plans(shards, pack), strict=True)
     }
     context = tasks.cache.store, pack, tasks.shard_format.per_document
     tasks.run(_plan, context, list(jobs.values()))

@@ -7,11 +7,12 @@ from dataclasses import replace
 import msgspec
 
 from prep import tokenization
-from prep.builder.planning import Planner, RecipeKeys, SourceChanged
+from prep.builder.planning import Planner, SourceChanged, recipe_keys
 from prep.builder.progress import show_progress
 from prep.builder.takedowns import forget_outdated
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
 from prep.builder.units import Unit
+from prep.core.keys import RecipeKeys
 from prep.core.printable import some_of
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
@@ -34,7 +35,7 @@ class UnitStage:
         self, recipe: Recipe, context: UnitContext, tasks: CachedTasks, shown: bool
     ) -> None:
         self._recipe, self._context, self._tasks = recipe, context, tasks
-        self.keys, self._shown = RecipeKeys.of(recipe, context), shown and not recipe.source.limit
+        self.keys, self._shown = recipe_keys(recipe, context), shown and not recipe.source.limit
         self.built: list[Job[Unit]] = []  # By this run.
         self.engines: set[str] = set()
 

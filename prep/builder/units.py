@@ -1,20 +1,18 @@
 """Cuts the input into units: slices that stay put when other files come or go."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
+from prep.core import keys
 from prep.core.formats import FORMATS
 from prep.readers import RangeReader, ReadOptions, open_range
 from prep.sources import SourceFile
-from prep.tasks.cache import key_of
 
 _FILES_PER_GROUP = 2_000  # On average, when they are tiny.
 _BYTES_PER_OPEN = 100_000  # As much is read in the time that it takes to go to the next file.
-_options_key = functools.lru_cache(maxsize=1024)(key_of)  # Most files share their options.
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +27,12 @@ class FileRange:
 
     @property
     def name(self) -> str:
-        return f"{self.file_key}:{self.start}"
+        return keys.file_range(self.file_key, self.start)
 
     def digest(self, finished: RangeReader | None = None) -> str:
         """A hash of its content. A reader that has been through it saves reading it again."""
-        if self.file.remote:  # The server's own hash or tag saves a second download.
-            return key_of(self.file.signature, self.start)
+        if self.file.remote:
+            return keys.remote_content(self.file.signature, self.start)
         # In a file written moments ago, only a fresh read shows a change under the reader.
         if finished and self.file.settled:
             return finished.digest()
@@ -103,12 +101,12 @@ class Unit:
         if not self.is_hashed(digests):
             return None
         content = [each.name if self.limit else digests[each.name] for each in self.ranges]
-        return key_of(self.settings_key(encoding_key), content)
+        return keys.unit(self.settings_key(encoding_key), content)
 
     def settings_key(self, encoding_key: str) -> str:
         """Everything that decides its shards, other than its content."""
-        ranges = [(_options_key(r.options), r.start == 0, r.end - r.start) for r in self.ranges]
-        return key_of(encoding_key, float(self.val_fraction), self.limit, ranges)
+        ranges = [(each.options, each.start, each.end) for each in self.ranges]
+        return keys.unit_settings(encoding_key, self.val_fraction, self.limit, ranges)
 
     def __str__(self) -> str:
         first, *others = self.ranges

@@ -7,20 +7,21 @@ from typing import Literal
 
 import numpy as np
 
+from prep.core import keys
 from prep.core.documents import Documents
 from prep.core.ragged import Mask, Texts
 from prep.steps.step import Step
 
 # What `str.isspace` accepts, spelled out so that it cannot change with Python's Unicode tables.
-_SPACES = [
-    chr(code).encode()
+_SPACES = "".join(
+    chr(code)
     for code in [
         *(*range(0x09, 0x0E), *range(0x1C, 0x21), 0x85, 0xA0, 0x1680),
         *(*range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000),
     ]
-]
-_BLANK = re.compile(rb"(?:\s++|%b)*+" % b"|".join(map(re.escape, _SPACES)))
-_IN_A_SPACE = np.bincount(list(b"".join(_SPACES)), minlength=256) > 0
+)
+_BLANK = re.compile(rb"(?:\s++|%b)*+" % b"|".join(re.escape(space.encode()) for space in _SPACES))
+_IN_A_SPACE = np.bincount(list(_SPACES.encode()), minlength=256) > 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Tidy(Step):
     thread_safe = True
 
     def key(self) -> dict[str, object]:
-        return {"normalize": self.normalize, "lowercase": self.lowercase, "strip": self.strip}
+        return keys.tidy(self.normalize, self.lowercase, self.strip)
 
     def apply(self, documents: Documents) -> Documents:
         return replace(documents, segments=Texts.of(map(self._tidy, documents.segments)))
@@ -46,7 +47,7 @@ class Tidy(Step):
             text = unicodedata.normalize(self.normalize, text)
         if self.lowercase:
             text = text.lower()
-        return (text.strip() if self.strip else text).encode()
+        return (text.strip(_SPACES) if self.strip else text).encode()
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Length(Step):
     thread_safe = True
 
     def key(self) -> dict[str, object]:
-        return {"min_chars": self.min_chars, "max_chars": self.max_chars}
+        return keys.length(self.min_chars, self.max_chars)
 
     def apply(self, documents: Documents) -> Documents:
         chars = np.fromiter(map(len, map(bytes.decode, documents.texts)), np.int64)
@@ -74,7 +75,7 @@ class Template(Step):
     thread_safe = True
 
     def key(self) -> dict[str, object]:
-        return {"template": self.template}
+        return keys.template(self.template)
 
     def apply(self, documents: Documents) -> Documents:
         around = self.template.encode().split(b"{text}")

@@ -5,16 +5,14 @@ run loses nothing, and the end of a run compacts them into one.
 """
 
 import contextlib
-import dataclasses
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import msgspec
-import xxhash
 
-from prep.core.frozen import to_table
+from prep.core.keys import key_of as key_of  # FORWARD: use prep.core.keys
 from prep.dataset.index import ShardFormat
 from prep.readers import Survey
 from prep.store import Mismatch, Store
@@ -23,25 +21,6 @@ from prep.tasks.results import TaskResult as TaskResult  # FORWARD: use prep.tas
 
 FOLDER = "cache"
 _DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
-
-# Raise this when a release gives other documents or ids for the same input and settings.
-_REVISION = 1
-_PLAIN = (str, int, float, type(None))
-
-
-def key_of(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([_REVISION, _stable(parts)]))
-
-
-def _stable(part: object) -> object:
-    """With each dataclass cut down to the fields that a key may depend on."""
-    if isinstance(part, (list, tuple)):
-        return [item if isinstance(item, _PLAIN) else _stable(item) for item in part]
-    if isinstance(part, dict):
-        return {name: _stable(part[name]) for name in sorted(part)}
-    if dataclasses.is_dataclass(part):
-        return {name: _stable(value) for name, value in to_table(part).items()}
-    return part
 
 
 class Entries(msgspec.Struct, omit_defaults=True):
