@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from prep.core.documents import Documents
 from prep.core.formats import ARCHIVE_FORMATS, FORMATS, LINE_SUFFIXES, suffix_of
 from prep.readers.detect import examine, module_for
-from prep.readers.options import ReadOptions, Survey, member_settings
-from prep.readers.ranges import RangeReader, open_range
+from prep.readers.ranges import RangeReader, ReadOptions, Survey, member_settings, open_range
 from prep.readers.records import NOT_UTF8, BadRecord, bad_records
 from prep.readers.text import SmallFiles
 from prep.recipe.settings import SourceSettings
@@ -33,8 +32,6 @@ __all__ = [
     "read",
     "survey",
 ]
-
-Layout, Records = ReadOptions, Documents  # Released under these names.
 
 
 def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Survey:

@@ -16,19 +16,17 @@ from prep.core.documents import Documents
 from prep.core.errors import DataError
 from prep.core.formats import FORMATS
 from prep.core.printable import some_of
-from prep.readers import tar_members, zip_members
+from prep.readers.archive_members import Member, as_stream, tar_members, zip_members
 from prep.readers.detect import FileHead, examine, module_for
 from prep.readers.field_names import NO_TEXT
-from prep.readers.options import Survey, member_settings
-from prep.readers.random_access import Member, as_stream
-from prep.readers.ranges import RangeReader
+from prep.readers.ranges import RangeReader, Survey, member_settings
 from prep.readers.text import SmallFiles
 from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile, archives
 
 log = logging.getLogger(__name__)
 
-_MEMBERS = {"tar": tar_members.members, "zip": zip_members.members}
+_MEMBERS = {"tar": tar_members, "zip": zip_members}
 _MOST_MEMBERS = 1_000_000
 _MOST_NAME_BYTES = 200 * _MOST_MEMBERS
 _OFFICE_MEMBERS = {"[Content_Types].xml", "META-INF/manifest.xml"}
@@ -36,7 +34,7 @@ _OFFICE_MEMBERS = {"[Content_Types].xml", "META-INF/manifest.xml"}
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     file = head.file
-    listed = zip_members.members(head.reader()) if head.options.format == "zip" else ()
+    listed = zip_members(head.reader()) if head.options.format == "zip" else ()
     if any(member.name in _OFFICE_MEMBERS for member in listed):
         raise DataError(
             f"{file.shown} is a workbook or an office document. Save it as CSV or text."

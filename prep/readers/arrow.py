@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.errors import DamagedFile, DataError
 from prep.core.ragged import Texts, gather
-from prep.readers import advice, conversations, field_names
+from prep.readers import conversations, field_names
 from prep.readers.detect import FileHead
-from prep.readers.options import FieldPath, ReadOptions, Survey
-from prep.readers.ranges import RangeReader
+from prep.readers.field_names import FieldPath
+from prep.readers.ranges import RangeReader, ReadOptions, Survey
 from prep.readers.records import BATCH_BYTES, NOT_UTF8, BadValue, RawRecords, Record, too_long
 from prep.recipe.settings import SourceSettings
 
@@ -102,7 +102,7 @@ def find_fields(
         return [_rows(row, [WHOLE_RECORD])[0] for row in islice(rows, _SAMPLE_ROWS)]
 
     def advise(flag: str) -> str:
-        return advice.for_field(flag, first_rows(), settings)
+        return field_names.suggest(flag, first_rows(), settings)
 
     try:
         found = field_names.resolve(settings, [path for path, _ in leaves], shown, advise)

@@ -8,11 +8,12 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from prep.core.errors import DamagedFile, DataError
-from prep.readers.options import Compression
 from prep.sources import SourceFile
+
+Compression = Literal["gzip", "zstd", "bz2", "xz", "lz4", "brotli", "zlib", "deflate"]
 
 _INPUT_BYTES = 128 << 10
 _MAGIC: dict[Compression, re.Pattern[bytes]] = {

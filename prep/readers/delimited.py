@@ -1,10 +1,18 @@
-"""CSV and TSV. A quoted cell may span lines, so a file is always read from its start."""
+"""CSV and TSV. A quoted cell may span lines, so a file is always read from its start.
+
+The survey finds the delimiter and the header by looking for the text field's name in the first
+lines. `csv.Sniffer` goes by how often a character occurs, so it would cut prose at its commas.
+"""
 
 import csv
+import json
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +20,18 @@ from prep.core.documents import Documents
 from prep.core.errors import DataError, UsageError
 from prep.core.formats import suffix_of
 from prep.core.ragged import Texts
-from prep.readers import field_names, quoting, table_header
-from prep.readers.csv_rows import OpenQuote, RowParser, is_marked_header
+from prep.readers import field_names
+from prep.readers.csv_rows import (
+    OpenQuote,
+    QuotingCheck,
+    RowParser,
+    is_marked_header,
+    split_line,
+    unclear,
+)
 from prep.readers.detect import FileHead
-from prep.readers.options import ReadOptions, Survey
-from prep.readers.ranges import RangeReader
+from prep.readers.field_names import FieldPath
+from prep.readers.ranges import RangeReader, ReadOptions, Survey
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, too_long
 from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile
@@ -24,9 +39,19 @@ from prep.sources import SourceFile
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # In a file of one column, commas belong to the text.
 _QUOTE = ord('"')
+_TITLE_LINES = 20
+_SAMPLE_ROWS = 100
+# A number, a sentence or a run of words: likelier a value than a column's name.
+_VALUE = re.compile(r"[-+.\d]+$|.*[.!?\u3002]$|(\S+\s+){4}|.{40}", re.S)
 
 # A record's first line, its cells or else what is wrong with it, and its size.
 _Row = tuple[int, list[str] | str, int]
+
+
+class _Header(NamedTuple):
+    line: int  # -1 if the names are the user's, and the file has no line for them.
+    delimiter: str
+    names: list[str]
 
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
@@ -36,7 +61,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     suffix = suffix_of(file.path)
     usual = "\t" if suffix == "tsv" or (settings.columns and suffix != "csv") else ","
     delimiters = _checked(settings.delimiter) if settings.delimiter else usual + _DELIMITERS
-    table, found = table_header.find(lines, delimiters, settings, file.shown)
+    table, found = _find_header(lines, delimiters, settings, file.shown)
     number, delimiter, header = table
     body = lines[number + 1 : -1]
     unquoted = not settings.quoting and delimiter == "\t" and _has_bare_quotes(body, len(header))
@@ -83,7 +108,7 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
     yield _documents(rows, options, fields)
 
 
-def _rows(parser: RowParser, options: ReadOptions, check: quoting.QuotingCheck) -> Iterator[_Row]:
+def _rows(parser: RowParser, options: ReadOptions, check: QuotingCheck) -> Iterator[_Row]:
     """The table's records, each held against its header."""
     header, width = list(options.header), len(options.header)
     names = set(header) if len(set(header)) > 1 else set()
@@ -128,13 +153,13 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
     )
 
 
-def _quoting_check(file: SourceFile, options: ReadOptions) -> quoting.QuotingCheck:
+def _quoting_check(file: SourceFile, options: ReadOptions) -> QuotingCheck:
     # Commas and semicolons have a standard for quoting. Tabs and bars have none.
     delimiter = options.delimiter
     if delimiter == _NO_DELIMITER and suffix_of(file.path) == "tsv":
         delimiter = "\t"
     often_unquoted = delimiter not in (",", ";", _NO_DELIMITER)
-    check = quoting.QuotingCheck(file.shown, delimiter, len(options.header), often_unquoted)
+    check = QuotingCheck(file.shown, delimiter, len(options.header), often_unquoted)
     if options.quoting or not options.quoted:
         check.possible.clear()
     return check
@@ -146,7 +171,7 @@ def _check_quoting(head: FileHead, options: ReadOptions) -> None:
     if options.quoting or b'"' not in text:
         return
 
-    def is_sound(options: ReadOptions, check: quoting.QuotingCheck) -> bool:
+    def is_sound(options: ReadOptions, check: QuotingCheck) -> bool:
         sound = True
         with suppress(OpenQuote):  # The cell may go on past the head.
             for _, row, _ in _rows(RowParser([text], options, head.file.shown), options, check):
@@ -160,10 +185,10 @@ def _check_quoting(head: FileHead, options: ReadOptions) -> None:
         escaped = replace(options, quoted=True, quoting="backslash")
         if is_sound(escaped, _quoting_check(head.file, escaped)):
             line = text.count(b"\n", 0, escape)
-            raise quoting.unclear(head.file.shown, line, "backslash", "none")
+            raise unclear(head.file.shown, line, "backslash", "none")
 
 
-def _is_padded(lines: list[str], header: table_header.Header) -> bool:
+def _is_padded(lines: list[str], header: _Header) -> bool:
     """Whether a space follows each delimiter in the header or, with none, in the first rows."""
     number, delimiter, names = header
     if number >= 0:
@@ -188,3 +213,151 @@ def _checked(delimiter: str) -> str:
     if len(delimiter) != 1 or delimiter in '"\r\n':
         raise UsageError(f"--delimiter is {delimiter!r}; give one character, or the word tab.")
     return delimiter
+
+
+def _find_header(
+    lines: list[str], delimiters: str, settings: SourceSettings, shown: str
+) -> tuple[_Header, tuple[FieldPath, ...]]:
+    """The header, and the fields in use."""
+    candidates = [
+        _Header(number, delimiter, split_line(line, delimiter))
+        for number, line in enumerate(lines[:_TITLE_LINES])
+        for delimiter in delimiters
+    ]
+    naming = [
+        one
+        for one in candidates
+        if field_names.matches(settings.text_field, ((name,) for name in one.names))
+    ]
+    named = min(naming, key=lambda one: (one.line, -len(one.names)), default=None)
+    if settings.columns:
+        header = _given_header(settings.column_names, candidates, lines, delimiters, shown)
+    elif named:
+        header = next((one for one in candidates if _is_header_of(one, named, lines)), named)
+    else:  # The likeliest, for the error's sake.
+        filled = [one for one in candidates if any(one.names)] or candidates
+        header = next((one for one in filled if sum(map(bool, one.names)) > 1), filled[0])
+
+    rows = [row for _, row in _first_rows(lines, header.line + 1, header.delimiter)]
+
+    def advise(flag: str) -> str:
+        if settings.columns:
+            return f"Use that name in --columns, or name another with {flag}."
+        if flag != "--text-field":
+            return field_names.suggest(flag, _records(header.names, rows), settings)
+        suggestion = _for_header(header.names, rows, settings)
+        if named and not any(map(_VALUE.match, named.names)):
+            suggestion += (
+                f" If line {named.line + 1} is the header, give {_columns_flag(named.names)}."
+            )
+        return suggestion
+
+    paths = [(name,) for name in header.names if name]
+    found = field_names.resolve(settings, paths, shown, advise)
+    if not settings.columns and _is_category(found[0][0], header.names, rows):
+        raise DataError(
+            f'{shown} seems to have no header, only a row with a cell that says "{found[0][0]}". '
+            f"Try {_invented_columns(header.names, rows, settings)}. If line {header.line + 1} is "
+            f"the header, give {_columns_flag(header.names)}."
+        )
+    return header, found
+
+
+def _first_rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The first rows that are not empty, each with the number of the line after it."""
+    parser = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=delimiter != " ")
+    with suppress(csv.Error):
+        yield from islice(((start + parser.line_num, r) for r in parser if any(r)), _SAMPLE_ROWS)
+
+
+def _is_header_of(first: _Header, later: _Header, lines: list[str]) -> bool:
+    """Whether a table that starts at `first` takes in `later`, which may then be mere data."""
+    # pandas leaves the first name empty. A spreadsheet pads a title with empty cells.
+    if first.line >= later.line or not (first.names and all(first.names[1:] or first.names)):
+        return False
+    if len(first.names) == 1:  # A name, at least one row, and then a row that says "text".
+        between = lines[first.line + 1 : later.line]
+        return (
+            len(later.names) == 1 and first.names[0].isidentifier() and any(map(str.strip, between))
+        )
+    spaced = first.delimiter + " "
+    if spaced in lines[first.line] and spaced not in lines[later.line]:
+        return False  # A title with a comma in it.
+    above, _, below = (
+        any(split_line(line, first.delimiter))
+        for line in [*lines, ""][later.line - 1 : later.line + 2]
+    )
+    for end, row in _first_rows(lines, first.line, first.delimiter):
+        if len(row) != len(first.names):
+            break
+        if end > later.line:
+            # An empty row sets a title apart from the header, unless it lies inside a cell.
+            return above or not below or row != later.names
+    return False
+
+
+def _given_header(
+    names: list[str], candidates: list[_Header], lines: list[str], delimiters: str, shown: str
+) -> _Header:
+    """If the file has the user's names on a line of its own after all, that is its header."""
+    for one in candidates if len(names) > 1 else candidates[:1]:
+        if list(map(field_names.fold, one.names)) == list(map(field_names.fold, names)):
+            return one
+    if len(names) == 1:
+        return _Header(-1, delimiters[0], names)
+
+    def fitting(delimiter: str) -> int:
+        rows = (row for _, row in _first_rows(lines, 0, delimiter))
+        return sum(len(row) >= len(names) and not any(row[len(names) :]) for row in rows)
+
+    if not fitting(delimiter := max(delimiters, key=fitting)):
+        raise DataError(
+            f"{shown}: --columns names {len(names)} columns, but none of the first rows has that "
+            "many cells. Name every column, and check --delimiter."
+        )
+    return _Header(-1, delimiter, names)
+
+
+def _is_category(name: str, names: list[str], rows: list[list[str]]) -> bool:
+    """Whether a would-be header holds values, and the column `name` labels for another's prose."""
+    records = _records(names, rows)
+    prose = {key for record in records for key, cell in record.items() if " " in cell}
+    recurs = any(record.get(name) == name for record in records)
+    is_sentence = any(_VALUE.match(key) for key in prose)
+    return name not in prose and (is_sentence or (recurs and any(map(_VALUE.match, names))))
+
+
+def _for_header(names: list[str], rows: list[list[str]], settings: SourceSettings) -> str:
+    """What to do about a first row that lacks the text field. It may be no header at all."""
+    columns, records = _invented_columns(names, rows, settings), _records(names, rows)
+    recurs = any(name == cell for record in records for name, cell in record.items())
+    if recurs or any(map(_VALUE.match, names)):
+        return (
+            f"The table seems to have no header. Try {columns}. If that row is its header, "
+            "name one of its cells with --text-field."
+        )
+    suggestion = field_names.suggest("--text-field", records, settings)
+    return f"{suggestion} If the table has no header, give {columns}."
+
+
+def _invented_columns(names: list[str], rows: list[list[str]], settings: SourceSettings) -> str:
+    """With the text field's name for the column that holds the most."""
+    sizes = [sum(map(len, column)) for column in zip_longest(names, *rows, fillvalue="")]
+    longest = max(range(len(names)), key=sizes.__getitem__, default=0)
+    numbers = range(len(names))
+    return _columns_flag(
+        [settings.text_field if n == longest else f"column{n + 1}" for n in numbers]
+    )
+
+
+def _columns_flag(names: list[str]) -> str:
+    if any("," in name for name in names):
+        return field_names.as_typed(
+            "--set", f"source.columns={json.dumps(names, ensure_ascii=False)}"
+        )
+    return field_names.as_typed("--columns", ",".join(names))
+
+
+def _records(names: list[str], rows: list[list[str]]) -> list[dict[str, str]]:
+    others = (row for row in rows if row != names)
+    return [{name: cell for name, cell in zip(names, row, strict=False) if name} for row in others]

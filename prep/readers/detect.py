@@ -19,8 +19,7 @@ from prep.core.formats import (
 )
 from prep.core.ragged import gather
 from prep.readers import compression, field_names, ranges
-from prep.readers.options import ReadOptions
-from prep.readers.ranges import RangeReader
+from prep.readers.ranges import RangeReader, ReadOptions
 from prep.readers.records import is_utf8
 from prep.recipe.settings import MB, SourceSettings
 from prep.sources import SourceFile

@@ -1,16 +1,31 @@
-"""Finding the fields that the user named among those that a file has."""
+"""Finding the fields that the user named among those that a file has, or saying what to name.
 
+People follow a suggestion without checking it, so one is made only where the file bears it out.
+"""
+
+import shlex
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from prep.core.errors import DataError
-from prep.readers.options import FieldPath
+from prep.core.printable import some_of
+from prep.readers.conversations import looks_like_messages
 from prep.recipe.settings import SourceSettings
 
-_LISTED = 20
+FieldPath = tuple[str, ...]  # The keys that lead to a text, spelled as in the file.
+Place = tuple[str | None, ...]  # The same through lists: None stands for a list's items.
 
 NO_TEXT = "\0"  # As the text field, for reading records that need not have one.
+
+_USUAL_NAMES = ("text", "content", "raw_content", "body", "article", "story", "code")
+_MOST_VALUES = 100_000  # Of one record, which may wrap a whole corpus.
+_SAVE_AS_LINES = (
+    "save the file with one record a line, and each text as one string "
+    '(in pandas: to_json(path, orient="records", lines=True)).'
+)
 
 
 def fold(name: str) -> str:
@@ -61,5 +76,77 @@ def flatten(record: Mapping[str, Any], above: FieldPath = ()) -> dict[FieldPath,
 
 
 def listed(paths: Iterable[FieldPath]) -> str:
-    names = [".".join(path).encode(errors="replace").decode()[:60] for path in paths]
-    return ", ".join(names[:_LISTED] + ["..."] * (len(names) > _LISTED)) or "none"
+    return some_of([".".join(path)[:60] for path in paths], 20) or "none"
+
+
+def walk(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """The value and all that it holds, at any depth."""
+    yield place, value
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from walk(inner, (*place, key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from walk(item, (*place, None))
+
+
+def as_typed(flag: str, value: str) -> str:
+    """Ready to paste into a shell."""
+    value = value.encode(errors="replace").decode()
+    return flag + ("=" if value.startswith("-") else " ") + shlex.quote(value)
+
+
+def suggest(
+    flag: str, records: Sequence[Any], settings: SourceSettings, may_wrap: bool = False
+) -> str:
+    """What to do when `flag` names no field: the flags that lead to the file's likeliest text.
+
+    `records` are the file's first. With `may_wrap`, each may be a JSON object around the real ones.
+    """
+    if flag == "--messages-field" and looks_like_messages(list(records)):
+        return 'Each record is one message. Save each conversation as {"messages": [...]}.'
+    found = [each for record in records for each in islice(walk(record), _MOST_VALUES)]
+    chats = list({place: None for place, value in found if looks_like_messages(value)})
+    if chats and flag != "--target-field":
+        places, flag, note = chats, "--messages-field", "It holds conversations. "
+    elif flag == "--messages-field":
+        places, flag, note = _texts(found, flag, settings), "--text-field", "It holds plain text. "
+    else:
+        places, note = _texts(found, flag, settings), ""
+    if not places:
+        return f"Name the right one with {flag}."
+
+    place = places[0]
+    cut = max((depth for depth, key in enumerate(place, 1) if key is None), default=0)
+    wrapper, field = place[:cut], _dotted(place[cut:])
+    if wrapper and (not may_wrap or wrapper[-2] is None):
+        return f'Its text is in lists, under "{_dotted(place)}", so {_SAVE_AS_LINES}'
+    # One object with several texts may be a table by id or by column, and a field just one cell.
+    may_be_table = len(places) > 1 or any(map(str.isdigit, field.split(".")))
+    if may_wrap and len(records) == 1 and may_be_table and not (wrapper or field in _USUAL_NAMES):
+        return (
+            f"The file is one object. If that is one record, name its field with {flag}. If it is "
+            f"a table by column or by id, {_SAVE_AS_LINES}"
+        )
+    flags = [as_typed("--records", _dotted((*settings.records_path, *wrapper)))] if wrapper else []
+    if field and not (wrapper and field == settings.fields.get(flag)):
+        flags.append(as_typed(flag, field))
+    return f"{note}Try {' '.join(flags)}."
+
+
+def _texts(found: list[tuple[Place, Any]], flag: str, settings: SourceSettings) -> list[Place]:
+    """The places that hold text, the likeliest first. Ids and links do not count."""
+    taken = settings.target_field if flag == "--text-field" else settings.text_field
+    sizes, prose = Counter[Place](), set[Place]()
+    for place, value in found:
+        text = value.decode(errors="ignore") if isinstance(value, bytes) else value
+        if isinstance(text, str) and _dotted(place) != taken:
+            is_usual = fold(_dotted(place).rpartition(".")[2]) in _USUAL_NAMES
+            sizes[place] += len(text) * (4 if is_usual else 1)
+            if is_usual or " " in text or not text.isascii() or flag != "--text-field":
+                prose.add(place)
+    return [place for place, _ in sizes.most_common() if place in prose]
+
+
+def _dotted(place: Place) -> str:
+    return ".".join(key for key in place if key is not None)

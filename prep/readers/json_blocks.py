@@ -16,7 +16,8 @@ import pyarrow as pa
 from pyarrow import json
 
 from prep.core.ragged import Texts
-from prep.readers.options import FieldPath, ReadOptions
+from prep.readers.field_names import FieldPath
+from prep.readers.ranges import ReadOptions
 
 _MOST_VALUES = 40  # In a record. Each takes memory in every row, even a row that lacks it.
 _BYTES_PER_VALUE = 24  # Arrow is quicker over text, and slower over everything else.

@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 from prep.core.documents import Documents
 from prep.core.errors import DamagedFile
 from prep.core.ragged import lengths_of
-from prep.readers import advice, conversations, field_names
-from prep.readers.options import FieldPath, ReadOptions
-from prep.readers.ranges import RangeReader
+from prep.readers import conversations, field_names
+from prep.readers.field_names import FieldPath
+from prep.readers.ranges import RangeReader, ReadOptions
 from prep.readers.records import (
     BATCH_BYTES,
     BATCH_RECORDS,
@@ -56,7 +56,9 @@ def find_fields(
     strings = others = size = 0
 
     def advise(flag: str) -> str:
-        return advice.for_json(flag, records, settings, options.array and not options.records)
+        return field_names.suggest(
+            flag, records, settings, bool(options.records or not options.array)
+        )
 
     for value in islice(filter(bytes.strip, values), _SAMPLE):
         record = None
@@ -112,7 +114,7 @@ def _messages_and_tools(value: bytes, options: ReadOptions) -> tuple[Any, Any]:
     def pick(record: Any) -> tuple[Any, Any]:
         return _value_at(record, options.fields[0]), record.get(conversations.TOOLS)
 
-    if len(value) <= options.max_record_bytes and not too_deep(value):
+    if len(value) <= options.max_record_bytes and not _too_deep(value):
         with suppress(msgspec.DecodeError, ValueError):
             return pick(msgspec.json.decode(value))
     found = pick(_parse(value, options))
@@ -183,7 +185,7 @@ def _parse_again(
 def _parse(value: bytes, options: ReadOptions, stray_bytes: str = "replace") -> Any:
     if len(value) > options.max_record_bytes:
         raise BadValue(too_long(options.max_record_bytes))
-    if too_deep(value):
+    if _too_deep(value):
         raise BadValue(_TOO_DEEP)
     value = value.removeprefix(codecs.BOM_UTF8).rstrip()  # Files joined with `cat` keep their BOMs.
     try:
@@ -211,12 +213,10 @@ def _pick(record: Any, path: FieldPath) -> str | None:
     if value is None or isinstance(value, str):
         return value
     name = ".".join(path)
-    hint = f" (see {advice.flag('--messages-field', name)})" * conversations.looks_like_messages(
-        value
-    )
-    raise BadValue(
-        (f'field "{name}" is ' if path else "") + f"{describe(value)}, not a string{hint}"
-    )
+    problem = f"{describe(value)}, not a string"
+    if conversations.looks_like_messages(value):
+        problem += f" (see {field_names.as_typed('--messages-field', name)})"
+    raise BadValue(f'field "{name}" is {problem}' if path else problem)
 
 
 def _value_at(record: Any, path: FieldPath) -> Any:
@@ -247,8 +247,8 @@ def _enforce_limits(
     for index in np.flatnonzero(room > 2 * MAX_DEPTH).tolist():
         # Whatever is not the text lies within `room` of one end or the other.
         value, size = values[index], room[index]
-        count = openings(value[:size] + value[-size:])
-        if count > MAX_DEPTH and too_deep(value):
+        count = _openings(value[:size] + value[-size:])
+        if count > MAX_DEPTH and _too_deep(value):
             batch.reject(index, _TOO_DEEP)
 
 
@@ -277,14 +277,18 @@ class Scanner:
         self.depth = int(depths[-1]) if len(depths) else self.depth
         return places[structural], steps, depths
 
+    def require_closed(self, shown: str) -> None:
+        if self.depth or self.in_string:
+            raise DamagedFile(f"{shown} is truncated, or its JSON has an unmatched mark.")
 
-def openings(data: bytes) -> int:
+
+def _openings(data: bytes) -> int:
     # "[" and "{" differ in one bit. This is several times as fast as `bytes.count`.
     return int(np.count_nonzero(np.frombuffer(data, dtype=np.uint8) | 0x20 == ord("{")))
 
 
-def too_deep(value: bytes) -> bool:
-    if len(value) <= MAX_DEPTH or openings(value) <= MAX_DEPTH:
+def _too_deep(value: bytes) -> bool:
+    if len(value) <= MAX_DEPTH or _openings(value) <= MAX_DEPTH:
         return False
     scanner, step = Scanner(), 1 << 18
     return any(

@@ -7,10 +7,9 @@ from dataclasses import replace
 from itertools import chain
 
 from prep.core.documents import Documents
-from prep.readers import json_lists, json_values
+from prep.readers import json_items, json_values
 from prep.readers.detect import FileHead
-from prep.readers.options import Survey
-from prep.readers.ranges import RangeReader, cut_after
+from prep.readers.ranges import RangeReader, Survey, cut_after
 from prep.readers.records import BATCH_BYTES
 from prep.recipe.settings import SourceSettings
 
@@ -21,7 +20,7 @@ _ARROW_BYTES = range(BATCH_BYTES // 8, BATCH_BYTES * 2)
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     lines = chain.from_iterable(map(io.BytesIO, head.reader().blocks()))
-    json_lists.refuse_large_wrapper(head)
+    json_items.refuse_large_wrapper(head)
     found = json_values.find_fields(lines, head.options, settings, head.file.shown)
     options = replace(head.options, fields=found)
     return Survey(options, cut_after(_NEWLINE, head.reader(), unit_bytes))

@@ -12,8 +12,7 @@ from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.ragged import gather
 from prep.readers import arrow, conversations
 from prep.readers.detect import FileHead
-from prep.readers.options import Survey
-from prep.readers.ranges import RangeReader
+from prep.readers.ranges import RangeReader, Survey
 from prep.readers.records import BATCH_BYTES
 from prep.recipe.settings import SourceSettings
 

@@ -1,23 +1,31 @@
-"""A byte range of a file, as a stream of UTF-8 chunks or of whole lines."""
+"""What a survey finds out about a file, and reading one byte range of it by those findings.
+
+`RangeReader` gives a range as stored, then decompressed, then as UTF-8, then as whole lines. Each
+format's module starts from the form that suits it.
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import BinaryIO
+from dataclasses import dataclass, field, fields, replace
+from typing import BinaryIO, Literal
 
+import msgspec
 import numpy as np
 import xxhash
 
 from prep.core.errors import DamagedFile, DataError, UsageError
 from prep.core.ragged import gather
 from prep.readers import compression
-from prep.readers.options import ReadOptions
+from prep.readers.compression import Compression
+from prep.readers.field_names import FieldPath
 from prep.readers.records import BATCH_BYTES, RawRecords, too_long
-from prep.recipe.settings import MB
+from prep.recipe.settings import MB, SourceSettings
 from prep.sources import SourceFile, open_file
+
+TextMode = Literal["line", "paragraph", "file", "separator"]
 
 # How far past the limit a record is followed in the hope of reading the ones after it.
 _GIVE_UP_BYTES = 256 * MB
@@ -30,6 +38,69 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _WITHOUT_BOM = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+
+_NOT_FOR_MEMBERS = (
+    *("hub", "config", "revision", "copy", "builtin", "train", "val", "val_fraction"),
+    *("max_bad", "skip_damaged", "limit"),
+)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """With a file's bytes, this decides its records. It is part of the cache key."""
+
+    FROZEN_FIELDS = """format max_record_bytes compression encoding cr_ends_lines fields text_mode
+        separator refuse_marker array delimiter quoted padded header header_line columns"""
+
+    format: str
+    max_record_bytes: int
+    compression: Compression | None = None
+    encoding: str = "utf-8"
+    cr_ends_lines: bool = False
+    fields: tuple[FieldPath, ...] = ()  # The text's, then the target's if there is one.
+
+    text_mode: TextMode | None = None
+    separator: str | None = None
+    refuse_marker: bool = False  # The text mode was chosen for want of an <|endoftext|> line.
+
+    array: bool = False  # JSON: an array's items, as opposed to one object after another.
+    records: FieldPath = ()  # JSON: the keys that lead to the array, if objects wrap it.
+
+    delimiter: str = ","
+    quoted: bool = True
+    quoting: str | None = None  # As the user gave it. Without it, doubtful quotes are an error.
+    padded: bool = False  # A space follows each delimiter.
+    header: tuple[str, ...] = ()
+    header_line: int = 0  # -1 if there is none.
+    # A byte order mark and the header recur near the start. This only changes the key, because
+    # the first release took that row for a document.
+    joined: bool = False
+
+    columns: str = ""  # Parquet: a hash of the footer's schema, which most ranges do not hold.
+
+    member_settings: str = ""  # Archives: each member is surveyed when it is reached.
+    archive_path: str = ""  # Only under source.exclude, whose patterns may name the archive.
+
+    messages: bool = False  # The one field holds a conversation.
+
+
+class Survey(msgspec.Struct, frozen=True):
+    options: ReadOptions = msgspec.field(name="layout")
+    borders: tuple[int, ...]  # Byte offsets from 0 to the file's size; a range lies between two.
+    notices: tuple[str, ...] = ()
+    revision: int = 0  # Its format's, at the time.
+
+
+def member_settings(settings: SourceSettings) -> str:
+    """The settings that choose and read members, as JSON. Defaults are left out of the key."""
+    settings = replace(settings, max_record_mb=float(settings.max_record_mb))
+    given = {
+        field.name: value
+        for field in fields(settings)
+        if field.name not in _NOT_FOR_MEMBERS
+        and (value := getattr(settings, field.name)) != field.default
+    }
+    return msgspec.json.encode(given, order="sorted").decode()
 
 
 class _RunningHash:
@@ -92,7 +163,7 @@ class RangeReader:
         """UTF-8 without a byte order mark, cut anywhere."""
         chunks = self.decompressed()
         if self.options.encoding != "utf-8":
-            chunks = to_utf8(chunks, self.options.encoding, self.file.shown)
+            chunks = _to_utf8(chunks, self.options.encoding, self.file.shown)
         if self.options.cr_ends_lines:
             chunks = _cr_to_lf(chunks)
         if self.start == 0:
@@ -189,7 +260,7 @@ def detect_encoding(head: bytes, given: str | None) -> str:
     return next(marked, named or json.detect_encoding(head))
 
 
-def to_utf8(chunks: Iterable[bytes], encoding: str, shown: str) -> Iterator[bytes]:
+def _to_utf8(chunks: Iterable[bytes], encoding: str, shown: str) -> Iterator[bytes]:
     """What cannot be decoded comes out as invalid UTF-8, and so spoils only its own record."""
     errors = "surrogatepass" if encoding.startswith("utf") else "surrogateescape"
     decoder = codecs.getincrementaldecoder(encoding)(errors)

@@ -14,8 +14,7 @@ from prep.core.errors import DataError, UsageError
 from prep.core.formats import LINE_SUFFIXES, suffix_of
 from prep.core.ragged import TextList, Texts, lengths_of
 from prep.readers.detect import FileHead
-from prep.readers.options import Survey, TextMode
-from prep.readers.ranges import PartialRecord, RangeReader, cut_after
+from prep.readers.ranges import PartialRecord, RangeReader, Survey, TextMode, cut_after
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, Record, is_utf8
 from prep.recipe.settings import SourceSettings
 

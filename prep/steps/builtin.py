@@ -1,9 +1,10 @@
 """What the steps that a recipe names have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,10 +13,12 @@ from prep.core.documents import ORIGIN, Documents
 from prep.core.errors import MissingExtra, UsageError
 from prep.core.frozen import to_table
 from prep.core.ragged import Mask, Texts
-from prep.steps.kernels.cache_folder import cache_folder
+from prep.steps.kernels import cache_folder
 from prep.steps.step import Step
 
 _LARGEST_SETTING = 10**18  # Kernels count in 64 bits.
+MIN_EXCERPT_BYTES = 100
+_WINDOWS = 4
 
 
 class BuiltinStep(Step):
@@ -79,3 +82,22 @@ class CompiledStep(BuiltinStep):
         if done:
             with suppress(OSError):
                 done.touch()
+
+
+def excerpts(texts: Texts, size: int) -> Iterator[bytes]:
+    """What a classifier is shown of each text: at most about `size` bytes.
+
+    They come from the middle of each quarter, since a page's ends are menus.
+    """
+    is_long = texts.lengths > size
+    quarters, width = texts.lengths[is_long, None] // _WINDOWS, size // _WINDOWS
+    starts = texts.offsets[:-1][is_long, None] + np.arange(_WINDOWS) * quarters
+    starts = (starts + (quarters - width) // 2).ravel()
+    ends = starts + width
+    for _ in range(3):  # A window loses any character that one of its ends would cut.
+        for borders, inward in (starts, 1), (ends, -1):
+            cut = texts.values.take(borders, mode="clip") & 0xC0 == 0x80
+            borders += inward * (cut & (borders < len(texts.values)))
+    windows = map(texts.values.data.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+    for row, long in enumerate(is_long.tolist()):
+        yield b" ".join(islice(windows, _WINDOWS)) if long else texts[row]

@@ -24,7 +24,7 @@ class C4(CompiledStep):
     cost = 0.7
 
     def apply(self, documents: Documents) -> Documents:
-        from prep.steps.kernels import boilerplate, sentences
+        from prep.steps.kernels import boilerplate
 
         rules = boilerplate.Rules(
             self.min_line_words,
@@ -37,9 +37,10 @@ class C4(CompiledStep):
             | self.policy * boilerplate.POLICY,
         )
         texts, marks = boilerplate.clean(documents.texts, rules)
+        sentences = boilerplate.count_sentences(texts, self.min_sentences)
         broken = {
             "lorem_ipsum": marks == boilerplate.LOREM_IPSUM,
             "curly_bracket": marks == boilerplate.CURLY_BRACKET,
-            "too_few_sentences": sentences.count(texts, self.min_sentences) < self.min_sentences,
+            "too_few_sentences": sentences < self.min_sentences,
         }
         return self.drop_broken(documents, broken, texts)

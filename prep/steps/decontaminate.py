@@ -12,13 +12,13 @@ from prep.core.documents import Documents, FunnelRow
 from prep.core.errors import DataError
 from prep.core.ragged import Texts
 from prep.readers import field_names
-from prep.readers.options import FieldPath
+from prep.readers.field_names import FieldPath
 from prep.steps import benchmark_files
 from prep.steps.builtin import BuiltinStep
 from prep.steps.step_file import StepFile
 
 if TYPE_CHECKING:
-    from prep.steps.kernels.overlap import NgramIndex
+    from prep.steps.kernels.ngrams import NgramIndex
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +69,10 @@ class Decontaminate(BuiltinStep):
         return super().key() | {"against": against, "fields": sorted(set(self.fields))}
 
     def apply(self, documents: Documents) -> Documents:
-        from prep.steps.kernels import overlap
+        from prep.steps.kernels import ngrams
 
         # A pair's target is searched too: an answer is as much of a leak as its question.
-        by_segment = overlap.match(documents.segments, self._index.ngrams)
+        by_segment = ngrams.match(documents.segments, self._index.ngrams)
         verdicts = np.maximum.reduceat(by_segment, documents.first_segments)
         return documents.drop_by_rule(verdicts, [f"{self.name}.{name}" for name, _ in self._files])
 
@@ -82,7 +82,7 @@ class Decontaminate(BuiltinStep):
     @cached_property
     def _index(self) -> _Index:
         """Made by `prepare` and kept in the instance, so that workers need not see the files."""
-        from prep.steps.kernels import overlap
+        from prep.steps.kernels import ngrams
 
         benchmarks = [self._read(file) for _, file in self._files]
         self._check(benchmarks)
@@ -95,7 +95,7 @@ class Decontaminate(BuiltinStep):
                 f"Benchmark {name}: {one.too_short:,} of {one.items:,} items are too short to "
                 f"match (under {self.ngram} words).",
             )
-        return _Index(overlap.new_index(self.ngram, [one.ngrams for one in benchmarks]), counts)
+        return _Index(ngrams.new_index(self.ngram, [one.ngrams for one in benchmarks]), counts)
 
     def _is_used(self, path: FieldPath) -> bool:
         """Plain text has no fields, so it always is."""
@@ -103,7 +103,7 @@ class Decontaminate(BuiltinStep):
         return named or not (self.fields and path)
 
     def _read(self, file: StepFile) -> _Benchmark:
-        from prep.steps.kernels import overlap
+        from prep.steps.kernels import ngrams
 
         parts, items, matchable = [np.empty(0, np.uint64)], 0, 0
         paths: dict[FieldPath, None] = {}
@@ -112,11 +112,11 @@ class Decontaminate(BuiltinStep):
             paths |= {path: None for item in batch for path, _ in item}
             used = [[text for path, text in item if is_used(path)] for item in batch]
             texts = Texts.of(text.encode(errors="replace") for item in used for text in item)
-            ngrams = overlap.list_ngrams(texts, self.ngram)
+            found = ngrams.list_ngrams(texts, self.ngram)
             item_numbers = np.arange(len(used)).repeat(list(map(len, used)))
-            parts.append(ngrams.values)
+            parts.append(found.values)
             items += len(batch)
-            matchable += len(np.unique(item_numbers[ngrams.lengths > 0]))
+            matchable += len(np.unique(item_numbers[found.lengths > 0]))
         return _Benchmark(np.concatenate(parts), items, items - matchable, list(paths))
 
     def _check(self, benchmarks: list[_Benchmark]) -> None:

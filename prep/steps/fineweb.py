@@ -21,9 +21,9 @@ class FineWeb(CompiledStep):
     cost = 0.4
 
     def apply(self, documents: Documents) -> Documents:
-        from prep.steps.kernels import line_shapes
+        from prep.steps.kernels import quality
 
-        counts = line_shapes.count(
+        counts = quality.fineweb_counts(
             documents.texts, self.short_line_chars, self.max_newlines_per_word
         )
         lines, chars = counts["lines"], counts["chars"]

@@ -40,7 +40,7 @@ class GopherQuality(CompiledStep):
     def apply(self, documents: Documents) -> Documents:
         from prep.steps.kernels import quality
 
-        counts = quality.count(documents.texts, self.stop_words, self.min_stop_words)
+        counts = quality.gopher_counts(documents.texts, self.stop_words, self.min_stop_words)
         words, lines = counts["words"], counts["lines"]
         with np.errstate(invalid="ignore"):  # Punctuation alone has no mean, and breaks no limit.
             mean_chars = counts["content_chars"] / counts["content_words"]

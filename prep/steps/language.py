@@ -10,8 +10,7 @@ import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
-from prep.steps.builtin import BuiltinStep
-from prep.steps.excerpt import MIN_EXCERPT_BYTES, excerpts
+from prep.steps.builtin import MIN_EXCERPT_BYTES, BuiltinStep, excerpts
 
 _UNKNOWN = "un"
 _LANGUAGES_FOUND = 3  # In every text. CLD2 fills the list up with "un".

@@ -12,8 +12,7 @@ import numpy as np
 from prep.core.errors import DataError
 from prep.core.user_cache import memoized
 from prep.tokenization.definition import bytes_of_token, ordinary_added_tokens, outline
-from prep.tokenization.engines import huggingface, load_reference
-from prep.tokenization.engines.interface import failing_as
+from prep.tokenization.engines import compiled, failing_as, load_reference
 from prep.tokenization.tokenizer import DEFINITION, MODEL, Library
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
@@ -41,7 +40,7 @@ _ROUND_TRIPS = {
 class Codec:
     def __init__(self, library: Library, files: Mapping[str, bytes]) -> None:
         self._reference = load_reference(library, files)
-        self._decoder = huggingface.compiled(files[DEFINITION])
+        self._decoder = compiled(files[DEFINITION])
 
     def encode(self, text: str) -> list[int]:
         """The ids that a shard would hold for `text`, without markers."""

@@ -13,10 +13,8 @@ import numpy as np
 
 from prep.core.errors import ShardmillError
 from prep.core.ragged import Ragged, TextList, Texts, gather
-from prep.tokenization.engines import load_reference
-from prep.tokenization.engines.giga import Refused
-from prep.tokenization.engines.interface import Engine, Reference
-from prep.tokenization.fast import SuspectFinder, load_fast
+from prep.tokenization.engines import Engine, Reference, load_reference
+from prep.tokenization.fast import Refused, SuspectFinder, load_fast
 from prep.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -1,16 +1,16 @@
 """From a tokenizer's name to its files: a file, a folder or a Hub repository."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from prep.core.errors import UsageError
 from prep.tokenization import hub
-from prep.tokenization.added_tokens import decoder_from_file
 from prep.tokenization.chat import sources
+from prep.tokenization.markers import decoder_from_file
 from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL
-from prep.tokenization.unsupported import check_name, conversion_command
 
 # In each list, an earlier file takes precedence over a later one.
 VOCABULARIES = (DEFINITION, "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -32,7 +32,7 @@ class TokenizerFiles:
 def locate(name: str, revision: str | None, with_template: bool = False) -> TokenizerFiles:
     path = Path(name)
     if not (path.is_absolute() or path.exists() or path.suffix in (".json", ".model")):
-        check_name(name)
+        _check_name(name)
         templates = list(sources.FILES.values()) if with_template else []
         configs = (*CONFIGS, _ADDED_TOKENS, *templates)
         # Without the template's file, a chat model would be taken for a base model.
@@ -99,3 +99,54 @@ def _read_json_object(path: Path) -> dict[str, Any]:
         return dict(json.loads(read(path)))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a JSON object ({error}). Repair or remove it.") from error
+
+
+# Sound tokenizers that shardmill does not read, and what to use in their place.
+
+# The same vocabularies as a tokenizer.json on the Hub.
+_TIKTOKEN_ENCODINGS = {
+    "r50k_base": "openai-community/gpt2",
+    "p50k_base": "Xenova/text-davinci-003",
+    "p50k_edit": "Xenova/text-davinci-003",
+    "cl100k_base": "Xenova/gpt-4",
+    "o200k_base": "Xenova/gpt-4o",
+    "o200k_harmony": "openai/gpt-oss-20b",
+}
+_RANKS = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")
+_TEKKEN_TOKEN = re.compile(rb'"token_bytes"\s*:\s*"')
+
+
+def _check_name(name: str) -> None:
+    if repository := _TIKTOKEN_ENCODINGS.get(name):
+        raise UsageError(
+            f"{name} is a tiktoken encoding, and shardmill does not read those. The Hub has its "
+            f"vocabulary as a tokenizer.json: use --tokenizer {repository}."
+        )
+
+
+def check_format(path: Path, data: bytes, given: str) -> None:
+    if data.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not a tokenizer. Run `git lfs pull`.")
+    if _RANKS.match(data):
+        repository = _TIKTOKEN_ENCODINGS.get(path.stem)
+        instead = (
+            f"--tokenizer {repository}" if repository else "the model's Hub id or tokenizer.json"
+        )
+        raise UsageError(
+            f"{path} is a tiktoken rank file. It lacks the rule that splits text and the special "
+            f"tokens, so shardmill cannot use it. Give {instead} instead."
+        )
+    if _TEKKEN_TOKEN.search(data, endpos=1 << 20):
+        raise UsageError(
+            f"{path} is in Mistral's tekken format, which shardmill does not read. Give the "
+            "model's tokenizer.json if it has one. Or convert it once, and give the new folder:\n"
+            + conversion_command(given, ", bos_token='<s>', eos_token='</s>'")
+        )
+
+
+def conversion_command(name: str, options: str = "") -> str:
+    source = str(Path(name).parent) if Path(name).is_file() else name
+    return (
+        f"  transformers.AutoTokenizer.from_pretrained({source!r}{options})"
+        ".save_pretrained('converted')"
+    )

@@ -1,17 +1,21 @@
-"""Which tokens are EOS, BOS, pad and unknown, adding those that the recipe brings."""
+"""Which tokens are EOS, BOS, pad and unknown, and the tokens that are added to a vocabulary.
+
+Added tokens come from the recipe, or from the tokenizer's configuration: transformers adds those as
+it loads the tokenizer, so a model already uses their ids.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prep.core.errors import UsageError
 from prep.recipe.settings import TokenizerSettings
-from prep.tokenization.added_tokens import add_configured_tokens, token_text
 from prep.tokenization.definition import (
     BYTE_ALPHABET,
     Definition,
     add_token,
+    added_token,
     is_byte_level,
     vocabulary,
 )
@@ -19,6 +23,11 @@ from prep.tokenization.definition import (
 log = logging.getLogger(__name__)
 
 ROLES = ("bos", "eos", "pad", "unk")  # Also the order in which new tokens get their ids.
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class NeedsConversion(Exception):
+    """Only transformers can say which ids this tokenizer gives. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ def assign_markers(
         for role in ROLES
     ]
     named += [*(getattr(settings, role) for role in ROLES), *settings.special, *for_chats]
-    add_configured_tokens(definition, known, config, named, is_sentencepiece)
+    _add_configured_tokens(definition, known, config, named, is_sentencepiece)
     tokens = {role: token for role in ROLES if (token := _token_from_config(role, config, known))}
     for role in ROLES:
         if isinstance(text := getattr(settings, role), str):
@@ -98,3 +107,49 @@ def _missing_marker_message(role: str, definition: Definition, name: str) -> str
         f"Tokenizer {name} does not say which token is its {role.upper()}.{listed} Name one, or a "
         f"new one, by --set 'tokenizer.{role}=TOKEN', or go without: --set tokenizer.{role}=false."
     )
+
+
+def decoder_from_file(ids: dict[str, int], config: dict[str, Any]) -> dict[str, Any]:
+    """An added_tokens.json, as the `added_tokens_decoder` that replaced it in the config."""
+    named = [value for key, value in config.items() if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = config.get(key, [])
+        named += more.values() if isinstance(more, dict) else more
+    special = [token_text(token) for token in named]
+    return {str(ids[text]): {"content": text, "special": text in special} for text in ids}
+
+
+def token_text(token: object) -> object:
+    """A configuration names a token by its text, or by a table that holds it."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _add_configured_tokens(
+    definition: Definition,
+    known: dict[str, int],
+    config: dict[str, Any],
+    markers: Collection[object],
+    is_sentencepiece: bool,
+) -> None:
+    """Edits `definition` and `known`. The `markers` are special, whatever their entries say."""
+    listed = config.get("added_tokens_decoder", {})
+    in_definition = {token["content"] for token in definition["added_tokens"]}
+    next_id = max(known.values()) + 1
+    for key in sorted(listed, key=int):
+        entry, token_id = listed[key], int(key)
+        text = entry["content"]
+        ordinary = not entry.get("special") and text not in markers
+        if text in in_definition or (text in known and (is_sentencepiece or not ordinary)):
+            continue
+        if ordinary and is_sentencepiece:
+            raise NeedsConversion(f"adds the token {text!r}, which sentencepiece cannot match")
+        if text in known:
+            definition["added_tokens"].append(added_token(text, known[text]))
+        elif token_id == next_id:
+            add_token(definition, known, text, token_id)
+            next_id += 1
+        elif ordinary or text in markers:
+            raise NeedsConversion(f"gives {text!r} the id {token_id}, but {next_id} comes next")
+        if ordinary:
+            flags = {flag: bool(entry.get(flag, flag == "normalized")) for flag in _FLAGS}
+            definition["added_tokens"][-1] |= flags | {"special": False}

@@ -15,13 +15,12 @@ from prep.core.errors import UsageError
 from prep.dataset.manifest import TokenizerInfo
 from prep.recipe.settings import CHATML, TokenizerSettings
 from prep.tokenization import definition as definitions
-from prep.tokenization.added_tokens import NeedsConversion
 from prep.tokenization.chat import sources
 from prep.tokenization.codec import Probed, probe
 from prep.tokenization.definition import Definition, dump
-from prep.tokenization.engines import raw_bytes
-from prep.tokenization.locating import locate, read
-from prep.tokenization.markers import Markers, assign_markers
+from prep.tokenization.engines import BYTES_EOS, bytes_definition
+from prep.tokenization.locating import check_format, conversion_command, locate, read
+from prep.tokenization.markers import Markers, NeedsConversion, assign_markers
 from prep.tokenization.tokenizer import (
     CONFIG,
     DEFINITION,
@@ -31,7 +30,6 @@ from prep.tokenization.tokenizer import (
     Library,
     Tokenizer,
 )
-from prep.tokenization.unsupported import check_format, conversion_command
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +110,7 @@ def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
 
 def _load(name: str, revision: str | None, with_template: bool) -> _Loaded:
     if name == "bytes":
-        return _Loaded(name, "bytes", raw_bytes.definition(), {"eos_token": raw_bytes.EOS})
+        return _Loaded(name, "bytes", bytes_definition(), {"eos_token": BYTES_EOS})
     found = locate(name, revision, with_template)
     data = read(found.path)
     check_format(found.path, data, name)

@@ -24,10 +24,8 @@ from prep.tokenization.definition import (
     is_byte_level,
     model_vocabulary,
 )
-from prep.tokenization.engines import huggingface, load_reference
-from prep.tokenization.engines.giga import Refused
-from prep.tokenization.engines.interface import Engine
-from prep.tokenization.fast import SuspectFinder, check_kind, load_fast
+from prep.tokenization.engines import Engine, has_tokenizers_1, load_reference
+from prep.tokenization.fast import Refused, SuspectFinder, check_kind, load_fast
 from prep.tokenization.tokenizer import DEFINITION, Ranges, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -62,7 +60,7 @@ class VettingResult:
 
 def prepare(tokenizer: Tokenizer, work_bytes: int) -> Tokenizer:
     """The tokenizer with the fast engine switched on, if that is allowed, worth it and exact."""
-    quick = tokenizer.library == "tokenizers" and huggingface.is_current()
+    quick = tokenizer.library == "tokenizers" and has_tokenizers_1()
     if not tokenizer.fast or work_bytes < (
         WORTH_IT_BYTES_OVER_QUICK_REFERENCE if quick else WORTH_IT_BYTES
     ):

@@ -141,6 +141,8 @@ def test_a_data_frame_is_to_be_saved_by_rows(tmp_path, options, orient):
 NOT_CURED_BY_A_FLAG = {
     "by-id.json": json.dumps({"a1": ONE, "b2": TWO}),
     "objects-by-id.json": json.dumps({"a1": {"text": ONE}, "b2": {"text": TWO, "n": 1}}),
+    "chats-by-id.json": json.dumps({name: [{"role": "user", "content": ONE}] for name in "ab"}),
+    "one-long-by-id.json": json.dumps({"a1": ONE * 20, "b2": TWO}),
     "rows.json": json.dumps({"rows": [[1, ONE], [2, TWO]]}),
     "no-text.jsonl": lines({"id": name, "n": 1} for name in "ab"),
     "nested.parquet": table(id=["page 1"], sections=[[{"title": "a", "content": ONE}]]),

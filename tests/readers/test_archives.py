@@ -13,7 +13,7 @@ import prep
 from prep import readers
 from prep.core.documents import WHOLE_RECORD
 from prep.core.errors import DamagedFile, DataError, UsageError
-from prep.readers import archive, compression, random_access
+from prep.readers import archive, archive_members, compression
 from prep.recipe.settings import SourceSettings
 from tests.support.archives import PACK, tar, zipped
 from tests.support.commands import build, run_prep
@@ -338,7 +338,7 @@ def test_large_parquet_members_cost_a_few_passes_however_many(tmp_path, monkeypa
             yield chunk
 
     monkeypatch.setattr(compression, "decompress", in_small_chunks)
-    monkeypatch.setattr(random_access, "_WINDOW_BYTES", 100_000)
+    monkeypatch.setattr(archive_members, "_WINDOW_BYTES", 100_000)
     pages = [[draw.randbytes(2000).hex() for _ in range(80)] for _ in range(12)]
     files = {f"{n}.parquet": parquet(rows, 10) for n, rows in enumerate(pages)}
     assert texts(write(tmp_path / name, PACK[name](files))) == [p for rows in pages for p in rows]
@@ -346,10 +346,10 @@ def test_large_parquet_members_cost_a_few_passes_however_many(tmp_path, monkeypa
 
 
 def test_replayed_reads_match_the_bytes(monkeypatch):
-    monkeypatch.setattr(random_access, "_WINDOW_BYTES", 50)
+    monkeypatch.setattr(archive_members, "_WINDOW_BYTES", 50)
     draw = random.Random(0)
     data = draw.randbytes(2000)
-    read_at = random_access.Replayed(lambda: (data[at : at + 17] for at in range(0, 2000, 17)))
+    read_at = archive_members._Replayed(lambda: (data[at : at + 17] for at in range(0, 2000, 17)))
     for _ in range(2000):
         offset, size = draw.randrange(2100), draw.choice([0, 1, 17, 300])
         assert read_at(offset, size) == data[offset : offset + size]

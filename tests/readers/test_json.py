@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from prep.core.errors import DamagedFile, DataError
-from prep.readers.json_lists import ListFinder
+from prep.readers.json_items import ListFinder
 from tests.support.reading import COMPRESS, jsonl, read_all, write
 
 

@@ -87,5 +87,5 @@ def test_only_the_first_build_imports_numba_before_its_workers_start(run, tmp_pa
         """
     )
     assert (run(), run()) == ("True\n", "False\n")
-    (tmp_path / "install/prep/steps/kernels/english.py").write_text("")
+    (tmp_path / "install/prep/steps/kernels/word_rules.py").write_text("")
     assert run() == "True\n"

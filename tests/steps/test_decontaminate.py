@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from prep.core.errors import DataError, TryLater, UsageError
 from prep.steps.decontaminate import Decontaminate
-from prep.steps.kernels import overlap
+from prep.steps.kernels import ngrams
 from prep.steps.kernels.ngrams import WORDS_AT_ONCE
 from tests.support.archives import tar, zipped
 from tests.support.commands import build, run_prep, spawn_prep
@@ -75,8 +75,8 @@ def test_matches_are_those_of_plain_python(groups, texts, n):
         for ngram in (ngram for text in group for ngram in ngrams_of(text, n)):
             first_group.setdefault(ngram, number)
     expected = [next(filter(None, map(first_group.get, ngrams_of(text, n))), 0) for text in texts]
-    index = overlap.new_index(n, [overlap.list_ngrams(as_texts(g), n).values for g in groups])
-    assert overlap.match(as_texts(texts), index).tolist() == expected
+    index = ngrams.new_index(n, [ngrams.list_ngrams(as_texts(g), n).values for g in groups])
+    assert ngrams.match(as_texts(texts), index).tolist() == expected
 
 
 def test_every_run_of_13_words_is_found_and_no_run_of_12(tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prep.core.ragged import Texts
-from prep.steps.kernels import boilerplate, line_shapes, quality, repetition, sentences
+from prep.steps.kernels import boilerplate, quality, repetition
 from prep.steps.kernels.compiling import Kernel
 from prep.steps.kernels.hashing import MAX_ENTRIES, hash_words
 from prep.steps.kernels.words import MAX_RUN, new_word_buffer, read_words
@@ -92,7 +92,9 @@ def test_a_run_is_cut_up_to_the_limit_and_no_further():
     assert kernel_words("(" * MAX_RUN) == ["("] * MAX_RUN
     assert kernel_words("a" * MAX_RUN + ",") == ["a" * MAX_RUN + ","]
     assert kernel_words("a " + "(" * (MAX_RUN + 1)) == ["a", "(" * (MAX_RUN + 1)]
-    assert quality.count(as_texts(["a " * 63 + "!" * MAX_RUN]), (), 0)["words"] == 63 + MAX_RUN
+    assert (
+        quality.gopher_counts(as_texts(["a " * 63 + "!" * MAX_RUN]), (), 0)["words"] == 63 + MAX_RUN
+    )
 
 
 def repeats(pieces):
@@ -145,7 +147,9 @@ def test_more_lines_than_the_table_holds_are_not_taken_for_repeats():
 @given(batches, st.integers(0, 4))
 def test_quality(texts, enough):
     stop_words = ("the", "of", "é", "'s", "the")
-    for text, found in zip(texts, quality.count(as_texts(texts), stop_words, enough), strict=True):
+    for text, found in zip(
+        texts, quality.gopher_counts(as_texts(texts), stop_words, enough), strict=True
+    ):
         words, lines = words_of(text), [line.strip() for line in text.splitlines()]
         content = [word for word in words if any(map(is_content, word))]
         counts = dict(zip(found.dtype.names, found.tolist(), strict=True))
@@ -165,7 +169,9 @@ def test_quality(texts, enough):
 
 @given(batches, st.integers(0, 12), st.floats(0, 1))
 def test_line_shapes(texts, short, ratio):
-    for text, found in zip(texts, line_shapes.count(as_texts(texts), short, ratio), strict=True):
+    for text, found in zip(
+        texts, quality.fineweb_counts(as_texts(texts), short, ratio), strict=True
+    ):
         lines, newlines = [line for line in text.split("\n") if line.strip()], text.count("\n")
         counts = dict(zip(found.dtype.names, found.tolist(), strict=True))
         assert (newlines / counts.pop("words") > ratio) == (newlines / len(words_of(text)) > ratio)
@@ -191,7 +197,7 @@ def plain_sentences(line):
 
 @given(batches, st.integers(0, 30))
 def test_sentences(texts, enough):
-    counts = np.minimum(sentences.count(as_texts(texts), enough), enough)
+    counts = np.minimum(boilerplate.count_sentences(as_texts(texts), enough), enough)
     lines = [text.removesuffix("\n").split("\n") for text in texts]
     assert counts.tolist() == [min(sum(map(plain_sentences, one)), enough) for one in lines]
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
-from prep.steps.excerpt import excerpts
+from prep.steps.builtin import excerpts
 from prep.steps.language import Language
 from tests.support.steps import outcomes, reason
 

@@ -24,7 +24,7 @@ from prep.tokenization import (
     train_sentencepiece,
     vetting,
 )
-from prep.tokenization.engines import giga
+from prep.tokenization import fast as giga
 from prep.tokenization.fast import SuspectFinder
 from tests.support.libraries import (
     AWKWARD,

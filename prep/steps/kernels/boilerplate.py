@@ -1,4 +1,4 @@
-"""Removes the lines that C4 removes, and finds the marks for which it drops a page."""
+"""What C4 does to a page: removes lines, looks for marks that drop it, and counts sentences."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from prep.core.ragged import Texts
 from prep.steps.kernels.characters import (
     DECIMAL,
+    NOT_PUNCTUATION,
     SPACE,
+    TERMINAL,
     char_after,
     count_byte,
     ends_with,
@@ -18,7 +20,8 @@ from prep.steps.kernels.characters import (
     stripped,
 )
 from prep.steps.kernels.compiling import Kernel, Offsets, Text, compiled, inlined, read_only
-from prep.steps.kernels.lines import NEWLINE, read_line
+from prep.steps.kernels.hashing import NEWLINE, find_newline, read_line
+from prep.steps.kernels.words import WordBuffer, new_word_buffer, read_words
 
 # What a line may hold. Of several, the lowest decides.
 LOREM_IPSUM, JAVASCRIPT, CURLY_BRACKET, POLICY = 1, 2, 4, 8
@@ -181,3 +184,40 @@ def clean(texts: Texts, rules: Rules) -> tuple[Texts, NDArray[np.int64]]:
     # Lines are read back through a read-only view, so that each helper is compiled only once.
     _clean(texts, rules, out, read_only(out), offsets, marks)
     return Texts(out[: offsets[-1]], offsets), marks
+
+
+# A line is one sentence, and another starts at each word that follows a full stop.
+
+_WORDS_AT_ONCE = 16
+
+
+@compiled
+def _count_in_line(line: Text, enough: int, buffer: WordBuffer) -> int:
+    sentences, position, has_ended = 1, 0, False
+    while position < len(line) and sentences < enough:
+        words, position = read_words(line, position, buffer)
+        for word in words:
+            if word.chars == 1 and word.kind & TERMINAL:
+                has_ended = True
+            elif has_ended and word.kind & NOT_PUNCTUATION:  # A closing quote starts nothing.
+                sentences, has_ended = sentences + 1, False
+    return sentences
+
+
+@Kernel
+def _count_sentences(
+    values: Text, offsets: Offsets, enough: int, buffer: WordBuffer, counts: NDArray[np.int64]
+) -> None:
+    for row in range(len(counts)):
+        text, start = values[offsets[row] : offsets[row + 1]], 0
+        while start < len(text) and counts[row] < enough:
+            end = find_newline(text, start)
+            counts[row] += _count_in_line(text[start:end], enough - counts[row], buffer)
+            start = end + 1
+
+
+def count_sentences(texts: Texts, enough: int) -> NDArray[np.int64]:
+    """The sentences of each text, counted only until there are enough."""
+    counts = np.zeros(len(texts), np.int64)
+    _count_sentences(texts, enough, new_word_buffer(_WORDS_AT_ONCE), counts)
+    return counts

@@ -14,7 +14,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from prep.core.ragged import Texts
-from prep.steps.kernels.cache_folder import cache_folder
+from prep.steps.kernels import cache_folder
 
 log = logging.getLogger(__name__)
 

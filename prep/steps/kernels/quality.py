@@ -1,33 +1,48 @@
-"""Counts what Gopher's quality rules ask about."""
+"""Counts the words and lines that the quality rules of Gopher and of FineWeb ask about."""
 
 import numpy as np
 
 from prep.core.ragged import Mask, Texts
-from prep.steps.kernels.blocks import find_byte
 from prep.steps.kernels.characters import (
     CONTENT,
     LETTER,
+    TERMINAL,
     char_after,
+    char_before,
     count_byte,
+    count_chars,
     ends_with,
+    find_byte,
     has_at,
     holds,
     literal,
     stripped,
 )
 from prep.steps.kernels.compiling import Kernel, Offsets, Record, Records, Text, compiled, inlined
-from prep.steps.kernels.hashing import Hashes, hash_words
-from prep.steps.kernels.lines import read_line
+from prep.steps.kernels.hashing import (
+    NEWLINE,
+    Hashes,
+    clear,
+    find_newline,
+    hash_words,
+    is_repeat,
+    new_table,
+    read_line,
+)
 from prep.steps.kernels.words import WordBuffer, new_word_buffer, read_words
+
+# Gopher.
 
 _OF_WORDS = ("words", "content_words", "content_chars", "alphabetic_words", "stop_words")
 _OF_LINES = ("lines", "bullet_lines", "ellipsis_lines")
-_COUNTS = np.dtype([(name, np.int64) for name in (*_OF_WORDS, *_OF_LINES, "hashes", "ellipses")])
+_GOPHER_COUNTS = np.dtype(
+    [(name, np.int64) for name in (*_OF_WORDS, *_OF_LINES, "hashes", "ellipses")]
+)
 
 _HASH = ord("#")
 _BULLETS = tuple(map(ord, "•-"))
 _PERIODS, _ELLIPSIS = literal("..."), literal("…")
-_WORDS_AT_ONCE = 64
+_GOPHER_WORDS_AT_ONCE = 64
 
 
 @compiled
@@ -64,7 +79,7 @@ def _occurrences(text: Text, wanted: Text) -> int:
 
 
 @compiled
-def _count_lines(text: Text, counts: Record) -> None:
+def _count_bullets_and_ellipses(text: Text, counts: Record) -> None:
     position = 0
     while position < len(text):
         line, position = read_line(text, position)
@@ -75,7 +90,7 @@ def _count_lines(text: Text, counts: Record) -> None:
 
 
 @Kernel
-def _count(
+def _count_gopher(
     values: Text,
     offsets: Offsets,
     buffer: WordBuffer,
@@ -96,12 +111,70 @@ def _count(
                 counts.stop_words += _count_new_stop_words(words, stop_words, met)
         counts.hashes = count_byte(text, _HASH)
         counts.ellipses = _occurrences(text, _PERIODS) + _occurrences(text, _ELLIPSIS)
-        _count_lines(text, counts)
+        _count_bullets_and_ellipses(text, counts)
 
 
-def count(texts: Texts, stop_words: tuple[str, ...], enough_stop_words: int) -> Records:
+def gopher_counts(texts: Texts, stop_words: tuple[str, ...], enough_stop_words: int) -> Records:
     """The counts by text. Different stop words are counted only until there are enough."""
-    counts, hashes = np.zeros(len(texts), _COUNTS), hash_words(set(stop_words))
+    counts, hashes = np.zeros(len(texts), _GOPHER_COUNTS), hash_words(set(stop_words))
     met = np.empty(len(hashes), np.bool_)
-    _count(texts, new_word_buffer(_WORDS_AT_ONCE), hashes, enough_stop_words, met, counts)
+    _count_gopher(
+        texts, new_word_buffer(_GOPHER_WORDS_AT_ONCE), hashes, enough_stop_words, met, counts
+    )
+    return counts
+
+
+# FineWeb.
+
+_SHAPES = ("lines", "punctuated_lines", "short_lines", "repeated_chars")
+_FINEWEB_COUNTS = np.dtype([(name, np.int64) for name in (*_SHAPES, "chars", "newlines", "words")])
+_FINEWEB_WORDS_AT_ONCE = 16
+
+
+@compiled
+def _count_line_shapes(text: Text, short_line_chars: int, table: Records, counts: Record) -> None:
+    """Blank lines do not count, and the others are taken with the spaces around them."""
+    start = 0
+    while start < len(text):
+        line = text[start : find_newline(text, start)]
+        start += len(line) + 1
+        if len(line[stripped(line)]):
+            chars = count_chars(line)
+            counts.lines += 1
+            counts.punctuated_lines += char_before(line, 0, len(line))[1] & TERMINAL != 0
+            counts.short_lines += chars <= short_line_chars
+            counts.repeated_chars += chars * is_repeat(line, table)
+
+
+@Kernel
+def _count_fineweb(
+    values: Text,
+    offsets: Offsets,
+    short_line_chars: int,
+    newlines_per_word: float,
+    buffer: WordBuffer,
+    table: Records,
+    all_counts: Records,
+) -> None:
+    for row in range(len(all_counts)):
+        text, counts = values[offsets[row] : offsets[row + 1]], all_counts[row]
+        counts.newlines = count_byte(text, NEWLINE)
+        counts.chars = count_chars(text) - counts.newlines
+        _count_line_shapes(text, short_line_chars, table[clear(table, counts.newlines + 1)], counts)
+        position = 0
+        while position < len(text):
+            words, position = read_words(text, position, buffer)
+            counts.words += len(words)
+            if counts.newlines / counts.words <= newlines_per_word:
+                break
+
+
+def fineweb_counts(texts: Texts, short_line_chars: int, newlines_per_word: float) -> Records:
+    """The counts by text. Words are counted only until there are enough for the newlines."""
+    counts = np.zeros(len(texts), _FINEWEB_COUNTS)
+    buffer, table = (
+        new_word_buffer(_FINEWEB_WORDS_AT_ONCE),
+        new_table(texts.lengths.max(initial=0) + 1),
+    )
+    _count_fineweb(texts, short_line_chars, float(newlines_per_word), buffer, table, counts)
     return counts

@@ -6,8 +6,17 @@ from numpy.typing import NDArray
 from prep.core.ragged import Texts
 from prep.steps.kernels.characters import count_byte, count_chars, holds, literal, stripped
 from prep.steps.kernels.compiling import Kernel, Offsets, Records, Text, compiled, inlined
-from prep.steps.kernels.hashing import MAX_ENTRIES, SEED, add, clear, mix, new_table
-from prep.steps.kernels.lines import NEWLINE, find_newline, is_repeat
+from prep.steps.kernels.hashing import (
+    MAX_ENTRIES,
+    NEWLINE,
+    SEED,
+    add,
+    clear,
+    find_newline,
+    is_repeat,
+    mix,
+    new_table,
+)
 from prep.steps.kernels.words import WordBuffer, new_word_buffer, read_words
 
 Shares = NDArray[np.float64]

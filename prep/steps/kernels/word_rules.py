@@ -5,12 +5,15 @@ cuts: `(don't` is `(`, `do`, `n't`, `well-known` is three words, and a URL or `M
 Each rule looks at `run[start:end]`.
 """
 
+import string
+
 from prep.steps.kernels.characters import (
     BEFORE_PERIOD,
     CASED,
     CURRENCY,
     DIGIT,
     LEADING,
+    LETTER,
     LOWER,
     NOT_ALPHANUMERIC,
     PICTOGRAPH,
@@ -20,23 +23,62 @@ from prep.steps.kernels.characters import (
     byte_at,
     char_after,
     char_before,
+    has_at,
+    literal,
     read_char,
 )
 from prep.steps.kernels.compiling import Offsets, Record, Text, compiled, inlined
-from prep.steps.kernels.english import (
-    CLITICS,
-    FUSED,
-    FUSED_CUTS,
-    HOURS,
-    LONGEST_FORM,
-    POSSESSIVES,
-    STEMS,
-    TIMES_OF_DAY,
-    UNBROKEN,
-    UNITS,
+from prep.steps.kernels.hashing import SEED, hash_text, hash_words, is_among, word_set
+
+# The English forms that the rules know by name.
+
+_APOSTROPHES = "'’"
+_POSSESSIVES = [mark + letter for mark in _APOSTROPHES for letter in "sS"]
+_SHORT_VERBS = [mark + verb for mark in _APOSTROPHES for verb in ("d", "ll", "m", "re", "ve")]
+_PRONOUNS = "i you he she it we they this that these those there who what when where why how"
+_AUXILIARIES = "is are was were do does did has have had could should would might must need"
+_ONLY_NEGATED = "ca wo sha ai"  # As in "can't".
+_STEMS = f"{_PRONOUNS} {_AUXILIARIES} {_ONLY_NEGATED}".split()
+_MEASURES = "nm mm cm m km m² in ft yd ha mph km/h m/s mg g kg t lb oz"
+_AMOUNTS = "% + K M G T KB MB GB TB kb mb gb"
+_TITLES = "Mr Mrs Ms Dr Prof Rev Gen Gov Sen Rep Jr St Mt Ph.D"
+_MONTHS = "Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec"
+_COMPANIES = "Inc Ltd Corp Co co Bros"
+_LATIN = "e.g E.g i.e I.e vs a.m p.m"
+_ABBREVIATIONS = [*f"{_TITLES} {_MONTHS} {_COMPANIES} {_LATIN}".split(), *string.ascii_lowercase]
+_SMILEYS = [eyes + mouth for eyes in (":", ":-") for mouth in ")(DPp/"]
+_SMILEYS += [";)", ";-)", ";D", "=)", "8)", "):", "(:", ":))", "<3"]
+_RUN_TOGETHER = """
+    can|not gon|na got|ta i|m i|ve i|d you|re that|s ca|nt do|nt wo|nt did|nt does|nt is|nt
+"""
+_FUSED = [form for pair in _RUN_TOGETHER.split() for form in (pair, pair.capitalize())]
+
+# Endings that are words of their own.
+POSSESSIVES = word_set(_POSSESSIVES)
+CLITICS = word_set([*_SHORT_VERBS, "n't", "n’t"])  # After one of STEMS, so not in "look'd".
+STEMS = word_set([*_STEMS, *map(str.capitalize, _STEMS)])
+UNITS = word_set(f"{_MEASURES} {_AMOUNTS}".split())  # After a number.
+TIMES_OF_DAY = word_set(["am", "pm", "a.m", "p.m"])  # After one of HOURS.
+HOURS = word_set(map(str, range(1, 13)))
+
+# Two words that are written as one, and for each its hash and the length of its first word.
+FUSED = word_set(form.replace("|", "") for form in _FUSED)
+FUSED_CUTS = tuple((hash_words([form.replace("|", "")])[0], form.index("|")) for form in _FUSED)
+
+# One word, though the rules for punctuation would cut it.
+UNBROKEN = word_set(
+    [
+        *(f"{abbreviation}." for abbreviation in _ABBREVIATIONS),
+        *_SMILEYS,
+        *_POSSESSIVES,
+        *(mark + rest for mark in _APOSTROPHES for rest in ("d", "ll", "re", "em", mark)),
+        *("and/or", "w/o"),
+    ]
 )
-from prep.steps.kernels.hashing import SEED, hash_text, is_among
-from prep.steps.kernels.urls import is_url
+LONGEST_FORM = 6  # In bytes, among UNITS, FUSED and UNBROKEN.
+
+
+# The marks that the rules know by name.
 
 _PERIOD, _HYPHEN, _EM_DASH, _ELLIPSIS = map(ord, ".-—…")
 _COMMA, _PLUS, _DOLLAR, _DEGREE = map(ord, ",+$°")
@@ -178,7 +220,7 @@ def _cut_core(run: Text, start: int, end: int, ends: Offsets, before: int) -> in
     if count == before:
         piece = ends[count] = _end_of_first_word(run, start, end)
         count += 1
-    elif has_period and is_url(run[start:end]):
+    elif has_period and _is_url(run[start:end]):
         count, piece = before, start
     if piece < end:
         ends[count] = end
@@ -251,3 +293,81 @@ def _join_unbroken(run: Text, ends: Offsets, count: int) -> int:
         start = ends[kept] = ends[last]
         first, kept = last + 1, kept + 1
     return kept
+
+
+# A web or e-mail address is one word, whatever punctuation it holds.
+
+_AFTER_SCHEME = literal("://")
+_COLON, _AT = map(ord, ":@")
+_STARTS_PATH = tuple(map(ord, "/?#"))
+_INSIDE_LABEL = tuple(map(ord, "-_"))
+_INSIDE_SCHEME = tuple(map(ord, "-_+."))
+_FIRST_INTERNATIONAL = 0xA1
+_LONGEST_LABEL = 63
+_PORT_DIGITS = (2, 5)
+
+
+@compiled
+def _is_url(word: Text) -> bool:
+    """A host name, perhaps with `scheme://` or `user@` before it and a port or a path after it."""
+    if _is_host_and_path(word, _after_scheme(word)):
+        return True
+    for position in range(1, len(word)):
+        if word[position] == _AT and _is_host_and_path(word, position + 1):
+            return True
+    return False
+
+
+@compiled
+def _after_scheme(word: Text) -> int:
+    position = 0
+    while position < len(word):
+        code, kind, following = read_char(word, position)
+        if not (kind & (LETTER | DIGIT) or code in _INSIDE_SCHEME):
+            break
+        position = following
+    has_scheme = position > 0 and has_at(word, position, _AFTER_SCHEME)
+    return position + len(_AFTER_SCHEME) if has_scheme else 0
+
+
+@compiled
+def _is_host_and_path(word: Text, position: int) -> bool:
+    labels, numbers = 0, 0
+    while True:
+        position, chars, shared = _read_label(word, position)
+        if chars == 0:
+            return False
+        labels += 1
+        numbers += shared & DIGIT != 0
+        if position == len(word) or word[position] != _PERIOD:
+            break
+        position += 1
+    is_domain = labels >= 2 and chars >= 2 and shared & LOWER != 0
+    is_ip_address = labels == numbers == 4
+    position = _after_port(word, position)
+    return (is_domain or is_ip_address) and (
+        position == len(word) or word[position] in _STARTS_PATH
+    )
+
+
+@compiled
+def _read_label(word: Text, position: int) -> tuple[int, int, int]:
+    """A part of a host name: its end, its length (0 if invalid), and the flags of all of it."""
+    chars, shared, is_complete = 0, -1, False
+    while position < len(word):
+        code, kind, following = read_char(word, position)
+        can_end = kind & (LETTER | DIGIT) != 0 or code >= _FIRST_INTERNATIONAL
+        if not (can_end or (chars > 0 and code in _INSIDE_LABEL)):
+            break
+        position, chars, shared, is_complete = following, chars + 1, shared & kind, can_end
+    return position, chars if is_complete and chars <= _LONGEST_LABEL else 0, shared
+
+
+@compiled
+def _after_port(word: Text, position: int) -> int:
+    if position == len(word) or word[position] != _COLON:
+        return position
+    end = position + 1
+    while end < len(word) and read_char(word, end)[1] & DIGIT:
+        end += 1
+    return end if _PORT_DIGITS[0] <= end - position - 1 <= _PORT_DIGITS[1] else position

@@ -4,8 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prep.steps.kernels.blocks import BLOCK, block_at, bytes_before, flag_all_but_ascii_letters
-from prep.steps.kernels.characters import ASCII_LETTER, NOT_ALPHANUMERIC, SPACE, read_char
+from prep.steps.kernels.characters import (
+    ASCII_LETTER,
+    BLOCK,
+    NOT_ALPHANUMERIC,
+    SPACE,
+    block_at,
+    bytes_before,
+    flag_all_but_ascii_letters,
+    read_char,
+)
 from prep.steps.kernels.compiling import Offsets, Record, Records, Text, compiled, inlined
 from prep.steps.kernels.hashing import hash_text
 from prep.steps.kernels.word_rules import comes_off, cut, is_plain, joins, opens
