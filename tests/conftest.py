@@ -8,6 +8,9 @@ from tests.support.hub import StandInHub
 
 # No test may call a cloud metadata address or a usage counter.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["FSSPEC_GS_TOKEN"] = "anon"
+os.environ["GCSFS_NO_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ.pop("RAY_ADDRESS", None)
@@ -24,6 +27,7 @@ settings.load_profile("seeded")
 def hub(tmp_path, monkeypatch):
     """A stand-in Hub that this process talks to, with hardly a pause between attempts."""
     monkeypatch.setattr("prep.sources.retry.FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr("prep.store.remote.FIRST_WAIT_S", 0.001)
     with StandInHub(page_size=7) as hub:
         for name, value in hub.env(tmp_path).items():
             monkeypatch.setenv(name, value)

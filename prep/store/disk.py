@@ -1,49 +1,69 @@
-"""A dataset in a folder, local or shared."""
+"""A folder, local or shared. A file is written under `tmp/`, synced, and renamed into place."""
 
 import contextlib
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from stat import S_ISDIR
 from typing import BinaryIO
 
 from prep.core.errors import UsageError
 from prep.core.files import fsync_path, lock_file
-from prep.store.base import LOCK_FILE, Store
+from prep.store.base import LOCK_FILE, FileInfo, Store
+from prep.store.location import Location
 
 _SCRATCH = "tmp"
 _SCRATCH_NAME = re.compile(r"[0-9a-f]{32}\.part")
 
 
 class Disk(Store):
-    def __init__(self, location: str) -> None:
-        self.url = os.path.abspath(os.path.expanduser(location))
-        self.root = Path(self.url)
+    can_write = True
+
+    def __init__(self, location: Location | str) -> None:
+        location = Location(location) if isinstance(location, str) else location
+        address = os.path.abspath(os.path.expanduser(location.address))
+        super().__init__(Location(address, location.version))
+
+    @property
+    def root(self) -> Path:
+        return Path(self.url)
+
+    def stat(self, name: str) -> FileInfo | None:
+        try:
+            status = os.stat(self.shown(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if S_ISDIR(status.st_mode) else _info(status)
 
     def open(self, name: str) -> BinaryIO:
         return (self.root / name).open("rb")
 
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        sizes: dict[str, int] = {}
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.open(name) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def top_level(self) -> list[str]:
+        if self.root.is_file():
+            raise UsageError(f"{self.url} is a file, and a dataset needs a folder.")
+        return [entry.name for entry in self._entries("")]
+
+    def list(self, folder: str = "") -> dict[str, FileInfo]:
+        files: dict[str, FileInfo] = {}
         # The top may hold closed folders, such as lost+found. A pin must never go unseen.
         ignored = [FileNotFoundError] if folder else [FileNotFoundError, PermissionError]
         for entry in self._entries(folder):
             name = f"{folder}/{entry.name}" if folder else entry.name
             with contextlib.suppress(*ignored):
                 if entry.is_dir(follow_symlinks=not folder):
-                    sizes |= self.sizes(name)
+                    files |= self.list(name)
                 else:
-                    sizes[name] = entry.stat().st_size
-        return sizes
-
-    def modified(self, name: str) -> float:
-        return (self.root / name).stat().st_mtime
-
-    def top_level(self) -> list[str]:
-        if self.root.is_file():
-            raise UsageError(f"{self.url} is a file, and a dataset needs a folder.")
-        return [entry.name for entry in self._entries("")]
+                    files[name] = _info(entry.stat())
+        return files
 
     def scratch(self) -> Path:
         (self.root / _SCRATCH).mkdir(exist_ok=True)
@@ -103,8 +123,12 @@ class Disk(Store):
         names = (entry.name for entry in self._entries(_SCRATCH))
         self.delete(f"{_SCRATCH}/{name}" for name in names if _SCRATCH_NAME.fullmatch(name))
 
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+    def _entries(self, folder: str) -> Sequence[os.DirEntry[str]]:
         try:
             return list(os.scandir(self.root / folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+
+def _info(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, None, status.st_mtime)

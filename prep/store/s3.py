@@ -1,82 +1,58 @@
-"""A dataset in an S3 bucket. The endpoint and credentials come from AWS's usual settings."""
+"""S3: the one kind of bucket that a dataset can be built in, since it has conditional writes.
+
+Object stores have no locks, so a writer holds a lease: an object that expires unless its holder
+renews it. The endpoint and the credentials come from AWS's usual settings.
+"""
 
 import contextlib
-import functools
 import itertools
+import json
 import os
-import tempfile
+import platform
+import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator
+from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any
 
-import aiohttp
+import fsspec
 from fsspec.asyn import sync
-from fsspec.spec import AbstractBufferedFile
 
-from prep.core.errors import MissingExtra, ShardmillError, TryLater, UsageError, is_temporary
-from prep.store.base import LOCK_FILE, Store
-from prep.store.lease import Conflict, lease
-
-try:
-    import s3fs
-    from botocore.exceptions import BotoCoreError, NoCredentialsError, ParamValidationError
-except ImportError:
-    raise MissingExtra("s3://", "s3") from None
+from prep.core.errors import DataError, Locked, ShardmillError, UsageError
+from prep.store.base import LOCK_FILE
+from prep.store.bucket import Bucket, http_status
+from prep.store.location import Location
+from prep.store.remote import FEW_ATTEMPTS, retried
 
 _APPEND_ATTEMPTS = 5
+_LEASE = "lock"
+_RENEW_SECONDS = 15
+_EXPIRY_SECONDS = 120
+
+Call = Callable[..., dict[str, Any]]
 
 
-class S3(Store):
-    def __init__(self, location: str) -> None:
-        self._bucket, _, prefix = location.removeprefix("s3://").strip("/").partition("/")
-        if "@" in self._bucket:
-            raise UsageError("Leave credentials out of s3:// URLs; set AWS_ACCESS_KEY_ID instead.")
-        self._prefix = f"{prefix}/" if prefix else ""
-        self.url = f"s3://{self._bucket}/{prefix}".rstrip("/")
+class Conflict(Exception):
+    """A conditional write found something other than it expected."""
+
+
+class S3(Bucket):
+    can_write = True
+
+    def __init__(self, location: Location, output: bool = False) -> None:
+        super().__init__(location)
+        self._output = output
         self._renew_lease: Callable[[], None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return S3, (self.url,)  # The lease stays with the process that took it.
-
-    def open(self, name: str) -> BinaryIO:
-        size = self.call("head_object", name)["ContentLength"]
-        return cast(BinaryIO, _File(self, name, block_size=1 << 16, size=size))
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            data: bytes = self.call("get_object", name)["Body"]
-        except FileNotFoundError:
-            return None
-        return data
-
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        pages = self._list(Prefix=self._prefix + (folder and f"{folder}/"))
-        found = (entry for page in pages for entry in page.get("Contents", []))
-        return {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in found}
-
-    def modified(self, name: str) -> float:
-        return float(self.call("head_object", name)["LastModified"].timestamp())
-
-    def top_level(self) -> list[str]:
-        names = []
-        for page in self._list(Prefix=self._prefix, Delimiter="/"):
-            names += [entry["Key"] for entry in page.get("Contents", [])]
-            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
-        return [
-            name.removeprefix(self._prefix).strip("/") for name in names if name != self._prefix
-        ]
-
-    def scratch(self) -> Path:
-        descriptor, path = tempfile.mkstemp(prefix="shardmill-", suffix=".part")
-        os.close(descriptor)
-        return Path(path)
+        return S3, (self.location, self._output)  # No copy has the lease, in any process.
 
     def put(self, name: str, data: bytes) -> None:
         self.call("put_object", name, Body=data)
 
     def put_file(self, name: str, scratch: Path) -> None:
-        with scratch.open("rb") as file:
-            self.call("put_object", name, Body=file)
+        self.call("put_object", name, Body=scratch)
         scratch.unlink()
 
     def swap(self, name: str, data: bytes, expected: bytes | None) -> None:
@@ -106,88 +82,149 @@ class S3(Store):
         raise self.changed_meanwhile()
 
     def delete(self, names: Iterable[str]) -> None:
-        keys = ({"Key": self._prefix + name} for name in names)
+        keys = ({"Key": self._key(name)} for name in names)
         while batch := list(itertools.islice(keys, 1000)):
             self._renew_lease()  # Had it been lost, another build might be using these files.
-            failed = self.call("delete_objects", None, Delete={"Objects": batch}).get("Errors")
+            failed = self.call("delete_objects", "", Delete={"Objects": batch}).get("Errors")
             if failed:
                 raise ShardmillError(f"Cannot delete {failed[0]['Key']}: {failed[0]['Message']}")
-
-    def flush(self) -> None:
-        """An object is durable once its put has returned."""
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         self.put(LOCK_FILE, b"")
-        with lease(self.call, self.locked) as self._renew_lease:
+        with _lease(self.call, self.locked) as self._renew_lease:
             try:
                 yield
             finally:
                 self._renew_lease = lambda: None
 
-    def call(self, operation: str, name: str | None, **arguments: Any) -> dict[str, Any]:
-        """One request, with its body read and its errors translated."""
-        where = f"{self.url}/{name}" if name else self.url
-        key = {"Key": self._prefix + name} if name else {}
-        try:
-            client = _client()
-            response: dict[str, Any] = client.call_s3(
-                operation, Bucket=self._bucket, **key, **arguments
+    def call(self, operation: str, name: str, **arguments: Any) -> dict[str, Any]:
+        """A request of S3's own API, retried, with the answer's body read. `Body` may be a path."""
+        driver = self._driver()
+        arguments["Bucket"] = self.location.path.partition("/")[0]
+        if name:
+            arguments["Key"] = self._key(name)
+
+        def attempt() -> dict[str, Any]:
+            with contextlib.ExitStack() as stack:
+                request = dict(arguments)
+                if isinstance(body := request.get("Body"), Path):
+                    request["Body"] = stack.enter_context(body.open("rb"))
+                with self._translating_errors(name):
+                    response: dict[str, Any] = driver.call_s3(operation, **request)
+                    if "Body" in response:
+                        response["Body"] = sync(driver.loop, response["Body"].read)
+                    return response
+
+        return retried(attempt, self.shown(name), FEW_ATTEMPTS)
+
+    def _key(self, name: str) -> str:
+        return f"{self.location.path}/{name}".partition("/")[2]
+
+    def _identity(self) -> tuple[Any, ...]:
+        aws = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        return *super()._identity(), aws, self._output
+
+    def _connect(self, **options: Any) -> Any:
+        # `retried` does the retrying. s3fs and botocore would each multiply the time of a failure.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        config |= {"connect_timeout": 10, "read_timeout": 60}
+        if self._output:
+            # FSSPEC_S3_* settings are for what is read, such as a public bucket.
+            options |= dict.fromkeys(("anon", "key", "secret", "token", "endpoint_url"))
+        else:
+            config |= fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        driver = super()._connect(**options, config_kwargs=config, max_concurrency=1)
+        driver.retries = 1
+        return driver
+
+    def _failure(self, error: Exception, name: str) -> Exception:
+        kind, status = type(error).__name__, http_status(error)
+        if status in (409, 412):
+            return Conflict()
+        if kind == "ParamValidationError" or (self._output and kind == "NoCredentialsError"):
+            return UsageError(
+                f"{self.shown(name)}: {error}. Check the URL and the AWS credentials."
             )
-            if "Body" in response:
-                response["Body"] = sync(client.loop, response["Body"].read)
-            return response
-        except (NoCredentialsError, ParamValidationError) as error:
-            raise UsageError(f"{where}: {error}. Check the URL and the AWS credentials.") from None
-        except (OSError, BotoCoreError, aiohttp.ClientError) as error:
-            # s3fs raises an OSError, with the server's answer as its cause.
-            answer = getattr(error.__cause__, "response", None)
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise ShardmillError(
-                    f"{where}: the server's certificate is not trusted. See AWS_CA_BUNDLE."
-                ) from None
-            if not isinstance(answer, dict):
-                raise TryLater(f"Cannot reach {where}: {error}") from None
-            status = answer["ResponseMetadata"]["HTTPStatusCode"]
-            if answer["Error"].get("Code") == "NoSuchBucket":
-                raise UsageError(f"There is no bucket {self._bucket}. Create it first.") from None
-            if status == 404:
-                raise FileNotFoundError(2, "No such object", where) from None
-            if status in (409, 412):
-                raise Conflict from None
-            kind = TryLater if is_temporary(status) else ShardmillError
-            advice = "Check the bucket and the AWS credentials."
-            if status == 501:
-                advice = "Use a store that supports conditional writes, or build to a disk."
-            raise kind(f"{where}: {error.__cause__}. {advice}") from None
-
-    def _list(self, **arguments: str) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self.call("list_objects_v2", None, **arguments)
-            yield page
-            if not page.get("IsTruncated"):
-                return
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return DataError(
+                f"{self.shown(name)}: the server's certificate is not trusted. See AWS_CA_BUNDLE."
+            )
+        if (self._output or not name) and "NoSuchBucket" in str(error.__cause__):
+            bucket = self.location.path.partition("/")[0]
+            return UsageError(f"There is no bucket {bucket}. Create it first.")
+        if status == 501:
+            return DataError(
+                f"{self.shown(name)}: the store does not support the request (HTTP 501). Check the "
+                "endpoint. If the store lacks conditional writes, build to a disk."
+            )
+        return super()._failure(error, name)
 
 
-class _File(AbstractBufferedFile):  # type: ignore[misc]
-    """Unlike s3fs' own file, it raises TryLater for an outage, which must not look like damage."""
+@contextlib.contextmanager
+def _lease(call: Call, locked: Callable[[str], Locked]) -> Iterator[Callable[[], None]]:
+    """Hold the lease. Yields a function that renews it at once, or raises Locked if it is lost."""
+    holder = {"host": platform.node(), "pid": os.getpid(), "id": uuid.uuid4().hex}
+    writing = threading.Lock()
 
-    def _fetch_range(self, start: int, end: int) -> Any:
-        if start >= min(end, self.size):
-            return b""
-        return self.fs.call("get_object", self.path, Range=f"bytes={start}-{end - 1}")["Body"]
+    def write(**condition: str) -> str:
+        body = json.dumps(holder | {"nonce": uuid.uuid4().hex})  # So that the ETag changes.
+        try:
+            answer = call("put_object", _LEASE, Body=body, **condition)
+        except Conflict:  # Perhaps with our own write, whose answer was lost.
+            answer = call("get_object", _LEASE)
+            if str(holder["id"]).encode() not in answer["Body"]:
+                raise
+        return str(answer["ETag"])
+
+    try:
+        tag = write(**_write_condition(call))
+    except (Conflict, FileNotFoundError):
+        raise locked(f"; the lock of one that was killed lapses in {_EXPIRY_SECONDS} s") from None
+
+    def renew() -> None:
+        nonlocal tag
+        try:
+            with writing:
+                tag = write(IfMatch=tag)
+        except (Conflict, FileNotFoundError):
+            raise locked("; this command lost the lock, and has stopped") from None
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEW_SECONDS):
+            with contextlib.suppress(OSError, ShardmillError):
+                renew()
+
+    done, renewing = threading.Event(), threading.Thread(target=keep_renewing, daemon=True)
+    renewing.start()
+    try:
+        yield renew
+    finally:
+        done.set()
+        renewing.join()
+        with contextlib.suppress(OSError, ShardmillError):
+            if call("head_object", _LEASE)["ETag"] == tag:
+                call("delete_object", _LEASE)
 
 
-def _client() -> Any:
-    return _client_for(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+def _write_condition(call: Call) -> dict[str, str]:
+    """The condition under which the lease may be taken."""
+    try:
+        held = call("get_object", _LEASE)
+    except FileNotFoundError:
+        return {"IfNoneMatch": "*"}
+    now = parsedate_to_datetime(held["ResponseMetadata"]["HTTPHeaders"]["date"])
+    if (now - held["LastModified"]).total_seconds() > _EXPIRY_SECONDS or _is_dead(held["Body"]):
+        return {"IfMatch": held["ETag"]}
+    raise Conflict
 
 
-@functools.lru_cache(maxsize=1)
-def _client_for(environment: frozenset[tuple[str, str]]) -> Any:
-    # FSSPEC_S3_* settings are for sources, such as a public bucket, and must not apply here.
-    unset = dict.fromkeys(("anon", "key", "secret", "token", "endpoint_url"))
-    config = {"retries": {"mode": "standard"}, "connect_timeout": 10, "read_timeout": 60}
-    client = s3fs.S3FileSystem(**unset, config_kwargs=config, skip_instance_cache=True)
-    client.retries = 1  # botocore retries, and rewinds an upload first, which s3fs would not.
-    return client
+def _is_dead(lock: bytes) -> bool:
+    with contextlib.suppress(PermissionError, ValueError, KeyError, TypeError):
+        holder = json.loads(lock)
+        try:
+            if holder["host"] == platform.node():
+                os.kill(holder["pid"], 0)
+        except ProcessLookupError:
+            return True
+    return False

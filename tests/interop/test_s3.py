@@ -118,7 +118,7 @@ def test_another_machines_lock_lapses(client, remote, tmp_path, monkeypatch):
     build_small(source, remote)
     client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
     assert run_prep("gc", remote, "--keep", 1).returncode == 75
-    monkeypatch.setattr("prep.store.lease._EXPIRY_SECONDS", 0)
+    monkeypatch.setattr("prep.store.s3._EXPIRY_SECONDS", 0)
     time.sleep(1.1)
     assert run_prep("gc", remote, "--keep", 1).returncode == 0
 
