@@ -21,8 +21,8 @@ from prep.builder.unit_task import Built
 from prep.dataset.manifest import Shard
 from prep.readers import ReadOptions, Survey
 from prep.sources import Listing, SourceFile
-from prep.tasks.cache import Cache, TaskResult
-from prep.tasks.cached_task import Job
+from prep.tasks.cache import Cache, Job
+from prep.tasks.results import TaskResult
 
 UNIT = 100_000_000
 

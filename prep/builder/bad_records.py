@@ -12,7 +12,7 @@ from prep.core.errors import DataError
 from prep.readers import NOT_UTF8, BadRecord
 from prep.recipe.settings import SourceSettings
 from prep.store import Store, put_by_content
-from prep.tasks.cached_task import Job
+from prep.tasks.cache import Job
 
 log = logging.getLogger(__name__)
 

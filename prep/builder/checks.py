@@ -9,15 +9,15 @@ from prep.builder.result import BuildResult
 from prep.builder.units import Unit
 from prep.core.alerts import alerts
 from prep.core.errors import DataError
+from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
 from prep.core.keys import RecipeKeys
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
-from prep.sources import Listing, suffixes
+from prep.sources import Listing
 from prep.store import Store
-from prep.tasks.cache import Cache
-from prep.tasks.cached_task import Job
+from prep.tasks.cache import Cache, Job
 from prep.versions import runlog
 from prep.versions.exclusions import REASON
 
@@ -117,7 +117,7 @@ def check_passed_over(listing: Listing, current: Manifest, store: Store) -> None
     """A new kind of file in a folder must not push out the ones that are read now."""
     gone = {path for path, _, _ in _origins(current, store)} if listing.passed_over else set()
     folders = {folder for path in gone for folder in accumulate(path.split("/"), "{}/{}".format)}
-    gone |= {folder for folder in folders if suffixes.of(folder) in suffixes.ARCHIVES}
+    gone |= {folder for folder in folders if suffix_of(folder) in ARCHIVE_SUFFIXES}
     gone -= {file.path for files in listing.splits.values() for file in files}
     for parts in (path.split("/") for path in listing.passed_over):
         for name in gone.intersection("/".join(parts[start:]) for start in range(len(parts))):

@@ -14,7 +14,7 @@ from prep.builder.bad_records import check_bad_records
 from prep.builder.result import BuildResult, summarize
 from prep.builder.row_plans import add_row_plans
 from prep.builder.tokenizer_training import model_path, saved_tokenizer, train_tokenizer
-from prep.builder.unit_stage import UnitStage
+from prep.builder.unit_stage import Units, UnitStage
 from prep.builder.unit_task import UnitContext
 from prep.builder.units import Unit
 from prep.core.errors import Locked, ShardmillError, UsageError
@@ -25,8 +25,7 @@ from prep.select.drop_log import LoggedSource
 from prep.sources import Listing, list_sources
 from prep.steps import Curator
 from prep.store import Store, open_store, translate_os_errors
-from prep.tasks.cache import Cache, Selection
-from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.cache import CachedTasks, Job, Selection
 from prep.tasks.executor import Executor, ExecutorKind
 from prep.versions import runlog
 from prep.versions.exclusions import read_list
@@ -108,8 +107,7 @@ def _dry_run(recipe: Recipe, store: Store, executor: Executor) -> BuildResult:
         Curator.of(recipe.clean),
         read_list(recipe.clean.exclude),
     )
-    tasks = CachedTasks(Cache(store), executor, context.shard_format)
-    pending, reused = UnitStage(recipe, context, tasks, shown=False).pending(listing)
+    pending, reused = UnitStage(recipe, context, executor).pending(listing)
     units = {"built": len(pending), "reused": reused}
     return BuildResult(status="dry_run", path=store.url, units=units, pending=pending)
 
@@ -132,10 +130,10 @@ def _build(
         guarded = None if options.allow_shrink else current  # The version not to fall short of.
         if guarded:
             checks.check_passed_over(listing, guarded, store)
-        tokenizer, cache = _load_tokenizer(recipe, listing), Cache(store)
+        tokenizer = _load_tokenizer(recipe, listing)
         context = UnitContext.of(recipe, store, tokenizer, curator, excluded)
-        tasks = CachedTasks(cache, executor, context.shard_format)
-        stage = UnitStage(recipe, context, tasks, options.show_progress)
+        stage = UnitStage(recipe, context, executor)
+        tasks, cache = stage.tasks, stage.tasks.cache
         earlier_sources = [each.source for each in earlier]
         selection_key = stage.keys.selecting(
             recipe.clean.dedup, recipe.source.limit, [each.name for each in earlier_sources]
@@ -143,12 +141,13 @@ def _build(
         same_selection = checks.is_same_selection(selection_key, recipe, stage.keys, current, cache)
 
         with executor.for_one_dataset():
-            units = stage.run(listing)
+            made = stage.build(listing, options.show_progress)
+            units = made.jobs
             with cache.ending_attempt():
                 check_bad_records(units, recipe.source.max_bad, store)
                 splits, selection = _deduplicate(recipe, units, tasks, earlier)
                 splits = add_row_plans(splits, recipe.pack, tasks)
-                skipped = [file.path for file in stage.planner.skipped]
+                skipped = made.skipped
                 new = make_manifest(recipe, tokenizer, units, splits, selection, skipped, cache)
 
         checks.check_documents(new)
@@ -165,17 +164,18 @@ def _build(
         if status != "unchanged":
             checks.warn_of_surprises(new, current, recipe, units)
             checks.warn_of_cut_conversations(summary, recipe.pack)
-        built = {job.key for job in stage.built}
         result = replace(
             summary,
             status=status,
             executor=executor.name,
-            units={"built": len(stage.built), "reused": sum(job.key not in built for job in units)},
-            source_bytes=sum(job.input.size for job in stage.built),
+            units=made.counts(),
+            source_bytes=sum(job.input.size for job in made.built),
             seconds=round(time.monotonic() - started, 2),
         )
         with reporting_failure("write the run log"):
-            facts = _facts(result, recipe, current, stage, executor)
+            facts = _facts(result, recipe, current, made, executor) | {
+                "cleaning": stage.keys.cleaning
+            }
             runlog.record(store, **facts, selection=selection_key)
         # A mix clears out old versions once it no longer names them.
         if not recipe.in_mix and (options.keep or status == "built"):
@@ -217,16 +217,15 @@ def _facts(
     result: BuildResult,
     recipe: Recipe,
     previous: Manifest | None,
-    stage: UnitStage,
+    made: Units,
     executor: Executor,
 ) -> dict[str, object]:
     """A build's line in the run log."""
-    listing = stage.planner.listing
+    listing = made.listing
     facts = {"command": "build", **asdict(result)}
     facts |= {"previous": previous and previous.version, "commit": listing.commit}
-    facts["cleaning"] = stage.keys.cleaning
     facts["passed_over"] = len(listing.passed_over)
-    if stage.built:
-        facts |= {"workers": executor.workers, "engines": sorted(stage.engines)}
+    if made.built:
+        facts |= {"workers": executor.workers, "engines": made.engines}
         facts["libraries"] = runlog.library_versions()
     return {name: fact for name, fact in facts.items() if fact} | {"max_bad": recipe.source.max_bad}

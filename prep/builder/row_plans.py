@@ -9,8 +9,10 @@ from prep.dataset.manifest import Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.store import Store, put_by_content
 from prep.store.checked import read_checked
-from prep.tasks.cache import TaskResult
-from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.cache import CachedTasks, Job
+from prep.tasks.results import TaskResult
+
+_INDEX_BYTES = 20  # For each document.
 
 
 def add_row_plans(
@@ -18,16 +20,17 @@ def add_row_plans(
 ) -> dict[str, list[Shard]]:
     if not packing.needs_plan(pack):
         return splits
-    shards = [shard for shards in splits.values() for shard in shards]
-    jobs = {
-        shard.idx: Job(shard, key, work=100 * shard.documents)
+    shards = list({shard.idx: shard for each in splits.values() for shard in each}.values())
+    jobs = [
+        Job(shard, key, work=_INDEX_BYTES * shard.documents)
         for shard, key in zip(shards, keys.row_plans(shards, pack), strict=True)
-    }
+    ]
     context = tasks.cache.store, pack, tasks.shard_format.per_document
-    tasks.run(_plan, context, list(jobs.values()))
+    results = tasks.run(_plan, context, jobs, slow=True)
+    by_index = {shard.idx: result for shard, result in zip(shards, results, strict=True)}
 
     def with_plan(shard: Shard) -> Shard:
-        (planned,) = jobs[shard.idx].result().shards["planned"]
+        (planned,) = by_index[shard.idx].shards["planned"]
         return replace(shard, plan=planned.plan, rows=planned.rows)
 
     return {name: list(map(with_plan, shards)) for name, shards in splits.items()}

@@ -1,52 +1,79 @@
-"""Gives every unit of the source its shards, or in a dry run says which it would build."""
+"""Gives every unit of a source its shards: plan, look up, run what is missing, commit.
+
+Three things can turn up while units run: a damaged file, a file that has changed, and wrong ids
+from the fast engine. Each is noted, and the stage starts over from the plan. That is cheap, since
+the look-up then finds every unit that is done and still valid.
+"""
 
 import logging
+import sys
 import time
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 
 from prep import tokenization
-from prep.builder.planning import Planner, SourceChanged, recipe_keys
-from prep.builder.progress import show_progress
-from prep.builder.takedowns import forget_outdated
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
-from prep.builder.units import Unit
+from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
+from prep.core.documents import WHOLE_RECORD
+from prep.core.interrupts import thread_pool
 from prep.core.keys import RecipeKeys
 from prep.core.printable import some_of
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
-from prep.steps import Curator
-from prep.tasks.cache import Entries, TaskResult
-from prep.tasks.cached_task import CachedTasks, Job
-from prep.tasks.executor.inline import Progress
+from prep.store import Store
+from prep.tasks.cache import Cache, CachedTasks, Entries, Job
+from prep.tasks.executor import Executor, OnProgress, Progress
+from prep.tasks.results import TaskResult
+from prep.versions.exclusions import REASON, Hashes, find_listed
 
 log = logging.getLogger(__name__)
 
 _TRIES = 3  # When the source changes under the build.
-# What one process's threads get done, as a share of what as many Ray workers would.
-_EFFICIENCY_OF_STEPS, _EFFICIENCY_OF_TOKENIZING = 0.95, 2 / 3
-_MOST_BUSY_CORES = 3  # A third of their work holds the interpreter's lock.
-_DOUBTED = "the fast engine gave wrong ids, and may have made this unit"
+_LINE_SECONDS = 10  # Between lines of progress, where there is no terminal for a bar.
+
+Jobs = list[Job[Unit]]
+
+
+@dataclass(frozen=True)
+class Units:
+    """What the stage gives to the rest of the build."""
+
+    jobs: Jobs  # Every unit with its result, in source order.
+    built: Jobs  # Those that this run made.
+    engines: list[str]  # The tokenizer engines that it used.
+    listing: Listing  # Newer than the one given, if the source changed meanwhile.
+    skipped: list[str]  # The paths of damaged files.
+
+    def counts(self) -> dict[str, int]:
+        built = {job.key for job in self.built}
+        return {"built": len(self.built), "reused": sum(job.key not in built for job in self.jobs)}
 
 
 class UnitStage:
-    def __init__(
-        self, recipe: Recipe, context: UnitContext, tasks: CachedTasks, shown: bool
-    ) -> None:
-        self._recipe, self._context, self._tasks = recipe, context, tasks
-        self.keys, self._shown = recipe_keys(recipe, context), shown and not recipe.source.limit
-        self.built: list[Job[Unit]] = []  # By this run.
-        self.engines: set[str] = set()
+    def __init__(self, recipe: Recipe, context: UnitContext, executor: Executor) -> None:
+        self._recipe, self._context, self._cache = recipe, context, Cache(context.store)
+        self.tasks = CachedTasks(self._cache, executor, context.shard_format)
+        self.keys = RecipeKeys.of(
+            recipe.source,
+            recipe.shard.unit_bytes,
+            context.tokenizer.fingerprint,
+            context.shard_format,
+            context.curator.key(),
+            WHOLE_RECORD in context.curator.fields or context.curator.fields,
+        )
+        self._built: Jobs = []  # Over all attempts.
+        self._engines: set[str] = set()
 
-    def run(self, listing: Listing) -> list[Job[Unit]]:
-        """The finished jobs, in source order."""
-        cache, tries = self._tasks.cache, 1
-        self.planner = Planner(self._recipe, listing, self.keys, cache)
+    def build(self, listing: Listing, show_progress: bool) -> Units:
+        planner, tries = self._planner(listing), 1
+        shown = show_progress and not self._recipe.source.limit
         while True:
             try:
-                rounds = self.planner.rounds(self._tasks.executor.workers)
-                jobs = [job for more in rounds for job in self._build(more)]
+                jobs = self._in_rounds(planner, partial(self._find_or_run, planner.listing, shown))
                 # If not, a file turned out to be damaged, and the next plan leaves it out.
                 if all(job.product for job in jobs):
                     break
@@ -57,118 +84,246 @@ class UnitStage:
                     raise
                 log.info("%s changed while it was being read. Looking again.", change.shown)
                 time.sleep(tries)
-                listing, tries = (
-                    list_sources(self._recipe.source, self._recipe.top_folder),
-                    tries + 1,
-                )
-                self.planner = Planner(self._recipe, listing, self.keys, cache)
-        for notice, files in self.planner.notices.items():
+                tries += 1
+                planner = self._planner(list_sources(self._recipe.source, self._recipe.top_folder))
+        for notice, files in planner.notices.items():
             log.info("%s: %s", some_of(list(files), 1), notice)
-        for message in self.planner.skipped.values():
+        for message in planner.skipped.values():
             log.warning("Skipped a damaged file. %s", message)
         paths = {each.file.path for job in jobs for each in job.input.ranges}
-        cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later --dry-run.
-        return jobs
+        self._cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later dry run.
+        skipped = [file.path for file in planner.skipped]
+        return Units(jobs, self._built, sorted(self._engines), planner.listing, skipped)
 
     def pending(self, listing: Listing) -> tuple[list[dict[str, object]], int]:
-        """The units that `run` would build, and why, and how many it would reuse."""
-        cache, pending, total = self._tasks.cache, list[dict[str, object]](), 0
-        planner = Planner(self._recipe, listing, self.keys, cache)
-        for jobs in planner.rounds(self._tasks.executor.workers):
-            total += len(jobs)
-            reasons = dict.fromkeys(self._forget_doubted(jobs), _DOUBTED)
-            reasons |= dict.fromkeys(self._forget_outdated(jobs), "clean.exclude changed")
-            for job in self._tasks.missing(jobs):
-                reason = reasons.get(job.key or "") or _why(job, self.keys, cache.known)
-                pending.append({"unit": str(job.input), "bytes": job.input.size, "reason": reason})
-        return pending, total - len(pending)
+        """The units that `build` would make, and why, and how many it would reuse."""
+        jobs = self._in_rounds(self._planner(listing), self._look_up)
+        missing = [job for job in jobs if not job.product]
+        invalid = self._invalid(missing)
+        pending: list[dict[str, object]] = [
+            {"unit": str(job.input), "bytes": job.input.size, "reason": self._why(job, invalid)}
+            for job in missing
+        ]
+        return pending, len(jobs) - len(missing)
 
-    def _build(self, jobs: list[Job[Unit]]) -> list[Job[Unit]]:
-        self._forget_doubted(jobs)
-        self._forget_outdated(jobs)
-        if missing := self._tasks.missing(jobs):
-            self._context.curator.prepare()
-            units, tokenizer = [job.input for job in missing], self._context.tokenizer
-            if not self._is_distrusted():
-                tokenizer = tokenization.prepare(tokenizer, sum(u.text_bytes for u in units))
-            self._by_reference = tokenizer.suspects is None
-            cost = _cost(units, tokenizer, self._context.curator, self._tasks.executor.workers)
-            for job in missing:
-                job.work *= cost
-            context = replace(self._context, tokenizer=tokenizer)
-            files = [unit.ranges[0].file for unit in units]
-            with show_progress(sum(unit.size for unit in units), self._shown) as self._advance:
-                self._tasks.run(build_unit, context, missing, self._accept, self._advance, files)
+    # Plan
+
+    def _planner(self, listing: Listing) -> Planner:
+        return Planner(self._recipe, listing, self.keys.detection, self._cache)
+
+    def _in_rounds(self, planner: Planner, results_for: Callable[[list[Unit]], Jobs]) -> Jobs:
+        """All the units go in one round, unless there is a limit.
+
+        Then how far a unit is read depends on those before it, so each is a round of its own. A
+        split ends at a unit that is left without a result.
+        """
+        splits, limit = sorted(planner.listing.splits), self._recipe.source.limit
+        if limit is None:
+            return results_for([unit for split in splits for unit in planner.units(split)])
+        jobs: Jobs = []
+        for split in splits:
+            left = limit
+            for unit in planner.units(split):
+                jobs += results_for([replace(unit, limit=left)])
+                if product := jobs[-1].product:
+                    left -= sum(shard.documents for shard in product.all_shards())
+                    left -= product.dropped.get("no_tokens", 0) + product.dropped.get(REASON, 0)
+                if left <= 0 or not product:
+                    break
         return jobs
 
-    def _accept(self, job: Job[Unit], outcome: Built | Failed) -> TaskResult | None:
+    # Look up
+
+    def _look_up(self, units: list[Unit]) -> Jobs:
+        """A job for each unit, with its cached result if that is valid and its files are whole."""
+        digests = self._digests(units)
+        jobs = [Job(unit, unit.key(self.keys.encoding, digests), unit.text_bytes) for unit in units]
+        invalid = self._invalid(jobs)
+        jobs = [
+            job if job.key in invalid else replace(job, product=self.tasks.find(job))
+            for job in jobs
+        ]
+        # Note which results agree with this exclusion list, so that no later build checks again.
+        digest = self._context.excluded.digest
+        checked = {
+            job.key: msgspec.structs.replace(job.product, exclusions_digest=digest)
+            for job in jobs
+            if job.key and job.product and job.product.exclusions_digest != digest
+        }
+        self._cache.add(Entries(products=checked))
+        return jobs
+
+    def _invalid(self, jobs: Jobs) -> dict[str, str]:
+        """The keys whose cached results may not be used, each with the reason.
+
+        These two conditions are not part of a unit's key, because a change in either would then
+        rebuild every unit, and not just those that it affects.
+        """
+        known = self._cache.known.products
+        cached = {job.key: known[job.key] for job in jobs if job.key in known}
+        outdated = outdated_units(self._cache.store, self._context.excluded, cached)
+        invalid = dict.fromkeys(outdated, "clean.exclude changed")
+        if self._is_distrusted():
+            doubted = (key for key, result in cached.items() if not result.by_reference)
+            reason = "the fast engine gave wrong ids, and may have made this unit"
+            invalid |= dict.fromkeys(doubted, reason)
+        return invalid
+
+    def _is_distrusted(self) -> bool:
+        return self._context.tokenizer.fingerprint in self._cache.known.distrusted
+
+    def _digests(self, units: list[Unit]) -> dict[str, str]:
+        """The hashes of the ranges' content, as far as the look-up needs them.
+
+        A unit's task hashes it while reading. So it is read beforehand only if a cached result
+        could match it, or if it may still be changing.
+        """
+        known = self._cache.known
+        if unhashed := [unit for unit in units if not unit.is_hashed(known.digests)]:
+            cached = {result.settings_key for result in known.products.values()}
+            to_hash = [
+                unit
+                for unit in unhashed
+                if unit.settings_key(self.keys.encoding) in cached or not unit.settled
+            ]
+            with thread_pool(self.tasks.executor.workers) as pool:
+                for digests in pool.map(_hash, to_hash):
+                    known.digests.update(digests)
+        names = (each.name for unit in units for each in unit.ranges)
+        digests = {name: known.digests[name] for name in names if name in known.digests}
+        self._cache.add(Entries(digests=digests))
+        return digests
+
+    def _why(self, job: Job[Unit], invalid: dict[str, str]) -> str:
+        last, topics = self._cache.known, self.keys.by_topic
+        changed = [topic for topic, key in topics.items() if last.settings.get(topic) != key]
+        if job.key in last.products:
+            return invalid.get(job.key, "its shards are missing or damaged")
+        if last.settings and changed:
+            return f"{' and '.join(changed)} changed"
+        if any(each.file.path not in last.paths for each in job.input.ranges):
+            return "new file"
+        return "content changed"
+
+    # Run and commit
+
+    def _find_or_run(self, listing: Listing, shown: bool, units: list[Unit]) -> Jobs:
+        """A job for each unit, with its result unless one of its files proved to be damaged."""
+        jobs = self._look_up(units)
+        missing = [job for job in jobs if not job.product]
+        made = iter(self._run(missing, listing, shown) if missing else ())
+        return [job if job.product else next(made) for job in jobs]
+
+    def _run(self, missing: Jobs, listing: Listing, shown: bool) -> Jobs:
+        context, jobs = self._prepared(sum(job.work for job in missing)), list(missing)
+        files = [job.input.ranges[0].file for job in jobs]
+        slow = not all(step.thread_safe for step in context.curator.steps)
+        with (
+            _showing_progress([job.input.size for job in jobs], shown) as advance,
+            closing(self.tasks.execute(build_unit, context, missing, advance, files, slow)) as ran,
+        ):
+            for position, outcome in ran:
+                unit = missing[position].input
+                if isinstance(outcome, Failed):
+                    self._note_damage(unit, outcome, listing)
+                    continue
+                jobs[position] = self._commit(unit, outcome, context.tokenizer)
+                tokens = sum(shard.tokens for shard in outcome.product.all_shards())
+                advance(position, Progress(unit.size, tokens))
+        return jobs
+
+    def _prepared(self, text_bytes: int) -> UnitContext:
+        """With the slow set-up done that only a build with units to run has to wait for."""
+        self._context.curator.prepare()
+        if self._is_distrusted():
+            return self._context
+        tokenizer = tokenization.prepare(self._context.tokenizer, text_bytes)
+        return replace(self._context, tokenizer=tokenizer)
+
+    def _commit(self, unit: Unit, built: Built, tokenizer: tokenization.Tokenizer) -> Job[Unit]:
         """Keep a unit that was just built, unless one of its files changed meanwhile."""
-        unit, hashed_before = job.input, self._tasks.cache.known.digests
-        if isinstance(outcome, Failed):
-            failed = unit.ranges[outcome.range]
-            self.planner.skip_or_raise(failed.file, failed.file_key, outcome.error)
-            return None
         for each in unit.ranges:
-            before, after = hashed_before.get(each.name), outcome.digests.get(each.name)
+            before, after = self._cache.known.digests.get(each.name), built.digests.get(each.name)
             if (before and after and before != after) or not is_unchanged(each.file):
                 raise SourceChanged(each.file)
-        job.key, job.digests = unit.key(self.keys.encoding, outcome.digests), outcome.digests
-        self.built.append(job)
-        self.engines.add(outcome.engine)
-        self._advance(job, Progress(unit.size, sum(s.tokens for s in outcome.product.all_shards())))
-        settings_key = unit.settings_key(self.keys.encoding)
-        return msgspec.structs.replace(
-            outcome.product, settings_key=settings_key, by_reference=self._by_reference
+        key = unit.key(self.keys.encoding, built.digests)
+        assert key, "the task hashes every range"
+        product = msgspec.structs.replace(
+            built.product,
+            settings_key=unit.settings_key(self.keys.encoding),
+            by_reference=tokenizer.suspects is None,
         )
+        self._cache.commit(key, product, built.digests)
+        self._built.append(Job(unit, key, unit.text_bytes, product=product))
+        self._engines.add(built.engine)
+        return self._built[-1]
+
+    def _note_damage(self, unit: Unit, failed: Failed, listing: Listing) -> None:
+        culprit = unit.ranges[failed.range]
+        raise_unless_skipped(culprit.file, failed.error, self._recipe.source, listing)
+        self._cache.add(Entries(damaged_sources={culprit.file_key: str(failed.error)}))
 
     def _distrust_fast_engine(self, disagreement: tokenization.EnginesDisagree) -> None:
-        self._tasks.cache.distrust(self._context.tokenizer.fingerprint)
-        self.built = [job for job in self.built if job.result().by_reference]
+        self._cache.distrust(self._context.tokenizer.fingerprint)
+        self._built = [job for job in self._built if job.result().by_reference]
         log.warning(
             "%s. It is now off for this dataset and tokenizer, and every unit that it may have "
             "made is built again. Earlier versions may hold wrong ids.",
             disagreement,
         )
 
-    def _is_distrusted(self) -> bool:
-        return self._context.tokenizer.fingerprint in self._tasks.cache.known.distrusted
 
-    def _forget_outdated(self, jobs: list[Job[Unit]]) -> set[str]:
-        return forget_outdated(self._tasks.cache, self._context.excluded, (job.key for job in jobs))
-
-    def _forget_doubted(self, jobs: list[Job[Unit]]) -> set[str]:
-        """Drop the cached products that a distrusted engine may have made, and give their keys."""
-        if not self._is_distrusted():
-            return set()
-        products, keys = self._tasks.cache.known.products, {job.key for job in jobs}
-        doubted = {key for key, made in products.items() if key in keys and not made.by_reference}
-        for key in doubted:
-            del products[key]
-        return doubted
+def outdated_units(store: Store, listed: Hashes, results: dict[str, TaskResult]) -> set[str]:
+    unchecked = {k: made for k, made in results.items() if made.exclusions_digest != listed.digest}
+    files = {key: [shard.docs for shard in made.all_shards()] for key, made in unchecked.items()}
+    holding = find_listed(store, listed, (name for each in files.values() for name in each))
+    return {
+        key
+        for key, made in unchecked.items()
+        if Hashes.of(made.excluded) - listed or any(name in holding for name in files[key])
+    }
 
 
-def _cost(
-    units: list[Unit], tokenizer: tokenization.Tokenizer, curator: Curator, cores: int
-) -> float:
-    """What a byte of text counts for, when the executor asks whether Ray would repay its start.
-
-    Ray can gain only the share of the machine that this process's threads would leave idle.
-    """
-    tokenizing, efficiency = tokenization.relative_cost(tokenizer), 0.0
-    only_tokenizing = tokenizing == 1 and not (curator.steps or curator.cost)
-    if curator.thread_safe and curator.cost > tokenizing:
-        efficiency = _EFFICIENCY_OF_STEPS
-    elif only_tokenizing and all(unit.is_quick_to_read for unit in units):
-        efficiency = _EFFICIENCY_OF_TOKENIZING
-    return (tokenizing + curator.cost) * (1 - min(efficiency, _MOST_BUSY_CORES / cores))
+def _hash(unit: Unit) -> dict[str, str]:
+    try:
+        return {each.name: each.digest() for each in unit.ranges}
+    finally:
+        for each in unit.ranges:
+            if not each.file.remote and not is_unchanged(each.file):
+                raise SourceChanged(each.file)
 
 
-def _why(job: Job[Unit], keys: RecipeKeys, last: Entries) -> str:
-    changed = [topic for topic, key in keys.by_topic.items() if last.settings.get(topic) != key]
-    if job.key in last.products:
-        return "its shards are missing or damaged"
-    if last.settings and changed:
-        return f"{' and '.join(changed)} changed"
-    if any(each.file.path not in last.paths for each in job.input.ranges):
-        return "new file"
-    return "content changed"
+@contextmanager
+def _showing_progress(sizes: Sequence[int], shown: bool) -> Iterator[OnProgress]:
+    """A bar on a terminal, and a plain line now and then elsewhere."""
+    if not shown:
+        yield lambda *_: None
+        return
+    from tqdm import tqdm
+
+    terminal, reached = sys.stderr.isatty(), dict[int, Progress]()
+    started = said = time.monotonic()
+    total_bytes, done, tokens = sum(sizes), 0, 0
+    layout = "{percentage:3.0f}% {bar} {desc}"
+
+    def advance(position: int, progress: Progress) -> None:
+        nonlocal done, tokens, said
+        last, reached[position] = reached.get(position, Progress(0, 0)), progress
+        done += progress.source_bytes - last.source_bytes
+        tokens, now = tokens + progress.tokens - last.tokens, time.monotonic()
+        seconds = max(now - started, 1e-3)
+        left = tqdm.format_interval(seconds * max(total_bytes - done, 0) / done) if done else "?"
+        status = (
+            f"{done / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB, {done / 1e6 / seconds:,.1f} MB/s, "
+            f"{tokens / 1e6 / seconds:,.1f}M tokens/s, {left} left"
+        )
+        bar.set_description_str(status, refresh=False)
+        bar.update(done - bar.n)
+        if not terminal and now - said >= _LINE_SECONDS:
+            print(status, file=sys.stderr, flush=True)
+            said = now
+
+    if not terminal:
+        print(f"Tokenizing {tqdm.format_sizeof(total_bytes, 'B')}", file=sys.stderr, flush=True)
+    with tqdm(total=total_bytes, bar_format=layout, leave=False, disable=not terminal) as bar:
+        yield advance

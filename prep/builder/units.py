@@ -1,18 +1,33 @@
-"""Cuts the input into units: slices that stay put when other files come or go."""
+"""Planning: cuts a source into units, which are slices that stay put when other files come or go.
 
+Each file is surveyed, which finds how to read it and where it can be cut into ranges. A unit is one
+range of a large file, or a run of small files. Damaged files are left out if the recipe allows it.
+Planning knows nothing of results: `unit_stage.py` looks the units up and runs them.
+"""
+
+import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import xxhash
 
+from prep import readers
 from prep.core import keys
+from prep.core.errors import DamagedFile, DataError, TryLater
 from prep.core.formats import FORMATS
+from prep.core.interrupts import thread_pool
 from prep.readers import RangeReader, ReadOptions, open_range
-from prep.sources import SourceFile
+from prep.recipe.loading import Recipe
+from prep.recipe.settings import SourceSettings
+from prep.sources import Listing, SourceFile, is_unchanged
+from prep.tasks.cache import Cache, Entries
 
 _FILES_PER_GROUP = 2_000  # On average, when they are tiny.
-_BYTES_PER_OPEN = 100_000  # As much is read in the time that it takes to go to the next file.
+_DEFAULT_VAL_FRACTION = 0.01
+_SURVEYS_AT_ONCE = 16  # Of remote files.
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,20 +78,9 @@ class Unit:
 
     @property
     def text_bytes(self) -> int:
-        """A guess."""
+        """A guess at its size once it is decompressed."""
         first = self.ranges[0].options
         return self.size * (3 if first.compression or FORMATS[first.format].compressed else 1)
-
-    @property
-    def is_quick_to_read(self) -> bool:
-        """Whether one thread can read it as fast as several others tokenize it."""
-        file, options = self.ranges[0].file, self.ranges[0].options
-        return (
-            FORMATS[options.format].quick
-            and options.compression in (None, "gzip", "zstd")
-            and not file.remote
-            and self.size >= _BYTES_PER_OPEN * (len(self.ranges) - 1)
-        )
 
     @property
     def settled(self) -> bool:
@@ -114,6 +118,80 @@ class Unit:
             return f"{first.file.shown} and {len(others):,} more"
         whole = self.size == first.file.size
         return first.file.shown + ("" if whole else f", bytes {first.start:,} to {first.end:,}")
+
+
+class SourceChanged(TryLater):
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(
+            f"{file.shown} changed while it was being read. Build again once it is complete; "
+            "writers can use a hidden name until then."
+        )
+        self.shown = file.shown
+
+
+class Planner:
+    """Cuts one listing into units. Asked again, it leaves out files found damaged since."""
+
+    def __init__(self, recipe: Recipe, listing: Listing, detection_key: str, cache: Cache) -> None:
+        self.listing = listing
+        self.skipped: dict[SourceFile, str] = {}  # Each damaged file, and what is wrong with it.
+        self.notices: dict[str, dict[str, None]] = defaultdict(dict)  # What was detected, where.
+        self._source, self._unit_bytes = recipe.source, recipe.shard.unit_bytes
+        self._detection_key, self._cache = detection_key, cache
+        self._nonce = uuid.uuid4().hex
+
+    def units(self, split: str) -> Iterator[Unit]:
+        """In source order. Under --limit, a file is opened only when its unit is asked for."""
+        files, fraction = self.listing.splits[split], self._source.val_fraction
+        if "val" in self.listing.splits:
+            fraction = float(split == "val")
+        elif fraction is None:
+            fraction = _DEFAULT_VAL_FRACTION
+        with thread_pool(_SURVEYS_AT_ONCE) as pool:
+            parallel = not self._source.limit and any(file.remote for file in files)
+            surveyed = (pool.map if parallel else map)(self._ranges, files)
+            for group in group_files(files, self._unit_bytes):
+                ranges = [each for _ in group for each in next(surveyed)]
+                if len(group) == 1:
+                    yield from (Unit((each,), fraction) for each in ranges)
+                elif ranges:
+                    yield Unit(tuple(ranges), fraction)
+
+    def _ranges(self, file: SourceFile) -> list[FileRange]:
+        # A file written moments ago can change again with no trace in its signature.
+        nonce = None if file.settled else self._nonce
+        key = keys.survey(file.path, file.signature, self._detection_key, nonce)
+        known = self._cache.known
+        try:
+            survey = known.surveys.get(key)
+            if not (survey and readers.is_current(survey, self._source)):
+                survey = readers.survey(file, self._source, self._unit_bytes)
+            self._cache.needed.surveys[key] = known.surveys[key] = survey
+            key = keys.surveyed_file(key, survey.options)
+            if self._source.skip_damaged and key in known.damaged_sources:
+                raise DamagedFile(known.damaged_sources[key])
+        except (DataError, FileNotFoundError) as error:
+            raise_unless_skipped(file, error, self._source, self.listing)
+            self._cache.add(Entries(damaged_sources={key: str(error)}))
+            self.skipped[file] = str(error)
+            return []
+        for notice in survey.notices:
+            self.notices[notice][file.shown] = None
+        return [FileRange(file, key, survey.options, *span) for span in pairwise(survey.borders)]
+
+
+def raise_unless_skipped(
+    file: SourceFile, error: Exception, source: SourceSettings, listing: Listing
+) -> None:
+    """For a file that could not be read. Returns only if the build may go on without it."""
+    if not is_unchanged(file):
+        raise SourceChanged(file) from error
+    if not isinstance(error, DamagedFile):
+        raise error
+    if not source.skip_damaged:
+        needless = "--skip-damaged" in str(error) or listing.splits["train"] == [file]
+        advice = "" if needless else "\n--skip-damaged builds without it."
+        raise DamagedFile(f"{error}{advice}") from error
 
 
 def group_files(files: Sequence[SourceFile], unit_bytes: int) -> Iterator[list[SourceFile]]:

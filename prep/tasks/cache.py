@@ -1,26 +1,33 @@
-"""What earlier runs have already worked out. Losing it costs time, never correctness.
+"""The cache, and the one way in which work gets done: look its key up, run it, commit it.
 
-The cache is the union of the files in `cache/`. Each finished task adds a small one, so a killed
-run loses nothing, and the end of a run compacts them into one.
+The cache holds what earlier runs have worked out. Losing it costs time, never correctness. It is
+the union of the files in `cache/`. Each finished task adds a small one, so a killed run loses
+nothing, and the end of a run compacts them into one.
 """
 
 import contextlib
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from prep.core.keys import key_of as key_of  # FORWARD: use prep.core.keys
 from prep.dataset.index import ShardFormat
 from prep.readers import Survey
+from prep.sources import SourceFile
 from prep.store import Mismatch, Store
+from prep.tasks.executor import Executor, OnProgress, Task
 from prep.tasks.results import Selection as Selection  # FORWARD: use prep.tasks.results
 from prep.tasks.results import TaskResult as TaskResult  # FORWARD: use prep.tasks.results
 
 FOLDER = "cache"
 _DAMAGE_REPORT = f"{FOLDER}/damaged.txt"
+
+Input = TypeVar("Input")
 
 
 class Entries(msgspec.Struct, omit_defaults=True):
@@ -147,6 +154,77 @@ class Cache:
     @cached_property
     def _damaged(self) -> set[str]:
         return reported_damage(self.store)
+
+
+@dataclass(frozen=True, slots=True)
+class Job(Generic[Input]):
+    """One call of a task."""
+
+    input: Input
+    key: str | None  # None if only the task can tell, as for a file that was never hashed.
+    work: int  # The bytes that it reads, once decompressed.
+    threads: int = 1
+    among_last: bool = False  # Other workers may run out of jobs, and leave their cores idle.
+    product: TaskResult | None = None  # Once it is found or made.
+
+    def result(self) -> TaskResult:
+        assert self.product, "the job has not run"
+        return self.product
+
+
+@dataclass(frozen=True)
+class CachedTasks:
+    cache: Cache
+    executor: Executor
+    shard_format: ShardFormat
+
+    def run(
+        self,
+        task: Callable[[Any, Job[Input]], TaskResult],
+        context: object,
+        jobs: Sequence[Job[Input]],
+        slow: bool = False,
+    ) -> list[TaskResult]:
+        """Each job's result, from the cache or else from `task(context, job)`."""
+        results = [self.find(job) for job in jobs]
+        missing = [number for number, found in enumerate(results) if not found]
+        made = self.execute(task, context, [jobs[n] for n in missing], slow=slow)
+        with contextlib.closing(made):
+            for position, result in made:
+                results[missing[position]] = result
+                if key := jobs[missing[position]].key:
+                    self.cache.commit(key, result, {})
+        return [result for result in results if result]
+
+    def find(self, job: Job[Input]) -> TaskResult | None:
+        return self.cache.find(job.key, self.shard_format) if job.key else None
+
+    def execute(
+        self,
+        task: Task[Any, Job[Input], Any],
+        context: object,
+        jobs: Sequence[Job[Input]],
+        on_progress: OnProgress = lambda *_: None,
+        inputs: Sequence[SourceFile] = (),
+        slow: bool = False,  # See `needs_ray`.
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Run every job, and commit nothing. Yields each one's position and result as it ends."""
+        executor, total = self.executor, max(1, sum(job.work for job in jobs))
+        executor.expect([job.work for job in jobs], self.cache.store, inputs, slow)
+        # The largest go first, so that no worker is left alone with one at the end.
+        order = sorted(range(len(jobs)), key=lambda position: -jobs[position].work)
+        queue = [
+            replace(
+                job,
+                threads=executor.threads(job.work / total),
+                among_last=len(jobs) - turn < executor.workers - 1,
+            )
+            for turn, job in enumerate((jobs[position] for position in order), 1)
+        ]
+        results = executor.map(task, context, queue, lambda n, now: on_progress(order[n], now))
+        with contextlib.closing(results):
+            for turn, result in results:
+                yield order[turn], result
 
 
 def reported_damage(store: Store) -> set[str]:

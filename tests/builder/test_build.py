@@ -1,4 +1,3 @@
-import bz2
 import gzip
 import hashlib
 import json
@@ -22,7 +21,6 @@ from tests.support.corpus import (
     texts_of,
     write_jsonl,
 )
-from tests.support.libraries import sentencepiece_model
 
 
 def test_files_are_laid_out_as_format_1_says(tmp_path):
@@ -95,54 +93,27 @@ def test_auto_stays_in_process_for_little_work(tmp_path):
 
 
 @pytest.mark.slow
-def test_auto_starts_ray_sooner_for_a_model_that_normalizes(tmp_path, monkeypatch):
-    source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
-    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", 2 * source.stat().st_size)
-    monkeypatch.setattr("prep.tokenization.vetting.WORTH_IT_BYTES", 0)
-    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-    for executor, options in (("inline", plain), ("ray", {})):
-        model = sentencepiece_model(tmp_path / f"{executor}.model", **options)
-        done = build_small(source, tmp_path / executor, "--tokenizer", model, "--workers", 2)
-        assert done["executor"] == executor
-
-
-@pytest.mark.slow
-def test_auto_puts_off_ray_for_steps_whose_threads_fill_a_small_machine(tmp_path, monkeypatch):
-    source = write_jsonl(tmp_path / "in.jsonl", sentences(300))
-    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", source.stat().st_size)
-    recipe = tmp_path / "recipe.toml"
-    recipe.write_text(f'source.train = "{source}"\nclean.steps = ["language"]')
-    for executor, workers in (("inline", 2), ("ray", 4)):
-        done = build_small(recipe, tmp_path / executor, "--workers", workers)
-        assert done["executor"] == executor
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name, files, args, executor",
+    ("name", "threshold", "clean", "executor"),
     [
-        ("jsonl", 2, [], "inline"),
-        ("jsonl.gz", 2, [], "inline"),
-        ("jsonl", 2, ["--workers", 8], "ray"),
-        ("jsonl", 2, ["--set", "clean.lowercase=true"], "ray"),
-        ("jsonl", 1000, [], "ray"),
-        ("jsonl.bz2", 2, [], "ray"),
-        ("txt", 2, ["--format", "text", "--text-mode", "line"], "ray"),
+        ("in.jsonl", 1, "", "ray"),
+        ("in.jsonl", 2, "", "inline"),
+        ("in.jsonl.gz", 2, "", "ray"),
+        ("in.jsonl", 2, 'steps = ["language"]\nlowercase = true', "inline"),
+        ("in.jsonl", 9, 'function = "keep.py:keep"', "ray"),
     ],
 )
-def test_auto_puts_off_ray_where_one_thread_can_read_for_a_small_machine(
-    tmp_path, monkeypatch, name, files, args, executor
+def test_auto_goes_by_the_size_of_the_text_and_by_whether_threads_can_share_the_steps(
+    tmp_path, monkeypatch, name, threshold, clean, executor
 ):
-    suffix = name.rpartition(".")[2]
-    compress = {"gz": gzip.compress, "bz2": bz2.compress}.get(suffix)
-    (source := tmp_path / "in").mkdir()
-    texts, size = sentences(1000), 0
-    for n in range(files):
-        data = jsonl(texts[n::files])
-        size += (source / f"{n}.{name}").write_bytes(compress(data) if compress else data)
-    # Twice the text that starts Ray where reading is slow.
-    monkeypatch.setattr("prep.tasks.executor._WORTH_RAY", size * (3 if compress else 1) // 2)
-    assert build_small(source, tmp_path / "out", "--workers", 2, *args)["executor"] == executor
+    """`threshold` is in multiples of the size of the files."""
+    data = jsonl(sentences(100))
+    data = gzip.compress(data) if name.endswith(".gz") else data
+    size = sum((tmp_path / f"{copy}{name}").write_bytes(data) for copy in "ab")
+    (tmp_path / "keep.py").write_text("def keep(text, record): return text")
+    (recipe := tmp_path / "recipe.toml").write_text(f'source.train = "?{name}"\n[clean]\n{clean}')
+    monkeypatch.setattr("prep.tasks.executor.RAY_FROM_BYTES", threshold * size)
+    assert build_small(recipe, tmp_path / "out", "--workers", 2)["executor"] == executor
 
 
 def test_every_document_knows_its_true_line(tmp_path):

@@ -1,4 +1,4 @@
-"""One task's last writes overlap the next task's work, and no result is lost to that."""
+"""When Ray starts, and that no result is lost when tasks overlap, fail or lose their worker."""
 
 import os
 import signal
@@ -12,22 +12,40 @@ from hypothesis import strategies as st
 
 from prep.core.errors import ShardmillError, TryLater
 from prep.store import open_store
-from prep.tasks.cache import Cache
-from prep.tasks.cached_task import CachedTasks, Job
-from prep.tasks.executor import Executor, on_ray
-from prep.tasks.executor.inline import Progress, run_inline
+from prep.tasks.cache import Cache, CachedTasks, Job
+from prep.tasks.executor import Executor, LastWrites, Progress, needs_ray, on_ray
 from prep.tasks.executor.on_ray import take_jobs
+
+MB = 1_000_000
 
 
 def results(task, context, jobs):
-    return run_inline(task, context, jobs, lambda *_: None)
+    return Executor("inline", 1, None).map(task, context, jobs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_cluster", "workers", "sizes", "slow", "expected"),
+    [
+        ("auto", False, 2, [250 * MB] * 2, False, True),
+        ("auto", False, 64, [250 * MB, 249 * MB], False, False),
+        ("auto", False, 2, [25 * MB] * 2, True, True),
+        ("auto", False, 2, [25 * MB, 24 * MB], True, False),
+        ("auto", False, 1, [900 * MB] * 2, True, False),
+        ("auto", False, 2, [900 * MB], True, False),
+        ("auto", True, 1, [1], False, True),
+        ("ray", False, 1, [1], False, True),
+        ("ray", True, 2, [], True, False),
+        ("inline", True, 2, [900 * MB] * 2, True, False),
+    ],
+)
+def test_ray_starts_where_the_docs_say(kind, has_cluster, workers, sizes, slow, expected):
+    assert needs_ray(kind, has_cluster, workers, sizes, slow) == expected
 
 
 def test_the_next_task_starts_while_one_waits_for_its_writes():
     def task(started, job):
         started[job].set()
-        yield Progress(1, 1, only_writes_left=True)
-        return job == 2 or started[job + 1].wait(60)
+        return LastWrites(lambda: job == 2 or started[job + 1].wait(60))
 
     started = [threading.Event() for _ in range(3)]
     assert list(results(task, started, range(3))) == [(0, True), (1, True), (2, True)]
@@ -35,27 +53,36 @@ def test_the_next_task_starts_while_one_waits_for_its_writes():
 
 @pytest.mark.parametrize("error", [TryLater("down"), KeyboardInterrupt()])
 def test_a_task_that_fails_does_not_cost_the_one_before(error):
-    def task(_, job):
+    def task(second_started, job):
         if job == "second":
+            second_started.set()
             raise error
-        yield Progress(1, 1, only_writes_left=True)
-        return job
+        return LastWrites(lambda: second_started.wait(60) and job)
 
-    outcomes = results(task, None, ["first", "second"])
+    outcomes = results(task, threading.Event(), ["first", "second"])
     assert next(outcomes) == (0, "first")
     with pytest.raises(type(error)):
         next(outcomes)
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-def test_a_failure_of_the_last_writes_is_raised(failing):
+def test_a_failure_of_the_last_writes_is_raised_and_every_task_ends_its_own(failing):
+    second_started, ended = threading.Event(), []
+
     def task(_, job):
-        yield Progress(1, 1, only_writes_left=True)
-        if job == failing:
-            raise OSError("full")
+        def finish():
+            second_started.wait(60)
+            ended.append(job)
+            if job == failing:
+                raise OSError("full")
+
+        if job:
+            second_started.set()
+        return LastWrites(finish)
 
     with pytest.raises(OSError, match="full"):
         list(results(task, None, range(2)))
+    assert ended == [0, 1]
 
 
 @pytest.mark.slow
@@ -83,8 +110,7 @@ def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_task(tmp_path):
             starts.flush()
             if job == "always" or (job == 2 and starts.tell() == 1):
                 os.kill(os.getpid(), signal.SIGKILL)
-        yield Progress(1, 1, only_writes_left=True)
-        return job
+        return LastWrites(lambda: job)
 
     with Executor("ray", 1, None) as executor:
         executor.expect([1], open_store(str(tmp_path)))
@@ -124,24 +150,27 @@ def test_a_task_that_reports_its_failure_is_not_cancelled_as_it_ends(tmp_path, m
 @pytest.mark.parametrize("failing", ["the driver", "the last writes"])
 def test_a_task_that_a_failure_cuts_short_is_closed_at_once(tmp_path, failing):
     """Left to the garbage collector, it may join its threads inside a new one, and deadlock."""
-    closed = []
+    closed, second_started = [], threading.Event()
+
+    def finish():
+        second_started.wait(60)
+        if failing == "the last writes":
+            raise OSError
 
     def task(_, job):
         try:
             while job.input == "second":
+                second_started.set()
                 yield Progress(1, 1)
-            yield Progress(1, 1, only_writes_left=True)
-            if failing == "the last writes":
-                raise OSError
+            return LastWrites(finish)
         finally:
             closed.append(job.input)
 
-    def accept(*_):
-        raise OSError
-
-    tasks = CachedTasks(Cache(open_store(str(tmp_path))), Executor("inline", 1, None), None)
+    cache = Cache(open_store(str(tmp_path)))
+    cache.commit = Mock(side_effect=OSError)
     with pytest.raises(OSError) as caught:
-        tasks.run(task, None, [Job("first", None, 2), Job("second", None, 1)], accept)
+        tasks = CachedTasks(cache, Executor("inline", 1, None), None)
+        tasks.run(task, None, [Job("first", "1", 2), Job("second", "2", 1)])
     assert caught.traceback  # It keeps the frames alive, as a caller's log would.
     assert closed == ["first", "second"]
 

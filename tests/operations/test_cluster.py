@@ -1,3 +1,5 @@
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -5,9 +7,11 @@ import sys
 
 import pytest
 
+from tests.support import crawls
 from tests.support.cluster import ray_cluster
 from tests.support.commands import PREP, spawn_prep
 from tests.support.corpus import published, sentences, texts_of, write_jsonl
+from tests.support.fasttext_model import classifier
 from tests.support.faults import with_private_disk
 from tests.support.paths import ROOT
 
@@ -50,6 +54,43 @@ def test_a_cluster_is_checked_before_any_work_and_survives_a_lost_node(update, t
     assert (driver.returncode, "A worker was lost" in errors) == (0, True), errors
     assert "on Ray" in summary
     assert published(update.out) == update.new
+
+
+@pytest.mark.slow
+def test_a_node_must_match_the_driver_in_unicode_and_in_the_libraries_that_the_recipe_uses(
+    tmp_path,
+):
+    (site := tmp_path / "site").mkdir()
+    for package in "pycld2", "fasttext_predict", "resiliparse":
+        (info := site / f"{package}-0.0.1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {package}\nVersion: 0.0.1\n")
+    (tmp_path / "text.wet").write_bytes(crawls.wet(sentences(3)))
+    (tmp_path / "pages.warc").write_bytes(crawls.response(crawls.page("A page.").encode()))
+    (tmp_path / "model.bin").write_bytes(classifier({"good": {"the": 1}, "bad": {"the": -1}}))
+
+    def build(source, step=""):
+        (recipe := tmp_path / "recipe.toml").write_text(
+            f'source.train = "{source}"\nsource.val_fraction = 0\nclean.steps = [{step}]'
+        )
+        shutil.rmtree(out := tmp_path / "out", ignore_errors=True)
+        env = cluster.env | {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}
+        done = spawn_prep("build", recipe, "--out", out, "--tokenizer", "bytes", env=env)
+        assert (out / "manifest.json").exists() == (done.returncode == 0), done.stderr
+        return done
+
+    with ray_cluster(nodes=1) as cluster:
+        assert "on Ray" in build("text.wet").stdout
+        for library, source, step in [
+            ("pycld2", "text.wet", '"language"'),
+            ("fasttext", "text.wet", '{ step = "fasttext", model = "model.bin", label = "good" }'),
+            ("resiliparse", "pages.warc", ""),
+        ]:
+            refusal = build(source, step).stderr
+            assert re.search(rf"runs {library} [\d.]+, and this machine 0\.0\.1\.", refusal), (
+                refusal
+            )
+        (site / "sitecustomize.py").write_text("import unicodedata as u; u.unidata_version = '99'")
+        assert re.search(r"Unicode [\d.]+, and this machine 99", build("text.wet").stderr)
 
 
 _COUNT_TASKS = """

@@ -1,28 +1,76 @@
-"""Where tasks run. Tasks know nothing of it, and only this package imports Ray."""
+"""What a task is, and where it runs: in this process, on a private Ray, or on a cluster.
+
+A task is a function of a shared context and one job, and returns its result. A long one is a
+generator that yields `Progress` on the way. Tasks know nothing of where they run, and only this
+package imports Ray. `needs_ray` holds the whole rule for when it starts.
+"""
 
 import os
 import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import TYPE_CHECKING, Literal, TypeVar
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 from prep.core import interrupts
 from prep.core.cpus import usable_cpus
 from prep.core.errors import UsageError
 from prep.sources import SourceFile
 from prep.store import Store
-from prep.tasks.executor.inline import OnProgress, Task, run_inline
 
 if TYPE_CHECKING:
     from prep.tasks.executor.on_ray import RayRunner
 
 ExecutorKind = Literal["auto", "ray", "inline"]
 Context = TypeVar("Context")
-Job = TypeVar("Job")
+Input = TypeVar("Input")
 Result = TypeVar("Result")
 
-# About the text that one process tokenizes while Ray starts.
-_WORTH_RAY = 250_000_000
+# With less input than this, one process is done before Ray has made up for its start.
+RAY_FROM_BYTES = 500_000_000
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one task has come. It is only shown, and any of it may be left out."""
+
+    source_bytes: int
+    tokens: int
+    only_writes_left: bool = False  # FORWARD: use LastWrites
+
+
+@dataclass(frozen=True)
+class LastWrites(Generic[Result]):
+    """What a task returns when it only has to wait for the disk, so that the next one can start.
+
+    `finish` gives the result. It is called exactly once, on another thread.
+    """
+
+    finish: Callable[[], Result]
+
+
+Task: TypeAlias = Callable[
+    [Context, Input], Generator[Progress, None, Result | LastWrites[Result]] | Result
+]
+OnProgress = Callable[[int, Progress], None]  # Takes the job's position.
+
+
+def needs_ray(
+    kind: ExecutorKind, has_cluster: bool, workers: int, sizes: Sequence[int], slow: bool
+) -> bool:
+    """Ray starts when several workers can share 500 MB of input, or 50 MB if the task is slow.
+
+    A slow task runs Python code on every document, so threads would only take turns at it.
+    `sizes` are the jobs' inputs. The user's choice of an executor or a cluster comes first.
+    """
+    if not sizes or kind == "inline":
+        return False
+    if kind == "ray" or has_cluster:
+        return True
+    least = RAY_FROM_BYTES / 10 if slow else RAY_FROM_BYTES
+    return workers > 1 and len(sizes) > 1 and sum(sizes) >= least
 
 
 class Executor(ExitStack):
@@ -60,17 +108,22 @@ class Executor(ExitStack):
         """Stops Ray at its end, unless a mix has more sources to build."""
         return nullcontext() if self._mix else self
 
-    def expect(self, work: list[int], store: Store, inputs: Sequence[SourceFile] = ()) -> None:
-        """Start Ray if these tasks, each measured as bytes of text to tokenize, call for it."""
-        worth_it = min(len(work), self.workers) > 1 and sum(work) >= _WORTH_RAY
-        wanted = self._kind == "ray" or (self._kind == "auto" and (self._address or worth_it))
-        if work and wanted and not self._ray:
+    def expect(
+        self,
+        sizes: Sequence[int],
+        store: Store,
+        inputs: Sequence[SourceFile] = (),
+        slow: bool = False,
+    ) -> None:
+        """Get ready for jobs that each read so many bytes, of `inputs` or else of the store."""
+        has_cluster = bool(self._address)
+        if not self._ray and needs_ray(self._kind, has_cluster, self.workers, sizes, slow):
             # A later source may have more tasks than this one.
-            cpus = self.workers if self._mix else min(self.workers, len(work))
+            cpus = self.workers if self._mix else min(self.workers, len(sizes))
             self._ray = self._connect(self._max_workers or cpus, self._mix or store)
         if self._ray:
             self._ray.inputs = inputs
-            if self._address:
+            if has_cluster:
                 self.workers = self._max_workers or max(1, self._ray.cpus())
 
     def threads(self, share: float) -> int:
@@ -81,16 +134,25 @@ class Executor(ExitStack):
 
     def map(
         self,
-        task: Task[Context, Job, Result],
+        task: Task[Context, Input, Result],
         context: Context,
-        jobs: Sequence[Job],
+        jobs: Sequence[Input],
         on_progress: OnProgress = lambda *_: None,
     ) -> Generator[tuple[int, Result], None, None]:
         """Each job's position and result, as they finish."""
-        return (self._ray or run_inline)(task, context, jobs, on_progress)
+        if self._ray:
+            stream = self._ray.events(task, context, jobs)
+        else:
+            stream = events(task, context, enumerate(jobs))
+        with closing(stream):
+            for position, event in stream:
+                if isinstance(event, Progress):
+                    on_progress(position, event)
+                else:
+                    yield position, event
 
     def results(
-        self, task: Callable[[Context, Job], Result], context: Context, jobs: Sequence[Job]
+        self, task: Callable[[Context, Input], Result], context: Context, jobs: Sequence[Input]
     ) -> list[Result]:
         """In the order of the jobs."""
         finished = dict(self.map(task, context, jobs))
@@ -109,3 +171,38 @@ class Executor(ExitStack):
 
         shared_output = store if callers_ray or self._address else None
         return self.enter_context(RayRunner(self._max_workers, check_signals, shared_output))
+
+
+def events(
+    task: Task[Any, Any, Any], context: Any, jobs: Iterable[tuple[int, Any]]
+) -> Generator[tuple[int, Any], None, None]:
+    """Run jobs in this process. Yields each one's progress and then its result, by position."""
+    writing: deque[tuple[int, Future[Any]]] = deque()
+
+    def written(may_remain: int) -> Iterator[tuple[int, Any]]:
+        while writing and (len(writing) > may_remain or writing[0][1].done()):
+            position, future = writing.popleft()
+            yield position, future.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            for position, job in jobs:
+                # Left to the garbage collector, a task could join its threads from inside a thread
+                # that is just starting, which deadlocks.
+                with closing(_events_of(task, context, job)) as stream:
+                    for event in stream:
+                        if isinstance(event, LastWrites):
+                            writing.append((position, pool.submit(event.finish)))
+                            yield from written(may_remain=1)
+                        else:
+                            yield from written(may_remain=isinstance(event, Progress))
+                            yield position, event
+        except (Exception, KeyboardInterrupt):
+            yield from written(may_remain=0)  # That work is done, and worth keeping.
+            raise
+        yield from written(may_remain=0)
+
+
+def _events_of(task: Task[Any, Any, Any], context: Any, job: Any) -> Generator[Any, None, None]:
+    outcome = task(context, job)
+    yield (yield from outcome) if isinstance(outcome, Generator) else outcome

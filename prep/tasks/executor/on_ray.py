@@ -15,12 +15,10 @@ from typing import Any
 import ray
 from ray import cloudpickle, exceptions
 
-import prep
 from prep.core.errors import ShardmillError
 from prep.sources import SourceFile
 from prep.store import Store
-from prep.tasks.executor import worker
-from prep.tasks.executor.inline import OnProgress, Progress, Task
+from prep.tasks.executor import Progress, Task, worker
 
 log = logging.getLogger(__name__)
 
@@ -50,18 +48,33 @@ def _ray_task(
     """Sent by value, with its work pickled, since the node may lack this version of shardmill."""
     # Ray puts the driver's folder first, where a stray `prep.py` would hide the real package.
     sys.path.sort(key=lambda entry: entry == search_last)
-    problem = None
+    advice = "Install the same version on every node."
+
+    def refusal(problem: str) -> tuple[None, str]:
+        node = ray.get_runtime_context().get_node_id()
+        return None, f"The Ray node {socket.gethostname()} ({node[:8]}) {problem}"
+
     try:
         from prep.tasks.executor.worker import check_access, check_versions, run
     except ImportError as error:
-        problem = f"cannot import shardmill ({error}). Install the same version on every node."
-    if requirements and not problem:
-        problem = check_versions(requirements[0]) or check_access(requirements[1])
-    if problem:
-        node = ray.get_runtime_context().get_node_id()
-        yield None, f"The Ray node {socket.gethostname()} ({node[:8]}) {problem}"
-    else:
+        yield refusal(f"cannot import shardmill ({error}). {advice}")
+        return
+    if not requirements:
         yield from run(task, jobs)
+        return
+    versions, paths = requirements
+    if not (problem := check_versions(versions) or check_access(paths)):
+        try:
+            with contextlib.closing(run(task, jobs)) as stream:
+                for event in stream:
+                    # The task may have imported another library that decides its result.
+                    if problem := check_versions(versions):
+                        break
+                    yield event
+        except ModuleNotFoundError as error:
+            problem = f"cannot import {error.name}. {advice}"
+    if problem:
+        yield refusal(problem)
 
 
 class RayRunner(contextlib.ExitStack):
@@ -86,11 +99,12 @@ class RayRunner(contextlib.ExitStack):
     def cpus() -> int:
         return int(ray.cluster_resources().get("CPU", 0))
 
-    def __call__(
-        self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any], on_progress: OnProgress
+    def events(
+        self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any]
     ) -> Generator[tuple[int, Any], None, None]:
+        """The jobs' progress and results, each with its job's position."""
         self._cancel()  # Results that an earlier caller walked away from must not pass as ours.
-        folder = "" if Path(prep.__file__).parents[1] == Path.cwd() else str(Path.cwd())
+        folder = "" if worker.PACKAGE.parent == Path.cwd() else str(Path.cwd())
         shared = folder, self._requirements(), ray.put(_pickled((task, context)))
         waiting, losses, resize_at = list(range(len(jobs))), Counter[int](), 0.0
         retries: list[int] = []
@@ -119,7 +133,7 @@ class RayRunner(contextlib.ExitStack):
                     del self._running[stream]
                     raise ShardmillError(event) if isinstance(event, str) else event
                 if isinstance(event, Progress):
-                    on_progress(position, event)
+                    yield position, event
                 elif isinstance(event, logging.LogRecord):
                     log.log(event.levelno, "%s", event.getMessage())
                 else:

@@ -6,52 +6,74 @@ import logging
 import logging.handlers
 import pickle
 import queue
+import sys
 import time
+import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import prep
 from prep.core.errors import ShardmillError
 from prep.sources import open_file
 from prep.store import open_store
-from prep.tasks.executor.inline import Progress, events
-from prep.versions.runlog import library_versions
+from prep.tasks.executor import Progress, events
 
+PACKAGE = Path(__file__).parents[2]
 _PROGRESS_SECONDS = 1
+# The libraries that decide a shard's bytes. An optional one counts once a task has imported it, so
+# a node needs only what the recipe uses. Each has its module, and the packages that may provide it.
+_ALWAYS_USED = ("shardmill", "tokenizers", "sentencepiece", "gigatoken")
+_OPTIONAL = {
+    "pycld2": ["pycld2"],
+    "fasttext": ["fasttext-predict", "fasttext-wheel", "fasttext"],
+    "resiliparse": ["resiliparse"],
+}
 
 
-def run(pickled_task: bytes, pickled_jobs: bytes) -> Iterator[tuple[int | None, Any]]:
+def run(pickled_task: bytes, pickled_jobs: bytes) -> Generator[tuple[int | None, Any], None, None]:
     """The jobs' log records, progress and results, each with its job's position."""
     task, context = pickle.loads(pickled_task)
     due = time.monotonic() + _PROGRESS_SECONDS
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     logging.getLogger("prep").handlers = [logging.handlers.QueueHandler(records)]
     try:
-        for position, event in events(task, context, pickle.loads(pickled_jobs)):
-            while not records.empty():
-                yield position, records.get()
-            if not isinstance(event, Progress) or time.monotonic() >= due:
-                due = time.monotonic() + _PROGRESS_SECONDS
-                yield position, event
+        with closing(events(task, context, pickle.loads(pickled_jobs))) as stream:
+            for position, event in stream:
+                while not records.empty():
+                    yield position, records.get()
+                if not isinstance(event, Progress) or time.monotonic() >= due:
+                    due = time.monotonic() + _PROGRESS_SECONDS
+                    yield position, event
     except (ShardmillError, OSError) as error:
         yield None, error  # Raising would wrap its message in a traceback.
 
 
 @functools.cache
 def installed_versions() -> dict[str, str]:
-    """The versions that decide a shard's bytes."""
+    """Of everything that may decide a shard's bytes."""
     code = hashlib.sha256()
-    for file in sorted(Path(prep.__file__).parent.rglob("*.py")):
+    for file in sorted(PACKAGE.rglob("*.py")):
         code.update(file.read_bytes())
-    versions = library_versions()
-    return versions | {"shardmill": f"{versions['shardmill']} (code {code.hexdigest()[:8]})"}
+    versions = {name: _version(name) for name in _ALWAYS_USED}
+    versions["shardmill"] += f" (code {code.hexdigest()[:8]})"
+    versions["Python with Unicode"] = unicodedata.unidata_version
+    return versions | {module: _version(*packages) for module, packages in _OPTIONAL.items()}
+
+
+def _version(*packages: str) -> str:
+    for package in packages:
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(package)
+    return "unknown"
 
 
 def check_versions(on_driver: dict[str, str]) -> str | None:
     for name, version in installed_versions().items():
-        if version != on_driver.get(name):
+        is_used = name not in _OPTIONAL or name in sys.modules
+        if is_used and version != on_driver.get(name):
             return (
                 f"runs {name} {version}, and this machine {on_driver.get(name)}. "
                 "Install the same version on every node."
