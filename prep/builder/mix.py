@@ -8,40 +8,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from prep.builder import mix_takedowns
-from prep.builder.pipeline import Options, PrecedingSource, build_dataset, logging_failure
+from prep.builder.pipeline import Options, PrecedingSource, build_dataset
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
 from prep.builder.units import Unit
 from prep.core.errors import DataError, TryLater
-from prep.dataset.manifest import MIX, SPLITS
-from prep.dataset.mix_manifest import Member, MixManifest
+from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
 from prep.select import SourceShards
 from prep.select.drop_log import LoggedSource
-from prep.store import Mismatch, Store, open_store
+from prep.store import Mismatch, Store, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.cached_task import Job
 from prep.tasks.executor import Executor
-from prep.versions import runlog
-from prep.versions.gc import warn_of_old_versions
-from prep.versions.mix_folder import pin_for_mix
-from prep.versions.mix_gc import collect_mix
-from prep.versions.publishing import (
-    check_writable,
-    load_version,
-    parse_mix_or_none,
-    publish,
-    reporting_failure,
-    source_store,
-    write_lock,
-)
+from prep.versions.folder import check_writable
+from prep.versions.pins import pin_for_mix
+from prep.versions.publishing import Publisher, logging_failure, publishing
+from prep.versions.version import load_dataset
 
 log = logging.getLogger(__name__)
 
 
 def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
-    store = open_store(recipe.out)
+    store = open_output(recipe.out)
     check_writable(store, recipe.sources)
     executor = Executor(options.executor, options.workers, options.address, mix=store)
     if options.dry_run:
@@ -50,15 +39,18 @@ def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
             with naming_source(name):
                 results[name] = build_dataset(source, options, executor)[0]
         return _added_up(results, store)
-    with logging_failure(store), write_lock(store, recipe.sources):
-        return _build(recipe, options, store, executor)
+    exclude, sources = recipe.first.clean.exclude, recipe.sources
+    with (
+        logging_failure(store),
+        publishing(store, MixManifest, exclude=exclude, keep=options.keep, sources=sources) as out,
+    ):
+        return _build(recipe, options, out, executor)
 
 
-def _build(recipe: MixRecipe, options: Options, store: Store, executor: Executor) -> BuildResult:
-    started = time.monotonic()
-    replacing = store.read(MIX)
-    current = parse_mix_or_none(replacing, store)
-    exclusions = mix_takedowns.record_exclusions(store, recipe.first.clean.exclude)
+def _build(
+    recipe: MixRecipe, options: Options, out: Publisher[MixManifest], executor: Executor
+) -> BuildResult:
+    started, store = time.monotonic(), out.store
     if (model := model_path(recipe.first)) and not model.exists():
         train_on_mix(recipe, model)
 
@@ -67,7 +59,7 @@ def _build(recipe: MixRecipe, options: Options, store: Store, executor: Executor
     with executor:
         for name, source in recipe.sources.items():
             log.info("Source %s", name)
-            folder = source_store(store, name)
+            folder = store.child(name)
             with naming_source(name), _reporting_damage(earlier):
                 results[name], units = build_dataset(source, options, executor, earlier)
                 version = _published_version(results[name])
@@ -77,14 +69,13 @@ def _build(recipe: MixRecipe, options: Options, store: Store, executor: Executor
             documents = sum(shard.documents for shard in stored.shards)
             earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored))
             members.append(Member(name, version, recipe.weights[name]))
-            manifests[name] = load_version(folder, version)[0]
+            manifests[name] = load_dataset(folder, version)[0]
     if len({(m.tokenizer.identity, m.tokenizer.path) for m in manifests.values()}) > 1:
         raise TryLater("The tokenizer changed between one source and the next. Run this again.")
 
     mix = MixManifest(sources=tuple(members)).with_version()
-    if exclusions:
-        mix_takedowns.report(store, exclusions, all_units, mix, current)
-    status = publish(store, mix.version, mix.to_bytes(), replacing, MIX)
+    limited = any(job.input.limit is not None for job in all_units)
+    status = out.publish(mix, [job.result() for job in all_units], limited=limited)
     result = replace(
         _added_up(results, store),
         status=status,
@@ -92,18 +83,8 @@ def _build(recipe: MixRecipe, options: Options, store: Store, executor: Executor
         executor=executor.name,
         seconds=round(time.monotonic() - started, 2),
     )
-    facts = asdict(result) | {"previous": current and current.version}
-    facts["sources"] = {member.name: member.version for member in members}
-    with reporting_failure("write the run log"):
-        runlog.record(store, command="build", **{k: v for k, v in facts.items() if v})
-    with reporting_failure("clear out old versions"):
-        if options.keep:
-            collect_mix(store, options.keep)
-        else:
-            for name in (name for name in results if results[name].status == "built"):
-                with naming_source(name):
-                    folder = source_store(store, name)
-                    warn_of_old_versions(folder, manifests[name], store.url)
+    facts = asdict(result) | {"sources": {member.name: member.version for member in members}}
+    out.finish({name: fact for name, fact in facts.items() if fact})
     return result
 
 

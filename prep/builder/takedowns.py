@@ -1,3 +1,4 @@
+# FORWARD: use prep.versions.publishing.publishing and prep.versions.takedowns
 """A build's part in `clean.exclude`: which units still stand, and what the user must hear.
 
 The list is no part of a unit's key, or one more hash would have everything tokenized again. A
@@ -24,8 +25,8 @@ from prep.select.drop_log import DropLog, LoggedShard, read_duplicates
 from prep.store import Mismatch, Store, read_by_content
 from prep.tasks.cache import Cache
 from prep.tasks.cached_task import Job
-from prep.versions.exclusions import ExclusionRecord, Hashes, docs_files_of, find_listed, hex_of
-from prep.versions.publishing import HOLD
+from prep.versions.exclusions import ExclusionRecord, Hashes, find_listed, hex_of
+from prep.versions.folder import HOLD
 
 log = logging.getLogger(__name__)
 
@@ -199,3 +200,7 @@ def _unlisted(
     docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)[documents]
     unlisted: np.ndarray = docs[~listed.among(docs)]
     return unlisted
+
+
+def docs_files_of(manifest: Manifest) -> list[str]:
+    return [shard.docs for shard in manifest.shards()]

@@ -12,7 +12,7 @@ from prep.core.errors import DataError, UsageError
 from prep.core.printable import one_line
 
 if TYPE_CHECKING:
-    from prep.versions.purge import PurgeResult
+    from prep.versions.gc import GcResult
 
 
 def add_parsers(commands: Commands) -> None:
@@ -44,21 +44,22 @@ def add_parsers(commands: Commands) -> None:
     parser.add_argument("--quiet", action="store_true", help="print nothing on success")
     parser.set_defaults(run=_gc)
 
-    parser = commands.add_parser("sync", help="copy a version to or from an object store")
-    parser.add_argument("origin", metavar="FROM[@VERSION]", help="a folder or s3://...")
+    parser = commands.add_parser("sync", help="copy a version to a disk or an object store")
+    parser.add_argument("origin", metavar="FROM[@VERSION]", help="a folder or a URL")
     parser.add_argument("destination", metavar="TO", help="a folder or s3://...")
     parser.add_argument("--quiet", action="store_true", help="print nothing on success")
     parser.set_defaults(run=_sync)
 
 
 def _verify(args: argparse.Namespace) -> int:
+    from prep.store import Location
     from prep.versions.verify import verify
 
-    verdict = verify(args.dataset)
+    verdict, shown = verify(args.dataset), one_line(Location.parse(args.dataset).address)
     if verdict.faults:
         listed = "".join(f"\n  {name}: {fault}" for name, fault in verdict.faults.items())
         raise DataError(
-            f"Version {verdict.version} of {one_line(args.dataset)} is damaged:{listed}\n"
+            f"Version {verdict.version} of {shown} is damaged:{listed}\n"
             "Run its build or its `prep sync` again, which writes these files anew."
         )
     if not args.quiet:
@@ -68,10 +69,11 @@ def _verify(args: argparse.Namespace) -> int:
 
 def _versions(args: argparse.Namespace) -> int:
     from prep.store import open_store, translate_os_errors
-    from prep.versions.rollback import list_versions
+    from prep.versions.publishing import list_versions
 
-    with translate_os_errors(args.dataset):
-        versions = list_versions(open_store(args.dataset))
+    store = open_store(args.dataset)
+    with translate_os_errors(store.url):
+        versions = list_versions(store)
     if args.json:
         print(json.dumps([dataclasses.asdict(version) for version in versions]))
         return 0
@@ -84,10 +86,10 @@ def _versions(args: argparse.Namespace) -> int:
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    from prep.store import open_store
-    from prep.versions.rollback import release, roll_back
+    from prep.store import open_output
+    from prep.versions.publishing import release, roll_back
 
-    store = open_store(args.dataset)
+    store = open_output(args.dataset)
     if args.release:
         release(store)
         outcome = f"The next build of {args.dataset} will publish its result."
@@ -101,40 +103,31 @@ def _rollback(args: argparse.Namespace) -> int:
 
 
 def _gc(args: argparse.Namespace) -> int:
-    from prep.store import open_store
+    from prep.store import open_output
+    from prep.versions.folder import write_lock
     from prep.versions.gc import collect
-    from prep.versions.mix_folder import has_sources
-    from prep.versions.mix_gc import collect_mix, purge_mix
-    from prep.versions.publishing import write_lock
-    from prep.versions.purge import PurgeResult, purge
 
     if not (args.keep or args.purge):
         raise UsageError("Say what to remove, with --keep N, --purge or both.")
-    store, keep = open_store(args.dataset), args.keep
+    store = open_output(args.dataset)
     with write_lock(store, existing=True):
-        is_mix = has_sources(store)
-        if args.purge:
-            results = purge_mix(store, keep) if is_mix else {None: purge(store, keep)}
-        else:
-            collected = collect_mix(store, keep) if is_mix else {None: collect(store, keep)}
-            results = {source: PurgeResult(each, {}, {}) for source, each in collected.items()}
+        results = collect(store, args.keep, args.purge)
     lines = []
     for source, result in results.items():
-        of = f" of {source}" if source else " of the mix" * is_mix
+        of = f" of {source or 'the mix'}" if len(results) > 1 else ""
         if not args.quiet:
             _print_gc(result, of, args.purge)
-        for version, obstacles in result.obstacles.items():
-            lines += [f"Version {version}{of} {result.findings[version]}.", *obstacles]
+        for version, blockers in result.blockers.items():
+            lines += [f"Version {version}{of} {result.findings[version]}.", *blockers]
     if lines:
         headline = "The purge is not complete. Clear what stands in its way, and run it again."
         raise DataError("\n".join([headline, *lines]))
     return 0
 
 
-def _print_gc(result: "PurgeResult", of: str, each_version: bool) -> None:
-    done = result.collected
+def _print_gc(done: "GcResult", of: str, each_version: bool) -> None:
     for version in done.removed if each_version else ():
-        finding = result.findings.get(version)
+        finding = done.findings.get(version)
         say(f"Removed version {version}{of}" + (f": it {finding}." if finding else "."))
     freed = f"{done.files:,} files ({done.freed_bytes / 1e6:,.1f} MB)"
     print(f"Removed {len(done.removed):,} versions{of} and {freed}. Kept:")

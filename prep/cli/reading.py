@@ -86,20 +86,16 @@ def _add_dataset(parser: argparse.ArgumentParser, cached: bool = True) -> None:
 
 
 def _open(args: argparse.Namespace) -> Dataset | Mix:
-    from prep.versions.mix_folder import source_locations
+    from prep.versions.version import check_source, open_version
 
     if args.source is not None and not is_url(args.dataset):
-        with source_locations(args.dataset, args.source) as locations:
-            return open_dataset(locations[args.source])
+        with open_version(args.dataset) as version:
+            store, manifest = version.datasets(args.source)[args.source]
+            return open_dataset(f"{store.url}@{manifest.version}")
     opened = open_dataset(args.dataset, cache_dir=args.cache_dir, cache_gb=args.cache_gb)
-    if args.source is None:
-        return opened
-    if not isinstance(opened, Mix):
-        raise UsageError(f"--source chooses among the sources of a mix, and {opened.path} is none.")
-    if args.source not in opened.sources:
-        names = ", ".join(opened.sources)
-        raise UsageError(f"{opened.path} has no source {args.source!r}. Its sources are: {names}.")
-    return opened.sources[args.source]
+    sources = opened.sources if isinstance(opened, Mix) else {}
+    check_source(args.source, sources, opened.path)
+    return opened if args.source is None else sources[args.source]
 
 
 def _each_source(opened: Dataset | Mix) -> list[tuple[str | None, Dataset]]:
@@ -235,9 +231,11 @@ def _progress_bar(datasets: Iterable[Dataset]) -> Any:
 def _dropped(args: argparse.Namespace) -> int:
     from prep.report.dropped import list_dropped
     from prep.report.terminal import describe_dropped
-    from prep.versions.mix_folder import source_locations
+    from prep.versions.version import open_version
 
-    with source_locations(args.dataset, args.source) as locations:
+    with open_version(args.dataset) as version:
+        datasets = version.datasets(args.source)
+        locations = {n: f"{s.url}@{m.version}" for n, (s, m) in datasets.items()}  # FORWARD
         for source, dropped in list_dropped(locations, args.reason, args.limit):
             if args.json:
                 facts = {name: value for name, value in vars(dropped).items() if value is not None}

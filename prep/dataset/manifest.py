@@ -1,11 +1,18 @@
-"""`manifest.json`: the description of one version. See docs/format.md."""
+"""The description of one version: `manifest.json` for a dataset, and `mix.json` for a mix.
 
+A dataset's manifest names shards, and a mix's names a version of each source. Both have `shards()`
+and `sources`, one of them empty, so that code which walks a version need not ask which it has.
+A version is the hash of its manifest. See docs/format.md.
+"""
+
+import contextlib
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from prep.core.documents import FunnelRow
 from prep.core.errors import DataError
@@ -13,12 +20,15 @@ from prep.core.frozen import to_table
 from prep.dataset.index import DOCS, DTYPES, index_size
 
 FORMAT = 2  # A dataset that a reader of format 1 would read correctly still declares format 1.
+MIX_FORMAT = 1
 MANIFEST = "manifest.json"
 MIX = "mix.json"  # What a mix of datasets has in its place.
 SPLITS = ("train", "val")
+SOURCE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")  # It is the name of a folder.
+VERSION = re.compile(r"[0-9a-f]{16}")
 
 _INSIDE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*")
-_VERSION = re.compile(rb'"version":"(\w*)"')
+_STATED_VERSION = re.compile(rb'"version":"(\w*)"')
 
 T = TypeVar("T")
 
@@ -60,9 +70,11 @@ class Shard:
     rows: int | None = None  # The rows in that plan.
     mask: str | None = None  # A bit for each token, set where it is learned.
     learned_tokens: int | None = None  # The bits that are set in that mask.
+    columns: Mapping[str, str] | None = None  # A column's name -> its file.
 
     def paths(self) -> list[str]:
-        return [self.bin, self.idx, self.docs, *filter(None, (self.plan, self.mask))]
+        optional = filter(None, (self.plan, self.mask))
+        return [self.bin, self.idx, self.docs, *optional, *(self.columns or {}).values()]
 
     def sizes(self, dtype: str, per_document: int) -> dict[str, int]:
         """The bytes that its counts call for in each file."""
@@ -104,18 +116,44 @@ class RecordCounts:
     funnel: Sequence[FunnelRow] = ()  # Only for a recipe that lists steps.
 
 
+@dataclass(frozen=True, slots=True)
+class Member:
+    """The dataset that one source of a mix was built into."""
+
+    FROZEN_FIELDS = "name version weight"
+
+    name: str
+    version: str
+    weight: float  # 0 for a source that only a later stage of training reads.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Manifest:
-    FROZEN_FIELDS = "format version dtype pairs tokenizer pack records skipped_files origins splits"
+class _Versioned:
+    FILE: ClassVar[str]  # The file that holds the current version.
 
     format: int = 1
     version: str = ""
+
+    def with_version(self) -> Self:
+        """This manifest with its version filled in."""
+        return replace(self, version=version_of(self.to_bytes()))
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self, default=to_table, separators=(",", ":")).encode() + b"\n"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Manifest(_Versioned):
+    FROZEN_FIELDS = "format version dtype pairs tokenizer pack records skipped_files origins splits"
+    FILE = MANIFEST
+    sources: ClassVar[tuple[Member, ...]] = ()
+
     dtype: Literal["uint16", "int32"]
     pairs: bool  # Whether each document is two sequences: an input and a target.
     tokenizer: TokenizerInfo
     pack: Mapping[str, Any]  # The recipe's [pack] table.
     records: RecordCounts
-    skipped_files: tuple[str, ...] = field(default=())
+    skipped_files: tuple[str, ...] = ()
     origins: str
     splits: Mapping[str, SplitInfo]
 
@@ -135,39 +173,37 @@ class Manifest:
         for shard in self.shards():
             yield from shard.paths()
 
-    def with_version(self) -> "Manifest":
-        """This manifest with its version filled in."""
-        return replace(self, version=version_of(self.to_bytes()))
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(self, default=to_table, separators=(",", ":")).encode() + b"\n"
-
     @classmethod
     def parse(cls, data: bytes, where: object) -> "Manifest":
-        try:
-            table = json.loads(data)
-            check_format(table["format"], FORMAT, where)
-            manifest = _from_table(
-                cls,
-                table,
-                tokenizer=_from_table(TokenizerInfo, table["tokenizer"]),
-                records=_from_table(RecordCounts, table["records"]),
-                skipped_files=tuple(table["skipped_files"]),
-                splits={name: _parse_split(split) for name, split in table["splits"].items()},
-            )
-            paths = [version_path(manifest.version), *manifest.paths()]
-            outside = next((path for path in paths if not _INSIDE.fullmatch(path)), None)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DataError(
-                f"{where} is damaged or is not a shardmill manifest ({error!r}). "
-                "If the folder is a shardmill dataset, build it again."
-            ) from error
-        if outside is not None:
-            raise DataError(
-                f"{where} names {outside!r}, which is outside the dataset's folder. "
-                "Refusing to read it; build the dataset again."
-            )
-        return manifest
+        with _reporting_damage(where, "manifest"):
+            return _parse_dataset(json.loads(data), where)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MixManifest(_Versioned):
+    FROZEN_FIELDS = "format version sources"
+    FILE = MIX
+
+    sources: tuple[Member, ...]  # In the order of the recipe.
+
+    def shards(self) -> Iterator[Shard]:
+        return iter(())
+
+    @classmethod
+    def parse(cls, data: bytes, where: object) -> "MixManifest":
+        with _reporting_damage(where, "mix"):
+            return _parse_mix(json.loads(data), where)
+
+
+AnyManifest = Manifest | MixManifest
+
+
+def parse_manifest(data: bytes, where: object) -> AnyManifest:
+    """A dataset's or a mix's, whichever it is."""
+    with _reporting_damage(where, "manifest"):
+        table = json.loads(data)
+        is_mix = "sources" in table and "splits" not in table
+        return _parse_mix(table, where) if is_mix else _parse_dataset(table, where)
 
 
 def check_format(number: int, highest: int, where: object) -> None:
@@ -180,13 +216,13 @@ def check_format(number: int, highest: int, where: object) -> None:
 
 def version_of(manifest: bytes) -> str:
     """The hash of a manifest's bytes, taken with its version left empty."""
-    unversioned = _VERSION.sub(b'"version":""', manifest, count=1)
+    unversioned = _STATED_VERSION.sub(b'"version":""', manifest, count=1)
     return hashlib.sha256(unversioned).hexdigest()[:16]
 
 
 def stated_version(manifest: bytes) -> str | None:
     """The version that a manifest's bytes claim, without the cost of parsing them."""
-    match = _VERSION.search(manifest)
+    match = _STATED_VERSION.search(manifest)
     return match[1].decode() if match else None
 
 
@@ -194,12 +230,55 @@ def version_path(version: str) -> str:
     return f"versions/{version}.json"
 
 
-def _from_table(kind: type[T], table: dict[str, Any], **parsed: Any) -> T:
-    # Later releases may add keys without a new format number.
-    known: tuple[str, ...] = kind.__slots__  # type: ignore[attr-defined]
-    return kind(**{key: table[key] for key in known if key in table} | parsed)
+@contextlib.contextmanager
+def _reporting_damage(where: object, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"{where} is damaged or is not a shardmill {expected} ({error!r}). "
+            "If the folder is a shardmill dataset, build it again."
+        ) from error
+
+
+def _parse_dataset(table: dict[str, Any], where: object) -> Manifest:
+    check_format(table["format"], FORMAT, where)
+    manifest = _from_table(
+        Manifest,
+        table,
+        tokenizer=_from_table(TokenizerInfo, table["tokenizer"]),
+        records=_from_table(RecordCounts, table["records"]),
+        skipped_files=tuple(table["skipped_files"]),
+        splits={name: _parse_split(split) for name, split in table["splits"].items()},
+    )
+    for path in version_path(manifest.version), *manifest.paths():
+        if not _INSIDE.fullmatch(path):
+            raise DataError(
+                f"{where} names {path!r}, which is outside the dataset's folder. "
+                "Refusing to read it; build the dataset again."
+            )
+    return manifest
 
 
 def _parse_split(table: dict[str, Any]) -> SplitInfo:
     shards = tuple(_from_table(Shard, shard) for shard in table["shards"])
     return _from_table(SplitInfo, table, shards=shards)
+
+
+def _parse_mix(table: dict[str, Any], where: object) -> MixManifest:
+    check_format(table["format"], MIX_FORMAT, where)
+    members = tuple(_from_table(Member, member) for member in table["sources"])
+    names, weights = [m.name for m in members], [m.weight for m in members]
+    if not all(map(SOURCE_NAME.fullmatch, names)) or len(set(names)) < len(names):
+        raise ValueError(f"the sources {names} are not different folders inside it")
+    if not all(map(VERSION.fullmatch, [table["version"], *(m.version for m in members)])):
+        raise ValueError("a version is not 16 hex digits")
+    if not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
+        raise ValueError(f"the weights are {weights}")
+    return _from_table(MixManifest, table, sources=members)
+
+
+def _from_table(kind: type[T], table: dict[str, Any], **parsed: Any) -> T:
+    # Later releases may add keys without a new format number.
+    known = (each.name for each in fields(kind))  # type: ignore[arg-type]
+    return kind(**{key: table[key] for key in known if key in table} | parsed)

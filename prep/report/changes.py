@@ -10,7 +10,7 @@ from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, SplitInfo, version_path
 from prep.dataset.packing import PackSettings
 from prep.store import Store, open_store
-from prep.versions import runlog
+from prep.versions.history import History
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +53,9 @@ def find_changes(dataset: Dataset) -> Changes | None:
 
 
 def _previous_version(dataset: Dataset, store: Store) -> str | None:
-    kept = runlog.history(store)
-    earlier = kept[: kept.index(dataset.version)] if dataset.version in kept else []
-    # Without the run log, as in a bare copy, the versions have no known order.
-    logged = {run.get("version") for run in runlog.runs(store)}
-    return next((version for version in reversed(earlier) if version in logged), None)
+    history = History(store)
+    earlier = history.before(dataset.version) if history[dataset.version].made else []
+    return next((entry.version for entry in earlier if entry.made), None)
 
 
 def _compare(old: Manifest, new: Manifest, store: Store) -> Changes:

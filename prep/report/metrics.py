@@ -10,9 +10,10 @@ from pathlib import Path
 from prep.core.errors import ShardmillError
 from prep.core.files import lock_file, write_atomically
 from prep.core.printable import one_line
-from prep.store import Store, open_store
-from prep.versions.mix_folder import load_contents
-from prep.versions.publishing import HOLD, reporting_failure
+from prep.store import Store, open_output
+from prep.versions.folder import is_held
+from prep.versions.publishing import reporting_failure
+from prep.versions.version import Version
 
 _HELP = {
     "shardmill_recipe_valid": "1 if the recipe loaded the last time, else 0.",
@@ -40,7 +41,7 @@ def update_metrics(path: Path, dataset: str, succeeded: bool, seconds: float) ->
     if succeeded:
         values["last_success_timestamp_seconds"] = int(time.time())
     with suppress(OSError, ShardmillError):  # The earlier figures then stay.
-        values |= _current_version(open_store(dataset))
+        values |= _current_version(open_output(dataset))
     _update(path, f"dataset={_quoted(dataset)}", values)
 
 
@@ -51,12 +52,11 @@ def update_recipe_metric(path: Path, recipe: str, valid: bool) -> None:
 
 def _current_version(store: Store) -> dict[str, int]:
     """What readers get, which during a rollback is not what the build made."""
-    contents = load_contents(store, None)
-    manifests = [manifest for _, manifest in contents.datasets]
+    manifests = [manifest for _, manifest in Version.load(store).datasets().values()]
     return {
-        "held": int(store.read(HOLD) is not None),
-        "tokens": contents.tokens,
-        "documents": contents.documents,
+        "held": int(is_held(store)),
+        "tokens": sum(shard.tokens for manifest in manifests for shard in manifest.shards()),
+        "documents": sum(manifest.records.kept for manifest in manifests),
         "rejects": sum(manifest.records.dropped.get("bad", 0) for manifest in manifests),
         "skipped_files": sum(len(manifest.skipped_files) for manifest in manifests),
     }

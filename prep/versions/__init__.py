@@ -1,1 +1,1 @@
-"""Looking after a built dataset: versions, garbage, checksums and copies."""
+"""Looking after a built folder. Start with `version.py`: each command is a walk over a Version."""

@@ -20,7 +20,6 @@ from prep.core.interrupts import thread_pool
 from prep.core.printable import one_line
 from prep.core.ragged import Mask
 from prep.dataset.index import DOCS
-from prep.dataset.manifest import Manifest
 from prep.store import Mismatch, Store, read_by_content
 
 REASON = "excluded"
@@ -170,7 +169,9 @@ class ExclusionRecord(msgspec.Struct, frozen=True):
 
 
 def in_force(store: Store) -> ExclusionRecord:
-    return (ExclusionRecord.load(store) or ExclusionRecord()).up_to_date()
+    record = ExclusionRecord.load(store) or ExclusionRecord()
+    # Where nothing builds, the folder is someone's upload, and its path is not one of this machine.
+    return record.up_to_date() if store.can_write else record
 
 
 def find_listed(store: Store, listed: Hashes, docs_files: Iterable[str]) -> dict[str, str]:
@@ -188,17 +189,3 @@ def _examine(store: Store, listed: Hashes, name: str) -> str | None:
         return f"may hold an excluded document, since {name} is missing or damaged"
     held = docs[listed.among(docs)]
     return f"holds the excluded document {hex_of(held[0])}" if len(held) else None
-
-
-def refuse_if_held(store: Store, manifest: Manifest, record: ExclusionRecord) -> None:
-    """Call this before a version is published again."""
-    if manifest.version != record.clean_version:
-        for finding in find_listed(store, record.listed, docs_files_of(manifest)).values():
-            raise DataError(
-                f"Version {manifest.version} {finding}, so it cannot be published. Build from its "
-                "source and recipe instead, with clean.exclude set, or choose another version."
-            )
-
-
-def docs_files_of(manifest: Manifest) -> list[str]:
-    return [shard.docs for shard in manifest.shards()]

@@ -1,101 +1,75 @@
-"""Removes what no kept version needs."""
+"""`prep gc`: removes old versions, and then the files that no kept version needs.
 
-import re
+A version stays if it is among the newest, or is in use: current, pinned, or open in a reader. A
+purge also removes, however new they are, the versions and cached units that hold an excluded
+document. In a mix, the mix's own versions go first, which frees the versions of its sources.
+"""
+
+import contextlib
+import logging
+import os
 import shlex
-from collections.abc import Collection
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
 from prep.core.alerts import alerts
 from prep.core.files import lock_file
-from prep.core.printable import one_line
-from prep.dataset.manifest import MANIFEST, Manifest, version_path
+from prep.core.printable import one_line, some_of
+from prep.dataset.files import build_outputs
+from prep.dataset.manifest import AnyManifest, version_path
 from prep.select.drop_log import DropLog, log_path
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
-from prep.versions import runlog
-from prep.versions.pins import Pins, check_pins
-from prep.versions.publishing import load_version, parse_or_none
+from prep.versions.exclusions import Hashes, find_listed, in_force
+from prep.versions.folder import current_file, current_id, is_held, source_folders, write_lock
+from prep.versions.history import History
+from prep.versions.pins import Pins, check_pins, mix_pins, pin_for_mix
+from prep.versions.version import Version, kept_versions
 
-# gc removes only files that a build could have named.
-_BUILD_OUTPUT = re.compile(
-    r"shards/{0}\.(bin|idx|docs)|plans/{0}\.plan|origins/{0}\.json|rejects/{0}\.jsonl|tmp/{0}\.part"
-    r"|tokenizers/{0}/(tokenizer\.json|tokenizer_config\.json|(tokenizer|reference)\.model)"
-    r"|signatures/{0}\.minhash|drops/{0}\.(drops|duplicates)|drops/[0-9a-f]{{16}}\.log".format(
-        "[0-9a-f]{32}"
-    )
-)
+log = logging.getLogger(__name__)
+
+_OPEN = "open in a reader"
 
 
 @dataclass(frozen=True)
 class GcResult:
+    """Of one folder."""
+
     kept: dict[str, str]  # Version -> why.
     removed: list[str]
     files: int
     freed_bytes: int
-    pinned_by: dict[str, dict[str, str]]  # As `Pins.runs`.
+    findings: dict[str, str]  # In a purge: a version -> the excluded document that it holds.
+    blockers: dict[str, list[str]]  # One of those that had to stay -> why.
 
 
-def collect(
-    store: Store,
-    keep: int | None,
-    unwanted_versions: Collection[str] = (),
-    unwanted_docs: Collection[str] = (),
-) -> GcResult:
-    """Keep the newest `keep` versions, or all, and those in use. The caller holds the lock.
+@dataclass(frozen=True)
+class _Found:
+    """What in one folder holds an excluded document."""
 
-    An unwanted version stays only if it is in use, and a cached shard with an unwanted `.docs`
-    file only if a version needs it.
+    versions: dict[str, str] = field(default_factory=dict)  # As `GcResult.findings`.
+    docs_files: Collection[str] = ()
+
+
+def collect(store: Store, keep: int | None, purge: bool = False) -> dict[str | None, GcResult]:
+    """Keep the newest `keep` versions, or all. The caller holds the folder's lock.
+
+    Gives the folder's result under None, and after it that of each source of a mix.
     """
-    pins = check_pins(store)
-    current = None if store.read(MANIFEST) is None else load_version(store, None)[0]
-    kept, removed = remove_versions(
-        store, keep, current.version if current else None, pins, unwanted_versions
-    )
-    needed = _files_of(current, store) if current else set()
-    for version in kept:
-        manifest = parse_or_none(store.read(version_path(version)), store)
-        needed.update(_files_of(manifest, store) if manifest else ())
-
-    cache = Cache(store)
-    for key, product in list(cache.known.products.items()):
-        if any(shard.docs in unwanted_docs for shard in product.all_shards()):
-            del cache.known.products[key]
-    needed |= _last_attempt(cache)
-    garbage = _unneeded(store.sizes(), needed)
-    store.delete(garbage)
-    # Nothing is written before here, since the disk may be full. A build ignores any entry of the
-    # cache whose files are gone, so it does no harm if this fails.
-    with suppress(OSError):
-        pins.save(store)
-        known = cache.known
-        products = {k: p for k, p in known.products.items() if needed.issuperset(p.paths())}
-        cache.rewrite(msgspec.structs.replace(known, products=products))
-    return GcResult(kept, removed, len(garbage), sum(garbage.values()), pins.runs)
+    sources = source_folders(store)
+    with contextlib.ExitStack() as locks:
+        for source in sources.values():
+            locks.enter_context(write_lock(source, existing=True))
+        found = _search(store, sources) if purge else dict.fromkeys([None, *sources], _Found())
+        own = _collect_folder(store, keep, found[None], has_files=not sources)
+        _pin_sources(store, sources)
+        return {None: own, **{n: _collect_folder(s, keep, found[n]) for n, s in sources.items()}}
 
 
-def remove_versions(
-    store: Store, keep: int | None, current: str | None, pins: Pins, unwanted: Collection[str]
-) -> tuple[dict[str, str], list[str]]:
-    """Remove only their manifests. Returns the kept versions with the reasons, and the others."""
-    versions = runlog.history(store)
-    recent = [each for each in versions[-(keep or 0) :] if each not in unwanted]
-    reasons = dict.fromkeys(recent, "recent") | pins.versions
-    kept, removed = {}, []
-    for version in versions:
-        reason = "current" if version == current else reasons.get(version)
-        if reason is None and _remove_unless_open(store, version):
-            removed.append(version)
-        else:
-            kept[version] = reason or "open in a reader"
-    store.flush()  # Or a power cut could bring back a manifest whose shards are gone.
-    return kept, removed
-
-
-def warn_of_old_versions(store: Store, current: Manifest, top_folder: str) -> None:
-    sizes, needed = store.sizes(), _files_of(current, store)
+def warn_of_old_versions(store: Store, current: AnyManifest, top_folder: str) -> None:
+    sizes, needed = store.sizes(), _files_of(Version(store, current, b""))
 
     def weigh() -> tuple[int, int]:
         return sum(_unneeded(sizes, needed).values()), sum(sizes.get(name, 0) for name in needed)
@@ -114,27 +88,176 @@ def warn_of_old_versions(store: Store, current: Manifest, top_folder: str) -> No
         )
 
 
-def _files_of(manifest: Manifest, store: Store) -> set[str]:
-    drops = DropLog.load(store, manifest.version)
-    return {*manifest.paths(), log_path(manifest.version), *drops.paths()}
+def _collect_folder(
+    store: Store, keep: int | None, found: _Found, has_files: bool = True
+) -> GcResult:
+    pins, history, current = check_pins(store), History(store), _current(store)
+    recent = [each for each in history.versions[-(keep or 0) :] if each not in found.versions]
+    reasons = dict.fromkeys(recent, "recent") | pins.versions
+    reasons |= {current.id: "current"} if current else {}
+    removed = [v for v in history.versions if v not in reasons and _remove_unless_open(store, v)]
+    store.flush()  # Or a power cut could bring back a manifest whose shards are gone.
+    history.remove(removed)
+    kept = {version: reasons.get(version, _OPEN) for version in history.versions}
+    garbage = _remove_files(store, found.docs_files) if has_files else {}
+    with contextlib.suppress(OSError):  # Nothing is written before here: the disk may be full.
+        pins.save(store)
+        history.save()
+    store.flush()
+    if found.versions and current and has_files:
+        _warn_of_other_hashes(history, current.id, kept.keys() - found.versions.keys())
+    blockers = {
+        version: list(_blockers(store, version, pins, kept.get(version)))
+        for version in found.versions
+        if version not in removed
+    }
+    return GcResult(kept, removed, len(garbage), sum(garbage.values()), found.versions, blockers)
 
 
-def _last_attempt(cache: Cache) -> set[str]:
-    """The files that the last build used, whether or not it published."""
-    products, selection = cache.known.products, cache.known.selection
-    used = {path for key in cache.known.used & products.keys() for path in products[key].paths()}
-    return used | {name for name, _ in (selection.lists.values() if selection else ())}
-
-
-def _unneeded(sizes: dict[str, int], needed: set[str]) -> dict[str, int]:
-    return {n: size for n, size in sizes.items() if n not in needed and _BUILD_OUTPUT.fullmatch(n)}
+def _current(store: Store) -> Version | None:
+    """A damaged one stops gc, since what it names is not known."""
+    return None if store.read(current_file(store)) is None else Version.load(store)
 
 
 def _remove_unless_open(store: Store, version: str) -> bool:
     name = version_path(version)
     try:
-        with lock_file(store.root / name) if isinstance(store, Disk) else nullcontext():
+        with lock_file(store.root / name) if isinstance(store, Disk) else contextlib.nullcontext():
             store.delete([name])
     except BlockingIOError:
         return False
     return True
+
+
+def _remove_files(store: Store, unwanted_docs: Collection[str]) -> dict[str, int]:
+    """Remove what neither a kept version nor the last build needs. Gives each file's size.
+
+    The last build's claim does not count for a unit that has one of these `.docs` files.
+    """
+    cache = Cache(store)
+    needed = _last_attempt(cache, unwanted_docs)
+    for version in kept_versions(store):
+        needed |= _files_of(version)
+    garbage = _unneeded(store.sizes(), needed)
+    store.delete(garbage)
+    # A build ignores any entry of the cache whose files are gone, so a failure does no harm.
+    with contextlib.suppress(OSError):
+        products = {
+            key: product
+            for key, product in cache.known.products.items()
+            if needed.issuperset(product.paths())
+            and not any(shard.docs in unwanted_docs for shard in product.all_shards())
+        }
+        cache.rewrite(msgspec.structs.replace(cache.known, products=products))
+    return garbage
+
+
+def _files_of(version: Version) -> set[str]:
+    """Its files, and its record of what it dropped."""
+    drops = DropLog.load(version.store, version.id)
+    return {*version.files(), log_path(version.id), *drops.paths()}
+
+
+def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]:
+    """The files that the last build used, whether or not it published."""
+    products, selection = cache.known.products, cache.known.selection
+    used = (products[key] for key in cache.known.used & products.keys())
+    wanted = (p for p in used if not any(s.docs in unwanted_docs for s in p.all_shards()))
+    files = {path for product in wanted for path in product.paths()}
+    return files | {name for name, _ in (selection.lists.values() if selection else ())}
+
+
+def _unneeded(sizes: dict[str, int], needed: set[str]) -> dict[str, int]:
+    ours = build_outputs()
+    return {
+        name: size for name, size in sizes.items() if name not in needed and ours.fullmatch(name)
+    }
+
+
+def _pin_sources(store: Store, sources: Mapping[str, Store]) -> None:
+    """Pin just those versions of each source that a kept version of the mix names."""
+    members = [m for mix in kept_versions(store) for m in mix.manifest.sources] if sources else []
+    for name, source in sources.items():
+        named = {member.version for member in members if member.name == name}
+        for version in named:
+            pin_for_mix(source, version)
+        source.delete(pin for version, pin in mix_pins(source).items() if version not in named)
+        if not named:
+            log.warning(
+                "No kept version of the mix has the source %s. Unless the recipe or a training run "
+                "still needs it, delete %s.",
+                *(name, one_line(source.url)),
+            )
+
+
+def _search(store: Store, sources: Mapping[str, Store]) -> dict[str | None, _Found]:
+    """What holds an excluded document, by folder as in `collect`."""
+    listed, current = in_force(store).listed, _current(store)
+    # Only the current sources count. One that has left the recipe may list a hash since lifted.
+    for member in current.manifest.sources if current else ():
+        if member.name in sources:
+            listed |= in_force(sources[member.name]).listed
+    if not listed:
+        log.warning("No document is excluded here. Set clean.exclude and build, then purge.")
+    found: dict[str | None, _Found] = {}
+    for name, folder in [*sources.items(), (None, store)]:  # A mix holds what its sources hold.
+        found[name] = _search_folder(folder, listed, found)
+    return found
+
+
+def _search_folder(store: Store, listed: Hashes, sources: Mapping[str | None, _Found]) -> _Found:
+    """Only the kept versions and the last build's units are searched, since gc removes the rest."""
+    docs_files, findings = {}, {}
+    for version in kept_versions(store):
+        docs_files[version.id] = sorted(version.docs_files())
+        for member in (m for m in version.manifest.sources if m.name in sources):
+            if finding := sources[member.name].versions.get(member.version):
+                findings[version.id] = f"{finding}, in the source {member.name}"
+    known = Cache(store).known
+    used = [known.products[key] for key in known.used & known.products.keys()]
+    cached = {shard.docs for product in used for shard in product.all_shards()}
+    holding = find_listed(store, listed, cached.union(*docs_files.values()))
+    findings |= {v: holding[n] for v, names in docs_files.items() for n in names if n in holding}
+    return _Found(findings, holding.keys())
+
+
+def _warn_of_other_hashes(history: History, current: str, kept: set[str]) -> None:
+    cleaning = history[current].cleaning
+    others = (v for v in kept - {current} if not cleaning or history[v].cleaning != cleaning)
+    if doubtful := sorted(others):
+        alerts.warning(
+            "Other settings may have made %s, and so given an excluded text another hash. "
+            "Search with DIR@VERSION, or add --keep 1.",
+            some_of(doubtful),
+        )
+
+
+def _blockers(store: Store, version: str, pins: Pins, reason: str | None) -> Iterator[str]:
+    """Everything that keeps a version from being purged, each with what to do about it."""
+    if version == current_id(store):
+        release = "run `prep rollback --release`, and " * is_held(store)
+        yield f"It is the current version: {release}build or sync again."
+    if version in mix_pins(store):
+        yield "A kept version of the mix has it: purge the mix's folder, once that is free."
+    for pin, run in pins.runs.get(version, {}).items():
+        yield (
+            f"It is pinned by {run}: finish that run, resume it with --switch-data, or give it up "
+            f"and delete {one_line(f'{store.url}/{pin}')}."
+        )
+    readers = _readers(store, version)
+    if not readers and reason == _OPEN:
+        readers = ["a process of another user or machine"]
+    yield from (f"It is open in {reader}: let that end." for reader in readers)
+
+
+def _readers(store: Store, version: str) -> list[str]:
+    if not isinstance(store, Disk):
+        return []
+    import psutil  # Late, since a build loads this module.
+
+    path, readers = os.path.realpath(store.root / version_path(version)), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if any(file.path == path for file in process.open_files()):
+                readers.append(f"process {process.pid} ({one_line(process.name())})")
+    return readers

@@ -1,4 +1,8 @@
-"""Which pins still protect a version from gc. A training run writes them, as does a mix."""
+"""Pins keep a version from gc. A training run writes them, as does a mix in each of its sources.
+
+A run's pin lasts until the run ends, or for a week after its folder is first found missing. A mix's
+lasts until no kept version of the mix names that version of the source.
+"""
 
 import json
 import logging
@@ -38,6 +42,19 @@ class Pins:
             store.delete([_MISSING])
         with suppress(PermissionError):
             store.delete(self.lapsed)
+
+
+def pin_for_mix(source: Store, version: str) -> None:
+    """Keep a version from any gc, even one that is run on the source's own folder."""
+    if source.read(name := f"{PINS}/{version}{MIX_PIN}") is None:
+        source.put(name, b"{}\n")
+        source.flush()
+
+
+def mix_pins(source: Store) -> dict[str, str]:
+    """Version -> the name of its pin."""
+    names = (name for name in source.sizes(PINS) if name.endswith(MIX_PIN))
+    return {name.removeprefix(f"{PINS}/").removesuffix(MIX_PIN): name for name in names}
 
 
 def check_pins(store: Store) -> Pins:

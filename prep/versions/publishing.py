@@ -1,144 +1,276 @@
-"""Who may write to a dataset's folder, and how a version becomes the current one."""
+"""How a version becomes the current one: by a build, by a sync, or by a rollback.
+
+Its files come first, then its manifest in `versions/`, and last, in one atomic step, the current
+manifest. Nothing after that step may fail the command, since a failing exit code says that the
+previous version stands.
+
+A rollback leaves a hold. Until that is released, new versions are kept but do not become current.
+"""
 
 import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import Literal
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, Literal
 
-from prep.core.errors import DataError, ShardmillError, UsageError
-from prep.dataset.manifest import MANIFEST, MIX, Manifest, NewerFormat, version_path
-from prep.dataset.mix_manifest import MixManifest
-from prep.dataset.versions import M, match_version
-from prep.store import LOCK_FILE, Store, open_store, translate_os_errors
-from prep.versions.runlog import history
+from msgspec.structs import replace
+
+from prep.core.errors import DataError, Locked, ShardmillError, UsageError
+from prep.dataset.manifest import stated_version, version_path
+from prep.dataset.versions import PINS, match_version
+from prep.store import Store
+from prep.tasks.results import TaskResult
+from prep.versions import runlog, takedowns
+from prep.versions.exclusions import ExclusionRecord, Hashes, in_force, read_list
+from prep.versions.folder import (
+    HOLD,
+    M,
+    current_file,
+    current_id,
+    is_dataset,
+    is_held,
+    read_current,
+    require_dataset,
+    write_lock,
+)
+from prep.versions.history import Entry, History
+from prep.versions.pins import MIX_PIN, mix_pins
+from prep.versions.version import Version, unless_damaged
 
 log = logging.getLogger(__name__)
 
-HOLD = "hold"  # While it exists, builds leave the current version alone.
-
-
-def holds_mix(store: Store) -> bool:
-    with translate_os_errors(store.url):
-        return store.read(MIX) is not None
-
-
-def source_store(mix: Store, name: str) -> Store:
-    return open_store(f"{mix.url}/{name}")
-
-
-def manifest_name(store: Store) -> str:
-    """The file that holds the current version."""
-    return MIX if holds_mix(store) else MANIFEST
-
-
-def is_dataset(store: Store) -> bool:
-    """Whether it has the lock file or, as a copy without hidden files would, a manifest."""
-    if store.read(LOCK_FILE) is not None:
-        return True
-    if parse_mix_or_none(store.read(MIX), store):
-        return True
-    return parse_or_none(store.read(MANIFEST), store) is not None
-
-
-def check_writable(store: Store, sources: Collection[str] = ()) -> None:
-    """Refuse a folder that holds something other than a dataset, or a mix with these sources."""
-    with translate_os_errors(store.url):
-        others = [n for n in store.top_level() if not n.startswith(".") and n != "lost+found"]
-        # A dataset may be moved into a new mix, to become one of its sources.
-        others = [
-            name
-            for name in others
-            if not (name in sources and is_dataset(source_store(store, name)))
-        ]
-        if others and not is_dataset(store):
-            raise UsageError(
-                f"{store.url} holds {min(others)} and is not a shardmill dataset. "
-                "Choose an empty or new folder."
-            )
-    if not sources and MIX in others:
-        raise UsageError(
-            f"{store.url} holds a mix, and this is a single dataset. Choose another folder, or "
-            "write the input as a [sources.NAME] table."
-        )
-    if sources and not {MANIFEST, "shards"}.isdisjoint(others):
-        raise UsageError(
-            f"{store.url} holds a single dataset, and this is a mix. Choose another folder. To "
-            "reuse the dataset's tokens, copy it into that one, under the name of its source."
-        )
+Status = Literal["built", "unchanged", "held"]
 
 
 @contextlib.contextmanager
-def write_lock(
-    store: Store, sources: Collection[str] = (), *, existing: bool = False
-) -> Iterator[None]:
-    """Be the only writer of a dataset, or of a mix with these sources, or of what is `existing`."""
-    if existing:
-        require_dataset(store)
-    else:
-        check_writable(store, sources)
-    with translate_os_errors(store.url), store.lock():
-        yield
+def publishing(
+    store: Store,
+    kind: type[M],
+    *,
+    exclude: str | None,
+    keep: int | None,
+    sources: Collection[str] = (),
+    in_mix: bool = False,
+) -> Iterator["Publisher[M]"]:
+    """Lock a folder for the build of a dataset, or of a mix with these `sources`.
+
+    `exclude` is the file that `clean.exclude` names, and `keep` the number of versions to keep.
+    """
+    excluded = read_list(exclude)
+    with write_lock(store, sources):
+        yield Publisher(store, kind, excluded, exclude, keep, in_mix)
 
 
-def require_dataset(store: Store) -> None:
-    with translate_os_errors(store.url):
-        if not is_dataset(store):
-            raise DataError(f"No dataset in {store.url}. Build one with `prep build`.")
+class Publisher(Generic[M]):
+    """A build's view of its folder. It calls `publish`, and then `finish`."""
+
+    def __init__(
+        self,
+        store: Store,
+        kind: type[M],
+        excluded: Hashes,
+        list_path: str | None,
+        keep: int | None,
+        in_mix: bool,
+    ) -> None:
+        self.store, self.excluded, self._keep, self._in_mix = store, excluded, keep, in_mix
+        self.current: M | None
+        self.current, self._replacing = read_current(store, kind)
+        # A mix speaks for its sources about what a takedown does to the current version.
+        self._reported_on = None
+        if self.current and self._replacing and not in_mix:
+            self._reported_on = Version(store, self.current, self._replacing)
+        self._record = takedowns.record_exclusions(store, excluded, list_path, self._reported_on)
+        self._history = History(store)
+        with contextlib.suppress(OSError):  # An old folder gets one, even if the build fails.
+            self._history.save()
+
+    @property
+    def selection(self) -> str | None:
+        """The selection key that the current version was built with, if that is known."""
+        return self._history[self.current.version].selection if self.current else None
+
+    def is_new(self, manifest: M) -> bool:
+        return manifest.to_bytes() != self._replacing
+
+    def publish(
+        self,
+        manifest: M,
+        units: Collection[TaskResult],
+        *,
+        limited: bool,
+        selection: str | None = None,
+        cleaning: str | None = None,
+    ) -> Status:
+        """Publish what these units made. If `limited`, they are only the start of the source."""
+        self._new = Version(self.store, manifest, manifest.to_bytes())
+        if self._record:
+            self._report_takedowns(self._record, units, limited)
+        entry = Entry(manifest.version, runlog.now(), selection, cleaning)
+        self._status = make_current(self._new, self._replacing, self._history, entry)
+        return self._status
+
+    def finish(self, facts: Mapping[str, object]) -> None:
+        """Write the build's line in the run log, and clear out old versions or warn of them."""
+        previous = {"previous": self.current.version} if self.current else {}
+        log_run(self.store, **{"command": "build", **facts, **previous})
+        # A mix clears out the versions of its sources, once it no longer names them.
+        clears = self._keep and not self._in_mix
+        warns = not self._keep and self._status == "built" and not self._new.manifest.sources
+        if clears or warns:
+            from prep.versions import gc  # Late, so that a build with nothing to do does not wait.
+
+            with reporting_failure("clear out old versions"):
+                if clears:
+                    gc.collect(self.store, self._keep)
+                else:
+                    top = self.store.url.rpartition("/")[0] if self._in_mix else self.store.url
+                    gc.warn_of_old_versions(self.store, self._new.manifest, top)
+
+    def _report_takedowns(
+        self, before: ExclusionRecord, units: Collection[TaskResult], limited: bool
+    ) -> None:
+        if self._in_mix:
+            record = replace(before, unmatched=Hashes())
+        else:
+            record = takedowns.report(before, self._new, self._reported_on, units, limited)
+        if (record := replace(record, clean_version=self._new.id)) != before:
+            record.save(self.store)
 
 
-def parse_or_none(data: bytes | None, store: Store) -> Manifest | None:
-    """None if there is no manifest or it is damaged, since a build rewrites both."""
-    return _unless_damaged(Manifest.parse, data, f"{store.url}/{MANIFEST}")
-
-
-def parse_mix_or_none(data: bytes | None, store: Store) -> MixManifest | None:
-    return _unless_damaged(MixManifest.parse, data, f"{store.url}/{MIX}")
-
-
-def _unless_damaged(
-    parse: Callable[[bytes, object], M], data: bytes | None, where: str
-) -> M | None:
-    try:
-        return parse(data, where) if data else None
-    except NewerFormat:
-        raise
-    except DataError:
-        return None
-
-
-def load_version(store: Store, prefix: str | None) -> tuple[Manifest, bytes]:
-    """A kept version, or the current one."""
-    name = MANIFEST
-    if prefix is not None:
-        name = version_path(match_version(prefix, history(store), store.url))
-    data = store.read(name)
-    if data is None:
-        raise DataError(f"No dataset in {store.url}: it has no {name}. Run `prep build`.")
-    return Manifest.parse(data, f"{store.url}/{name}"), data
-
-
-def publish(
-    store: Store, version: str, data: bytes, replacing: bytes | None, manifest: str = MANIFEST
-) -> Literal["built", "unchanged", "held"]:
-    """Save a manifest whose files are all in place, and make it current unless a rollback holds."""
+def make_current(new: Version, replacing: bytes | None, history: History, entry: Entry) -> Status:
+    """Keep a version whose files are all in place, and make it current unless a rollback holds."""
+    store = new.store
+    if new.data != replacing:
+        history.save(pending=entry)
     # Readers lock this file against gc, and replacing it would void their locks.
-    if store.read(version_path(version)) != data:
+    if store.read(version_path(new.id)) != new.data:
         store.flush()
-        store.put(version_path(version), data)
-    if data == replacing:
-        return "unchanged"
-    held = (store.read(HOLD) or b"").decode(errors="replace").strip()
-    held_manifest = store.read(version_path(held)) if held not in ("", version) else None
+        store.put(version_path(new.id), new.data)
+    status: Status = "unchanged" if new.data == replacing else _swap_unless_held(new, replacing)
+    with reporting_failure("write the history of versions"):
+        history.add(replace(entry, rejected=status == "held"))
+        history.save()
+    return status
+
+
+def _swap_unless_held(new: Version, replacing: bytes | None) -> Status:
+    held = (new.store.read(HOLD) or b"").decode(errors="replace").strip()
+    held_manifest = new.store.read(version_path(held)) if held not in ("", new.id) else None
     # Under a hold, the current manifest is written only if it was lost or damaged.
     if held_manifest is None or held_manifest != replacing:
-        store.swap(manifest, held_manifest or data, replacing)
+        new.store.swap(new.manifest.FILE, held_manifest or new.data, replacing)
     return "held" if held_manifest else "built"
+
+
+def roll_back(store: Store, prefix: str | None) -> str:
+    """Make a version current (by default the one before), and hold it against later builds."""
+    with write_lock(store, existing=True):
+        if mix_pins(store):
+            raise UsageError(
+                f"{store.url} is a source of a mix, which would go on as it is. Roll back the "
+                f"mix's folder instead. If there is no such mix any more, delete {PINS}/*{MIX_PIN}."
+            )
+        history, replacing = History(store), store.read(current_file(store))
+        current = stated_version(replacing or b"")
+        earlier = (entry.version for entry in history.before(current) if not entry.rejected)
+        if not (prefix := prefix or next(earlier, None)):
+            raise UsageError(f"{store.url} has no earlier version. `prep versions` lists them.")
+        wanted = Version.load(store, match_version(prefix, history.versions, store.url))
+        _check_publishable(wanted)
+        history.roll_back(current, wanted.id)
+        history.save()
+        store.put(HOLD, f"{wanted.id}\n".encode())
+        store.swap(wanted.manifest.FILE, wanted.data, replacing)
+        log_run(store, command="rollback", status="held", version=wanted.id, previous=current)
+        return wanted.id
+
+
+def _check_publishable(version: Version) -> None:
+    parts = version.walk()
+    for each in parts:
+        for missing in each.missing_from(each.store):
+            path = f"{each.store.url}/{missing.name}".removeprefix(f"{version.store.url}/")
+            raise DataError(f"Version {version.id} is not whole: {path} is missing or damaged.")
+    for each in parts:
+        takedowns.refuse_if_held(each, in_force(each.store))
+
+
+def release(store: Store) -> None:
+    with write_lock(store, existing=True):
+        store.delete([HOLD])
+        store.flush()
+        log_run(store, command="rollback", status="released")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A line of `prep versions`."""
+
+    version: str
+    made: str | None
+    documents: int | None  # None if its manifest is damaged.
+    tokens: int | None
+    current: bool
+    held: bool
+
+
+def list_versions(store: Store) -> list[Listed]:
+    """Oldest first."""
+    require_dataset(store)
+    current, held, listed = current_id(store), is_held(store), []
+    for entry in History(store):
+        totals: tuple[int | None, int | None] = None, None
+        with unless_damaged():
+            totals = Version.load(store, entry.version).totals()
+        is_current = entry.version == current
+        listed.append(Listed(entry.version, entry.made, *totals, is_current, is_current and held))
+    return listed
+
+
+def log_run(store: Store, **facts: object) -> None:
+    with reporting_failure("write the run log"):
+        runlog.record(store, **facts)
+
+
+@contextlib.contextmanager
+def logging_failure(store: Store) -> Iterator[None]:
+    """Around a whole build, so that the run log has even one that never took the lock."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(OSError, ShardmillError):  # The log may be what cannot be written.
+            if not isinstance(error, Locked) and is_dataset(store):
+                message = str(error) or repr(error)
+                runlog.record(store, command="build", status="failed", error=message)
+        raise
 
 
 @contextlib.contextmanager
 def reporting_failure(to_do: str) -> Iterator[None]:
-    """For work after publishing. A failing exit code would say that the old version stands."""
+    """For work after publishing, which is reported if it fails, and does not fail the command."""
     try:
         yield
     except (OSError, ShardmillError) as error:
         log.error("Could not %s, which does not affect the dataset: %s", to_do, error)
+
+
+# FORWARD: use publishing(), and prep.versions.folder and .version. All that follows goes.
+from prep.dataset.manifest import Manifest  # noqa: E402
+from prep.versions import folder  # noqa: E402
+from prep.versions.version import load_dataset as load_version  # noqa: E402
+
+check_writable = folder.check_writable
+__all__ = ["is_dataset", "load_version", "write_lock"]
+
+
+def parse_or_none(data: bytes | None, store: Store) -> Manifest | None:
+    return read_current(store, Manifest)[0]
+
+
+def publish(store: Store, version: str, data: bytes, replacing: bytes | None) -> Status:
+    if store.read(version_path(version)) != data:
+        store.flush()
+        store.put(version_path(version), data)
+    new = Version(store, Manifest.parse(data, store.url), data)
+    return "unchanged" if data == replacing else _swap_unless_held(new, replacing)

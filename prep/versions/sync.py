@@ -1,100 +1,93 @@
-"""Copies one version between disks and object stores: missing files first, the manifest last."""
+"""`prep sync`: copies one version to a disk or an object store.
+
+The copy publishes it as a build would: the missing files first, each checked on the way, then the
+children, and the manifest last. The list of exclusions and the version's entry in the history go
+with it, so that the copy refuses, purges and warns as the original does.
+"""
 
 from dataclasses import dataclass
 from functools import partial
+
+from msgspec.structs import replace
 
 from prep.core.alerts import alerts
 from prep.core.errors import DataError
 from prep.core.interrupts import thread_pool
 from prep.core.printable import some_of
-from prep.dataset.checksums import Checksum, checksums
-from prep.dataset.manifest import MANIFEST, MIX, Manifest, version_of
-from prep.store import Mismatch, Store, open_store
-from prep.store.checked import checked_blocks
+from prep.dataset.manifest import version_of
+from prep.store import Checksum, Mismatch, Store, checked_blocks, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.versions import runlog
-from prep.versions.exclusions import ExclusionRecord, in_force, refuse_if_held
-from prep.versions.mix_folder import names_a_mix, open_mix_version, pin_for_mix
-from prep.versions.publishing import (
-    parse_mix_or_none,
-    parse_or_none,
-    publish,
-    reporting_failure,
-    source_store,
-    write_lock,
-)
-from prep.versions.verify import open_version
+from prep.versions.exclusions import RECORD, ExclusionRecord, in_force
+from prep.versions.folder import read_current, read_optional, write_lock
+from prep.versions.history import History
+from prep.versions.pins import pin_for_mix
+from prep.versions.publishing import Status, log_run, make_current
+from prep.versions.takedowns import refuse_if_held
+from prep.versions.version import Version, open_version
+
+_THREADS = 8
 
 
 @dataclass(frozen=True)
 class SyncResult:
-    status: str  # As for a build.
+    status: Status
     version: str
     files: int
     copied_bytes: int
 
 
 def sync(origin: str, destination: str) -> SyncResult:
-    target = open_store(destination)
-    return _sync_mix(origin, target) if names_a_mix(origin) else _sync_dataset(origin, target)
+    target = open_output(destination)
+    with open_version(origin) as version:
+        return _sync(version, target)
 
 
-def _sync_mix(origin: str, target: Store) -> SyncResult:
-    with (
-        open_mix_version(origin) as (source, mix, data),
-        write_lock(target, [m.name for m in mix.sources]),
-    ):
-        if version_of(data) != mix.version:
-            raise _not_copied(source, MIX, "its content does not hash to its version")
-        replacing = target.read(MIX)
-        parse_mix_or_none(replacing, target)  # Refuses to replace a newer format.
-        parts = []
-        for member in mix.sources:
-            copy = source_store(target, member.name)
-            parts.append(_sync_dataset(f"{source.url}/{member.name}@{member.version}", copy))
-            pin_for_mix(copy, member.version)
-        status = publish(target, mix.version, data, replacing, MIX)
-        with reporting_failure("write the run log"):
-            runlog.record(target, command="sync", status=status, version=mix.version)
-        files, copied = sum(p.files for p in parts), sum(p.copied_bytes for p in parts)
-        return SyncResult(status, mix.version, files, copied)
+def _sync(version: Version, target: Store) -> SyncResult:
+    manifest = version.manifest
+    with write_lock(target, [member.name for member in manifest.sources]):
+        if version_of(version.data) != version.id:
+            fault = "its content does not hash to its version"
+            raise _not_copied(version.store, manifest.FILE, fault)
+        _, replacing = read_current(target, type(manifest))  # This refuses a newer format.
+        history = History(target)
+        _carry_exclusions(version, target)
+        files, copied = _copy_missing(version, target)
+        for name, child in version.children().items():
+            done = _sync(child, folder := target.child(name))
+            pin_for_mix(folder, child.id)
+            files, copied = files + done.files, copied + done.copied_bytes
+        entry = History(version.store)[version.id]
+        entry = replace(entry, made=entry.made or runlog.now(), rejected=False)
+        status = make_current(Version(target, manifest, version.data), replacing, history, entry)
+        log_run(target, command="sync", status=status, version=version.id)
+        return SyncResult(status, version.id, files, copied)
 
 
-def _sync_dataset(origin: str, target: Store) -> SyncResult:
-    with open_version(origin) as (source, manifest, data), write_lock(target):
-        if version_of(data) != manifest.version:
-            raise _not_copied(source, MANIFEST, "its content does not hash to its version")
-        replacing = target.read(MANIFEST)
-        parse_or_none(replacing, target)  # Refuses to replace a newer format.
-        _carry_exclusions(source, target, manifest)
-        sizes, damaged = target.sizes(), reported_damage(target)
-        missing = [
-            checksum
-            for name, checksum in checksums(manifest).items()
-            if name in damaged or not checksum.fits(sizes)
-        ]
-        with thread_pool(8) as pool:
-            copied = sum(pool.map(partial(_copy, source, target), missing))
-        report_damage(target, damaged - {checksum.name for checksum in missing})
-        status = publish(target, manifest.version, data, replacing)
-        with reporting_failure("write the run log"):
-            runlog.record(target, command="sync", status=status, version=manifest.version)
-        return SyncResult(status, manifest.version, len(missing), copied)
-
-
-def _carry_exclusions(source: Store, target: Store, manifest: Manifest) -> None:
+def _carry_exclusions(version: Version, target: Store) -> None:
     """The copy takes over the source's list. If the source never had one, the copy's own holds."""
-    if (record := ExclusionRecord.load(source)) is None:
-        refuse_if_held(source, manifest, in_force(target))
+    source = version.store
+    if read_optional(source, RECORD) is None:
+        refuse_if_held(version, in_force(target))
         return
-    record = record.up_to_date()
-    refuse_if_held(source, manifest, record)
-    copy = ExclusionRecord(record.listed, clean_version=manifest.version)
+    record = in_force(source)
+    refuse_if_held(version, record)
+    copy = ExclusionRecord(record.listed, clean_version=version.id)
     before = ExclusionRecord.load_for_writing(target)
     if before and (lifted := before.listed - record.listed):
         alerts.warning("The source does not exclude %s, so nor does the copy.", some_of([*lifted]))
     if copy != before:
         copy.save(target)
+
+
+def _copy_missing(version: Version, target: Store) -> tuple[int, int]:
+    """The number of files that were copied, and of bytes."""
+    missing = version.missing_from(target)
+    with thread_pool(_THREADS) as pool:
+        copied = sum(pool.map(partial(_copy, version.store, target), missing))
+    if missing:
+        report_damage(target, reported_damage(target) - {checksum.name for checksum in missing})
+    return len(missing), copied
 
 
 def _copy(source: Store, target: Store, checksum: Checksum) -> int:

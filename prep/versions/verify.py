@@ -1,4 +1,7 @@
-"""Checking one file, or a whole version, against its checksums."""
+"""`prep verify`: holds every file of a version, and of its children, against its checksum.
+
+The files that fail are noted in the folder, and the next build or sync writes them anew.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,11 +13,9 @@ import numpy as np
 from prep.core.cpus import usable_cpus
 from prep.core.errors import DataError, ShardmillError
 from prep.core.interrupts import thread_pool
-from prep.dataset.checksums import Checksum, checksum_of, checksums
+from prep.dataset.files import checksum_of
 from prep.dataset.index import DTYPES, decode_index, encode_index
 from prep.dataset.manifest import (
-    MANIFEST,
-    MIX,
     Manifest,
     Shard,
     SplitInfo,
@@ -22,24 +23,12 @@ from prep.dataset.manifest import (
     version_of,
     version_path,
 )
-from prep.dataset.versions import lock_version, split_version
-from prep.store import Disk, Mismatch, Store, open_store, translate_os_errors
-from prep.store.checked import checked_blocks
+from prep.store import Checksum, Mismatch, Store, checked_blocks
+from prep.tasks.cache import FOLDER as CACHE
 from prep.tasks.cache import Cache, report_damage, reported_damage
-from prep.versions.mix_folder import names_a_mix, open_mix_version
-from prep.versions.publishing import load_version
-
-
-@contextlib.contextmanager
-def open_version(location: str) -> Iterator[tuple[Store, Manifest, bytes]]:
-    """`DIR` or `DIR@VERSION`: its manifest, parsed and raw. On a disk, it is locked against gc."""
-    folder, version = split_version(location)
-    store = open_store(folder)
-    with translate_os_errors(store.url), contextlib.ExitStack() as stack:
-        if isinstance(store, Disk):
-            _, lock = lock_version(store.root, version, MANIFEST, Manifest.parse)
-            stack.enter_context(lock or contextlib.nullcontext())
-        yield store, *load_version(store, version)
+from prep.versions.folder import current_id, read_optional, try_listing
+from prep.versions.version import Version
+from prep.versions.version import open_version as _open_version
 
 
 @dataclass(frozen=True)
@@ -50,52 +39,58 @@ class VerifyResult:
 
 
 def verify(location: str) -> VerifyResult:
-    return _verify_mix(location) if names_a_mix(location) else _verify_dataset(location)
+    with _open_version(location) as version:
+        return _verify(version)
 
 
-def _verify_mix(location: str) -> VerifyResult:
-    with open_mix_version(location) as (store, mix, data):
-        files, faults = 1, {}
-        copy = version_path(mix.version)
-        if version_of(data) != mix.version:
-            faults[copy] = "its content does not hash to its version"
-        elif store.read(copy) != data:
-            faults[copy] = f"it is missing, or differs from {MIX}"
-        current = store.read(MIX) or b""
-        if stated_version(current) == mix.version and current != data:
-            faults[MIX] = f"it differs from {copy}"
-        for member in mix.sources:
-            if store.read(name := f"{member.name}/{version_path(member.version)}") is None:
-                faults[name] = "it is missing"
-                continue
-            own = _verify_dataset(f"{store.url}/{member.name}@{member.version}")
-            faults |= {f"{member.name}/{name}": fault for name, fault in own.faults.items()}
-            files += own.files
-        return VerifyResult(mix.version, files, faults)
+def _verify(version: Version) -> VerifyResult:
+    files, faults = 1, dict(_check_copies_of_manifest(version))
+    if isinstance(version.manifest, Manifest):
+        checked = _check_dataset(version, version.manifest)
+        files, faults = files + checked.files, checked.faults | faults
+    for member in version.manifest.sources:
+        name = version_path(member.version)
+        if read_optional(version.store.child(member.name), name) is None:
+            checked = VerifyResult(member.version, 1, {name: "it is missing"})
+        else:
+            checked = _verify(version.child(member))
+        faults |= {f"{member.name}/{name}": fault for name, fault in checked.faults.items()}
+        files += checked.files
+    return VerifyResult(version.id, files, faults)
 
 
-def _verify_dataset(location: str) -> VerifyResult:
-    with open_version(location) as (store, manifest, data):
-        is_current = store.read(MANIFEST) == data
-        working = _working_files(store) if is_current else {}
-        expected = working | checksums(manifest)
-        indexes = {shard.idx: shard for shard in manifest.shards()}
-        check = partial(_check_file, store, manifest, indexes)
-        with thread_pool(usable_cpus()) as pool:
-            found = zip(expected, pool.map(check, expected.values()), strict=True)
-            faults = {name: fault for name, fault in found if fault}
-        if gone := faults.keys() & working.keys() - set(manifest.paths()):
-            # Our lock does not keep a build and a gc from replacing these meanwhile.
-            gone -= _working_files(store).keys()
-            faults = {name: fault for name, fault in faults.items() if name not in gone}
-        # The next build reads this, and writes those files again.
-        with contextlib.suppress(OSError, ShardmillError):
-            report_damage(store, reported_damage(store) - expected.keys() | faults.keys())
-        if fault := _check_manifest(manifest, data):
-            faults[MANIFEST] = fault
-        elif store.read(version_path(manifest.version)) != data:
-            faults[version_path(manifest.version)] = f"it is missing, or differs from {MANIFEST}"
-        return VerifyResult(manifest.version, len(expected), faults)
+def _check_copies_of_manifest(version: Version) -> Iterator[tuple[str, str]]:
+    """There is one in `versions/`, and another while the version is the current one."""
+    for name in version_path(version.id), version.manifest.FILE:
+        data = read_optional(version.store, name)
+        if name == version.manifest.FILE and stated_version(data or b"") != version.id:
+            continue
+        if data is None:
+            yield name, "it is missing"
+        elif (version_of(data), stated_version(data)) != (version.id, version.id):
+            yield name, "its content does not hash to its version"
+
+
+def _check_dataset(version: Version, manifest: Manifest) -> VerifyResult:
+    store, own = version.store, version.files()
+    is_built_here = store.can_write and try_listing(store, CACHE)
+    working = _working_files(store) if is_built_here and current_id(store) == version.id else {}
+    expected = working | own
+    check = partial(_check_file, store, manifest, {shard.idx: shard for shard in manifest.shards()})
+    with thread_pool(usable_cpus()) as pool:
+        found = zip(expected, pool.map(check, expected.values()), strict=True)
+        faults = {name: fault for name, fault in found if fault}
+    if gone := faults.keys() - own.keys():
+        # Our lock does not keep a build and a gc from replacing the working files meanwhile.
+        gone -= _working_files(store).keys()
+        faults = {name: fault for name, fault in faults.items() if name not in gone}
+    with contextlib.suppress(OSError, ShardmillError):  # The folder may be read-only.
+        before = reported_damage(store)
+        if (damaged := before - expected.keys() | faults.keys()) != before:
+            report_damage(store, damaged)
+    if fault := _check_totals(manifest):
+        faults[manifest.FILE] = fault
+    return VerifyResult(version.id, len(expected), faults)
 
 
 def _working_files(store: Store) -> dict[str, Checksum]:
@@ -109,10 +104,8 @@ def _working_files(store: Store) -> dict[str, Checksum]:
     return {checksum.name: checksum for checksum in found}
 
 
-def _check_manifest(manifest: Manifest, data: bytes) -> str | None:
+def _check_totals(manifest: Manifest) -> str | None:
     splits, records = manifest.splits.values(), manifest.records
-    if version_of(data) != manifest.version:
-        return "its content does not hash to its version"
     if any(split != SplitInfo.of(list(split.shards)) for split in splits):
         return "a split's totals are not the sums of its shards"
     kept = sum(split.documents for split in splits)
@@ -149,3 +142,9 @@ def _check_index(data: bytes, shard: Shard, manifest: Manifest) -> str | None:
     if not sound or data != encode_index(lengths, manifest.dtype, 1 + manifest.pairs):
         return "its lengths and offsets do not fit the shard"
     return None
+
+
+@contextlib.contextmanager
+def open_version(location: str) -> Iterator[tuple[Store, Manifest]]:  # FORWARD: use .version's
+    with _open_version(location) as version:
+        yield version.datasets()[None]

@@ -130,7 +130,7 @@ def test_verify_notices_an_edited_weight(project):
     project.build()
     file = project.out / "mix.json"
     file.write_text(file.read_text().replace('"weight":3.0', '"weight":4.0'))
-    assert "mix.json: it differs" in project.run("verify").stderr
+    assert "mix.json: its content does not hash" in project.run("verify").stderr
     project.build()
     assert prep.open_dataset(project.out).weights["web"] == 3
 

@@ -25,7 +25,7 @@ def test_an_unwritable_metrics_file_is_reported_and_changes_no_exit_code(tmp_pat
 
 @pytest.mark.parametrize(
     ("broken", "message"),
-    [("prep.versions.runlog.record", "run log"), ("prep.versions.runlog.history", "old ver")],
+    [("prep.versions.runlog.record", "run log"), ("prep.versions.gc.check_pins", "old ver")],
 )
 def test_a_failure_in_the_run_log_or_gc_is_reported(tmp_path, monkeypatch, broken, message):
     def fail(*args, **options):

@@ -173,10 +173,11 @@ def test_changes_are_counted_from_the_version_before(built, tmp_path):
     assert inspect(f"{data}@{first['version']}") == first
 
 
-def test_no_order_of_versions_is_guessed_without_the_run_log(built):
+def test_no_order_of_versions_is_guessed_without_the_history(built):
     versions = [inspect(built({"a.jsonl": [text]}))["version"] for text in ("one", "two")]
     data = built({})
     (data / "runs.jsonl").unlink()
+    (data / "history.json").unlink(missing_ok=True)
     assert [inspect(f"{data}@{version}")["changes"] for version in versions] == [None, None]
 
 

@@ -106,7 +106,11 @@ def test_gc_leaves_just_the_kept_version_and_files_that_are_not_ours(nightly):
 
     left = {str(p.relative_to(nightly.out)) for p in nightly.out.rglob("*") if p.is_file()}
     left = {name for name in left if not name.startswith("cache/")}
-    assert left == published(nightly.out).keys() | theirs | {".shardmill", "runs.jsonl"}
+    assert left == published(nightly.out).keys() | theirs | {
+        ".shardmill",
+        "runs.jsonl",
+        "history.json",
+    }
     assert nightly.build(2, "--set", "pack.mode=best_fit")["status"] == "unchanged"
 
 
