@@ -88,7 +88,7 @@ def _import_builder() -> None:
 def _build_all(args: argparse.Namespace) -> int:
     _import_builder()
     from prep.recipe.loading import is_recipe
-    from prep.store import open_store
+    from prep.store import open_output
     from prep.versions.publishing import is_dataset
 
     if args.metrics and args.metrics.is_dir():
@@ -96,7 +96,7 @@ def _build_all(args: argparse.Namespace) -> int:
     if len(args.targets) == 1 or not all(map(is_recipe, args.targets)):
         _build(args, _load(args, args.targets, args.out))
         return 0
-    if args.out and is_dataset(open_store(args.out)):
+    if args.out and is_dataset(open_output(args.out)):
         raise UsageError(
             f"{args.out} is a dataset, but with several recipes --out is the folder above theirs. "
             "Choose another, or give each recipe its own `out`."

@@ -13,21 +13,16 @@ class Format:
     suffixes: tuple[str, ...] = ()  # Text has two kinds, which are listed below.
     magic: tuple[bytes, ...] = ()  # How the files of a binary format start.
     compressed: bool = False  # Whether the format has compression of its own.
-    quick: bool = False  # Whether a library reads it, at hundreds of MB a second.
     # Raise this when files that were surveyed as this format should be looked at again. Only
     # those whose survey then comes out differently are built again.
     revision: int = 0
 
 
 FORMATS = {
-    "jsonl": Format("jsonl", "line", ("jsonl", "ndjson", "jsonlines"), quick=True),
+    "jsonl": Format("jsonl", "line", ("jsonl", "ndjson", "jsonlines")),
     "json": Format("json_items", "item", ("json",)),
-    "parquet": Format(
-        "parquet", "row", ("parquet", "pq"), (b"PAR1\x15",), compressed=True, quick=True
-    ),
-    "arrow": Format(
-        "arrow", "row", ("arrow", "feather"), (b"ARROW1\0\0", b"\xff\xff\xff\xff"), quick=True
-    ),
+    "parquet": Format("parquet", "row", ("parquet", "pq"), (b"PAR1\x15",), compressed=True),
+    "arrow": Format("arrow", "row", ("arrow", "feather"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
     "csv": Format("delimited", "line", ("csv", "tsv"), revision=1),
     "warc": Format("warc", "record", ("warc", "wet")),
     "text": Format("text", "line", revision=1),

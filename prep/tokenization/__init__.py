@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from prep.tokenization.codec import Codec, load_codec
 from prep.tokenization.encoding import Encoder, EnginesDisagree, encoder
-from prep.tokenization.fast import relative_cost
 from prep.tokenization.resolving import resolve
 from prep.tokenization.tokenizer import Tokenizer
 from prep.tokenization.training import train_sentencepiece
@@ -26,7 +25,6 @@ __all__ = [
     "encoder",
     "load_codec",
     "prepare",
-    "relative_cost",
     "resolve",
     "train_sentencepiece",
 ]

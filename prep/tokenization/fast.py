@@ -24,7 +24,6 @@ from prep.tokenization.definition import Definition, dump, ordinary_added_tokens
 from prep.tokenization.engines import Engine, SentencePiece, failing_as
 from prep.tokenization.tokenizer import DEFINITION, MODEL, Ranges, Tokenizer
 
-_NORMALIZING_COST = 3
 _STEP = 1 << 18  # Bytes at a time: small enough for the arrays to stay in the CPU cache.
 CACHE_BYTES = 256 * MB  # For one thread. Each has a cache of its own.
 _MOST_CACHE_BYTES = 2 * CACHE_BYTES
@@ -40,15 +39,6 @@ def load_fast(tokenizer: Tokenizer) -> Engine:
     if tokenizer.library == "sentencepiece":
         return _for_sentencepiece(definition, tokenizer.files[MODEL])
     return Gigatoken(_for_text(definition))
-
-
-def relative_cost(tokenizer: Tokenizer) -> int:
-    """How much sooner than usual more processes pay: threads do not hasten the normalizer."""
-    if tokenizer.library != "sentencepiece" or tokenizer.suspects is None:
-        return 1
-    from prep.tokenization.conversion import parse
-
-    return _NORMALIZING_COST if _normalizes(parse(tokenizer.files[MODEL])) else 1
 
 
 def check_kind(tokenizer: Tokenizer) -> None:

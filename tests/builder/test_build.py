@@ -272,7 +272,7 @@ def test_a_trained_tokenizer_keeps_its_ids_as_the_corpus_grows(tmp_path):
 
 def test_the_tokenizer_sample_is_bounded_seeded_and_spread(tmp_path):
     from prep.builder.tokenizer_training import _sample
-    from prep.recipe.loading import load_recipe
+    from prep.recipe.mix import load_any_recipe
     from prep.sources import list_sources
 
     for n in range(10):
@@ -280,7 +280,9 @@ def test_the_tokenizer_sample_is_bounded_seeded_and_spread(tmp_path):
 
     def sample(seed):
         keys = {"vocab_size": 300, "sample_mb": 0.02, "seed": seed}
-        recipe = load_recipe([str(tmp_path)], {f"tokenizer.train.{k}": v for k, v in keys.items()})
+        recipe = load_any_recipe(
+            [str(tmp_path)], {f"tokenizer.train.{k}": v for k, v in keys.items()}
+        )
         files = list_sources(recipe.source, exclude=recipe.out).splits["train"]
         return list(_sample(recipe, recipe.tokenizer.train, files))
 

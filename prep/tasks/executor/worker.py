@@ -18,7 +18,7 @@ from typing import Any
 
 from prep.core.errors import ShardmillError
 from prep.sources import open_file
-from prep.store import open_store
+from prep.store import open_output
 from prep.tasks.executor import Progress, events
 
 PACKAGE = Path(__file__).parents[2]
@@ -85,7 +85,7 @@ def check_versions(on_driver: dict[str, str]) -> str | None:
 def check_access(pickled_paths: bytes) -> str | None:
     output, test_file, inputs = pickle.loads(pickled_paths)
     try:
-        store = open_store(output)
+        store = open_output(output)
         if store.read(test_file) is None:
             return f"cannot see the output {output}. Use a shared disk, or --out s3://..."
         store.put(own_file := f"tmp/{uuid.uuid4().hex}.part", b"")
