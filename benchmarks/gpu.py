@@ -24,11 +24,11 @@ from trainer.config import PRESETS, Options, Settings
 from trainer.data import prefetch
 from trainer.distributed import World
 from trainer.learner import Learner
+from trainer.loop import Step
 from trainer.model.base import IGNORE, Model
 from trainer.model.llama import Llama
 from trainer.run import checkpoint
 from trainer.run.metrics import read_metrics
-from trainer.step import Step
 
 WARM_UP, TIMED = 2, 3  # Steps.
 SIDES = ("shardmill", "shardmill, masked", "transformers")
@@ -92,7 +92,7 @@ def measure(side, preset, seq_len, dataset, size, device, profile):
         lr=3e-4,
         betas=[0.9, 0.95],
     )
-    compute = hardware.choose_compute(device, model, settings, Options(), 1)
+    compute = hardware.choose_compute(device, model, settings, Options(), World())
     learner = Learner(model, settings, compute, World())
     source = dataset["train"].rows(seq_len=seq_len, ignore=IGNORE)
     feed = prefetch(prep.Batches(source, rows, positions=masked), 0, WARM_UP + TIMED + 1, device)

@@ -41,7 +41,9 @@ def our_step(model, args, seq_len, device):
         betas=list(BETAS),
         weight_decay=0,
     )
-    compute = hardware.choose_compute(device, model, settings, Options(micro_batch=args.batch), 1)
+    compute = hardware.choose_compute(
+        device, model, settings, Options(micro_batch=args.batch), World()
+    )
     learner = Learner(model, settings, compute, World())
     return lambda batch: learner.step(1, batch).result().loss, compute
 

@@ -62,6 +62,7 @@ services:
     environment: *bucket
     init: true
     shm_size: 2gb
+    stop_grace_period: 2m  # To finish the step and write a checkpoint.
     volumes: ["training:/work"]
     depends_on: {build: {condition: service_completed_successfully}}
     deploy:

@@ -8,7 +8,7 @@ COPY prep prep
 COPY trainer trainer
 COPY pipelines pipelines
 # `ray job submit` needs Ray's `default` extra, on the head and on the machine that submits.
-RUN pip install --no-cache-dir -c constraints.txt ".[s3]" "ray[default]"
+RUN pip install --no-cache-dir -c constraints.txt ".[s3,curate,html]" "ray[default]"
 
 RUN useradd --create-home --uid 1000 shardmill && install -d -o shardmill /work
 USER 1000

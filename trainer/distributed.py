@@ -1,13 +1,16 @@
 """The process group: setting it up, its collectives, and reporting a failure only once."""
 
 import contextlib
+import fcntl
 import json
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +23,7 @@ from prep.core.errors import ShardmillError
 T = TypeVar("T")
 
 _TIMEOUT = timedelta(minutes=30)
+_SIOCGIFADDR = 0x8915  # Linux's request for an interface's address: see netdevice(7).
 
 
 @dataclass(frozen=True)
@@ -113,12 +117,45 @@ def init_world() -> Iterator[World]:
         return
     shared, rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
     store = PrefixStore(f"attempt-{_agree_on_attempt(shared, rank, size)}", shared)
-    if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # One machine needs no outside address.
+    if sys.platform == "linux" and (interface := _gloo_interface(store, rank, size)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     yield World(rank, size, store)
     dist.destroy_process_group()
+
+
+def _gloo_interface(store: Store, rank: int, size: int) -> str | None:
+    """The network interface that leads to rank 0's machine. None if that has no IPv4 address.
+
+    Left alone, Gloo binds to the host name's address, which Debian and Ubuntu map to 127.0.1.1.
+    For the same reason `MASTER_ADDR` may mean loopback on the master itself, so the ranks there
+    use the address by which the other machines know it.
+    """
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        return "lo"
+    try:
+        master = socket.gethostbyname(os.environ["MASTER_ADDR"])
+    except socket.gaierror:
+        master = ""
+    store.set(f"master/{rank}", master)
+    others = (store.get(f"master/{other}").decode() for other in range(size))
+    outside = next((each for each in chain([master], others) if not each.startswith("127.")), None)
+    if outside is None:
+        return "lo"
+    return _interface_toward(outside) if outside else None
+
+
+def _interface_toward(address: str) -> str | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # This only picks a route: no packet is sent.
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # The interface has no IPv4 address.
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                if answer[20:24] == own:
+                    return name
+    return None
 
 
 def _agree_on_attempt(store: Store, rank: int, size: int) -> int:

@@ -26,11 +26,11 @@ def default_rows(trained: int, seq_len: int) -> int:
 
 
 class Validation:
-    """Call it to evaluate the model. It is false if no dataset has a validation row."""
+    """Call it with a step to evaluate the model. It is false if no dataset has validation rows."""
 
     def __init__(self, run: Run, training: Batches, learner: Learner) -> None:
         settings = learner.settings
-        self.learner = learner
+        self.run, self.learner = run, learner
         self.by_source = bool(run.source_names)
         # The weights in --shards, and not a stage's, so that the loss is comparable across stages.
         weights = mix_weights(run.datasets) or [len(rows) for rows in training.sources]
@@ -54,7 +54,10 @@ class Validation:
         elif self.missing:
             log.info(f"The validation {reason}, so there is no evaluation.")
 
-    def __call__(self, max_rows: int) -> dict[str, float]:
+    def __call__(self, step: int) -> dict[str, float]:
+        run, settings = self.run, self.run.settings
+        trained = settings.global_batch * (step if step == settings.steps else run.eval_every)
+        max_rows = run.options.eval_rows or default_rows(trained, settings.seq_len)
         loss = accuracy = text_bytes = total_weight = 0.0
         counted, own_losses = 0, {}
         for name, rows, weight in self.parts:

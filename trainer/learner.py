@@ -1,20 +1,28 @@
 """One step of training: forward, backward, one all-reduce of the gradients, and the update."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.config import Settings
+from prep.core.errors import ShardmillError, UsageError
+from trainer.config import Options, Settings
 from trainer.data import Tensors
 from trainer.distributed import World
-from trainer.hardware import Compute, Timestamp
+from trainer.hardware import Compute, Timestamp, choose_compute
 from trainer.model.base import IGNORE, Model
+
+log = logging.getLogger(__name__)
+
+
+class CompilingFailed(ShardmillError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,25 @@ class Learner:
         figures = torch.stack([mean, targets.float(), norm])
         return PendingResult(figures, lr, self.scaler.is_enabled())
 
+    def compile_now(self) -> None:
+        """Run a micro-batch of zeros forward and backward, which leaves no trace but the code."""
+        if not self.compute.compile:
+            return
+        shape = self.compute.micro_batch, self.settings.seq_len
+        ids, targets, positions = (
+            torch.zeros(shape, dtype=torch.long, device=self.compute.device) for _ in range(3)
+        )
+        try:
+            with self.compute.autocast():
+                loss = self.model(ids, targets, positions if self.settings.document_mask else None)
+            torch.autograd.grad(loss, list(self.weights.values()), allow_unused=True)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = repr(getattr(error, "inner_exception", error))[:200]
+            raise CompilingFailed(
+                f"torch.compile failed: {cause}. It needs g++ and Python's headers (on Debian and "
+                "Ubuntu, `apt install g++ python3-dev`)."
+            ) from error
+
     def _update(self, lr: float) -> Tensor:
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
@@ -170,6 +197,26 @@ class Learner:
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
             numbered = {n: saved[weight] for n, weight in enumerate(weights) if weight in saved}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": numbered})
+
+
+def start_learner(
+    model: Model, settings: Settings, options: Options, device: torch.device, world: World
+) -> Learner:
+    """A learner that suits the device. It trains uncompiled if compiling was only the default."""
+    learner = Learner(
+        model, settings, choose_compute(device, model, settings, options, world), world
+    )
+    try:
+        world.run_on_all(learner.compile_now)
+    except CompilingFailed as failure:
+        if options.compile:
+            raise UsageError(f"{failure} Or pass --no-compile.") from failure
+        log.warning(f"{failure} This run goes on uncompiled, which is slower.")
+        learner.compute = choose_compute(
+            device, model, settings, replace(options, compile=False), world
+        )
+        model.configure(compile=False, recompute=learner.compute.recompute)
+    return learner
 
 
 def _optimizers(model: Model, settings: Settings) -> list[torch.optim.Optimizer]:

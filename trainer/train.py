@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
-import math
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 # Run as a script, Python puts trainer/ on the path. That hides the checkout, and lets our modules
@@ -18,7 +18,7 @@ import trainer.threads  # noqa: F401
 
 import torch
 
-from prep.core.errors import DataError, ShardmillError
+from prep.core.errors import DataError
 from prep.core.printable import printable
 from prep.dataset import Batches
 from prep.dataset.remote.cache import TooSmall
@@ -28,16 +28,16 @@ from trainer.banner import log_banner
 from trainer.cli import deferred_signals, run_command
 from trainer.data import prefetch
 from trainer.distributed import World, init_world
-from trainer.evaluate import Validation, default_rows
-from trainer.learner import Learner
+from trainer.evaluate import Validation
+from trainer.learner import Learner, start_learner
+from trainer.loop import Loop
 from trainer.run import checkpoint, stores
 from trainer.run.datasets import typed_urls
-from trainer.run.extend import set_aside_ending
+from trainer.run.extend import restore_ending, set_aside_ending
 from trainer.run.finish import check_hub, finish
-from trainer.run.folder import has_progress, write_lock
+from trainer.run.folder import has_progress
+from trainer.run.lock import write_lock
 from trainer.run.metrics import (
-    EVALUATION_FAILED,
-    Metrics,
     MetricsWriter,
     add_evaluation,
     lacks_evaluation,
@@ -47,7 +47,6 @@ from trainer.run.plan import Plan, folder_and_datasets, plan_new_run, plan_resum
 from trainer.run.stages import training_batches
 from trainer.run.tokenizer import dataset_for_saving
 from trainer.run.weights import starting_model
-from trainer.step import Step
 
 log = logging.getLogger("trainer.train")  # Run as a script, this module is `__main__`.
 
@@ -72,6 +71,7 @@ def _main(argv: Sequence[str], world: World) -> int:
                 check_hub(options.push_to_hub)
             out, requested = folder_and_datasets(options)
             stack.enter_context(write_lock(out, options.extend))
+            restore_ending(out)
             if has_progress(out):
                 return plan_resume(out, requested, given, options)
             gpu_memory = hardware.gpu_memory(device)
@@ -84,7 +84,7 @@ def _main(argv: Sequence[str], world: World) -> int:
             step, caught = train(plan, last, options, device, world)
         elif step == steps and world.run_on_main(lambda: lacks_evaluation(plan.out)):
             try:
-                train(plan, last, options, device, world)
+                _repeat_last_evaluation(plan, options, device, world)
             except DataError as error:  # Waiting would not cure it, and the model is whole.
                 log.warning(f"The last step goes without its evaluation. {error}")
         if not world.is_main:
@@ -101,105 +101,49 @@ def train(
     plan: Plan, last: int, options: config.Options, device: torch.device, world: World
 ) -> tuple[int, int]:
     """Take steps until `last` or a signal. Returns the step reached, and that signal or 0."""
-    out, run, settings = plan.out, plan.run, plan.run.settings
+    out, run, done = plan.out, plan.run, plan.steps_done
     tokenizer_files, batches = world.run_on_all(lambda: _open_data(plan, world))
-    model = starting_model(out, run, plan.steps_done)
-    compute = hardware.choose_compute(device, model, settings, options, world.size)
-    learner = Learner(model, settings, compute, world)
-    if plan.steps_done:
-        checkpoint.restore_optimizer(checkpoint.folder_for(out, plan.steps_done), learner)
+    learner = _load_learner(plan, options, device, world)
     validation = world.run_on_all(lambda: Validation(run, batches, learner))
-
-    interval = min(max(settings.steps // 10, 50), 1000)
-    eval_every = run.options.eval_every or interval
-    save_every = run.options.checkpoint_every or interval
-
-    def evaluate_at(step: int) -> Metrics:
-        trained = settings.global_batch * (step if step == settings.steps else eval_every)
-        return validation(run.options.eval_rows or default_rows(trained, settings.seq_len))
-
-    if plan.steps_done == settings.steps:  # A store failed in the last evaluation.
-        evaluation = evaluate_at(settings.steps)
-        world.run_on_main(lambda: add_evaluation(out, evaluation))
-        return settings.steps, 0
-
     log_banner(plan, learner, batches)
     validation.log_missing()
 
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
-        loaded = prefetch(batches, plan.steps_done, last, device)
-        stack.callback(loaded.close)
+        loaded = stack.enter_context(closing(prefetch(batches, done, last, device)))
         stack.callback(stop_waiting.set)  # Or closing would wait for the batches read ahead.
         # Reading may fail on one rank alone, and the others must not start a step without it.
-        feed = (world.run_on_all(loaded.__next__) for _ in range(plan.steps_done, last))
+        feed = (world.run_on_all(loaded.__next__) for _ in range(done, last))
+        writer = None
         if world.is_main:
             if plan.extends:
-                set_aside_ending(out, plan.steps_done)
+                set_aside_ending(out, done)
             write_run(out, run)
-            writer = MetricsWriter(out, run, plan.steps_done, batches)
-            stack.callback(writer.close)
-        checkpoints = checkpoint.Writer(out, run, learner, tokenizer_files)
-        stack.callback(checkpoints.close)
+            writer = stack.enter_context(closing(MetricsWriter(out, run, done, batches)))
+        saver = stack.enter_context(closing(checkpoint.Writer(out, run, learner, tokenizer_files)))
+        loop = Loop(run, learner, validation, writer, saver, done)
+        caught = loop.train_until(last, feed, signals)
+    return loop.step, caught
 
-        step = saved = plan.steps_done
 
-        def record(metrics: Metrics) -> None:
-            _check_finite(metrics, checkpoints)
-            if world.is_main:
-                writer.write(metrics)
+def _repeat_last_evaluation(
+    plan: Plan, options: config.Options, device: torch.device, world: World
+) -> None:
+    """For a run that took all its steps, but whose store failed during the last evaluation."""
+    _, batches = world.run_on_all(lambda: _open_data(plan, world))
+    learner = _load_learner(plan, options, device, world)
+    evaluation = world.run_on_all(lambda: Validation(plan.run, batches, learner))(plan.steps_done)
+    world.run_on_main(lambda: add_evaluation(plan.out, evaluation))
 
-        def save_checkpoint() -> None:
-            nonlocal saved
-            if world.is_main and step > saved:
-                writer.flush()
-                checkpoints.save(step)
-            saved = step
 
-        unread: Step | None = None
-        failure: ShardmillError | None = None  # In reading data.
-        while step < last:
-            try:
-                current = Step(step + 1, feed, learner)
-            except ShardmillError as error:
-                failure = error
-                break
-            step += 1
-            # Metrics are read one step late, so that a GPU always has work queued.
-            if unread:
-                record(unread.metrics())
-            checkpoints.raise_if_failed()
-
-            caught = world.all_reduce_max(max(signals, default=0))
-            evaluate = validation and (step % eval_every == 0 or step == settings.steps)
-            save = caught or step in (last, settings.before_decay) or step % save_every == 0
-            if not (evaluate or save):
-                unread = current
-                continue
-
-            # Only weights whose step is known to be sound are evaluated or saved.
-            unread, metrics = None, current.metrics()
-            _check_finite(metrics, checkpoints)
-            if evaluate:
-                try:
-                    metrics |= evaluate_at(step)
-                except ShardmillError as error:
-                    failure, metrics[EVALUATION_FAILED] = error, True
-            record(metrics)
-            if save:
-                save_checkpoint()
-            if caught or failure:
-                break
-
-        if failure:
-            if unread:
-                record(unread.metrics())
-            save_checkpoint()
-            caught = world.all_reduce_max(max(signals, default=0))
-        checkpoints.wait()
-    if failure and (step == settings.steps or not caught):
-        raise _stopped_by(failure, step)
-    return step, caught
+def _load_learner(
+    plan: Plan, options: config.Options, device: torch.device, world: World
+) -> Learner:
+    model = starting_model(plan.out, plan.run, plan.steps_done)
+    learner = start_learner(model, plan.run.settings, options, device, world)
+    if plan.steps_done:
+        checkpoint.restore_optimizer(checkpoint.folder_for(plan.out, plan.steps_done), learner)
+    return learner
 
 
 def _open_data(plan: Plan, world: World) -> tuple[dict[str, bytes], Batches]:
@@ -212,28 +156,6 @@ def _open_data(plan: Plan, world: World) -> tuple[dict[str, bytes], Batches]:
         raise TooSmall(f"{error}{advice * (plan.steps_done > 0)}") from None
     names = dataset.tokenizer.files if world.is_main else {}
     return {name: (dataset.tokenizer_path / name).read_bytes() for name in names}, batches
-
-
-def _stopped_by(failure: ShardmillError, step: int) -> ShardmillError:
-    kept = f"\nThe run is saved after step {step:,}, and the same command resumes it." * (step > 0)
-    stopped = ShardmillError(f"{failure}{kept}")
-    stopped.exit_code = failure.exit_code
-    return stopped
-
-
-def _check_finite(metrics: Metrics, checkpoints: checkpoint.Writer) -> None:
-    for name in ("loss", "grad_norm", "val_loss"):
-        if not math.isfinite(metrics.get(name) or 0):
-            checkpoints.wait()
-            step, out = metrics["step"], checkpoints.out
-            saved = checkpoint.saved_steps(out)
-            kept = checkpoint.folder_for(out, saved[-1]) if saved else None
-            raise DataError(
-                f"{name} is {metrics[name]} at step {step}, so the run stops. "
-                + (f"The last good checkpoint is {kept}.\n" if kept else "It has no checkpoint.\n")
-                + f"`python -m trainer.show {out} --step {step}` lists that step's documents. "
-                "A lower --lr often helps."
-            )
 
 
 if __name__ == "__main__":

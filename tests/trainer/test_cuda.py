@@ -135,7 +135,7 @@ def test_the_estimated_micro_batch_fits(recompute):
         seq_len=1024, steps=2, global_batch=2 * rows, lr=1e-4, warmup=0, betas=[0.9, 0.95]
     )
     options = Options(compile=False, gradient_checkpointing=recompute, micro_batch=rows)
-    compute = choose_compute(torch.device("cuda"), model, settings, options, 1)
+    compute = choose_compute(torch.device("cuda"), model, settings, options, World())
     learner, ids = (
         Learner(model, settings, compute, World()),
         torch.randint(50_257, (2 * rows, 1024), device="cuda"),

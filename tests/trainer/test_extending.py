@@ -9,7 +9,7 @@ from tests.support.training import SMALL, attempt, metrics, on_ranks, train, wei
 from trainer.learner import Learner
 from trainer.run import extend
 from trainer.run.checkpoint import folder_for, saved_steps
-from trainer.run.folder import write_lock
+from trainer.run.lock import write_lock
 from trainer.run.record import read_run
 
 pytestmark = pytest.mark.slow
@@ -128,7 +128,7 @@ def test_an_extension_holds_before_its_first_checkpoint(runs, short, monkeypatch
     assert result(short) == result(runs[20])
 
 
-@pytest.mark.parametrize("moved", ["step-00000010", "loss.png", "model", None])
+@pytest.mark.parametrize("moved", ["step-00000010", "loss.png", "model", ".moving", None])
 def test_a_crash_while_the_ending_is_set_aside_loses_nothing(runs, short, monkeypatch, moved):
     def rename(self, target, plain=Path.rename):
         return crash() if self.name == moved else plain(self, target)
@@ -140,8 +140,16 @@ def test_a_crash_while_the_ending_is_set_aside_loses_nothing(runs, short, monkey
         assert attempt(*command).returncode == 130
     train(*command)
     assert result(short) == result(runs[20])
-    (model,) = short.glob("earlier/*/model")
-    assert weights(model.parent) == weights(runs[10])
+    (earlier,) = short.glob("earlier/*")
+    assert result(earlier) == result(runs[10]) and (earlier / "loss.png").exists()
+
+
+def test_after_such_a_crash_the_shorter_run_is_whole(runs, short, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(extend, "fsync_path", crash)
+        assert attempt("--out", short, "--extend", "--steps", 20).returncode == 130
+    assert "already finished its 10 steps" in train("--out", short).stdout
+    assert result(short) == result(runs[10]) and not list(short.glob("earlier/*"))
 
 
 @pytest.mark.parametrize(
@@ -185,19 +193,37 @@ def test_a_run_whose_data_is_gone_is_extended_on_other_data(tmp_path):
     assert [line["stage"] for line in metrics(out)[4:]] == [2] * 7
 
 
-def test_an_extension_from_before_a_switch_says_so_and_its_advice_works(tmp_path):
+@pytest.mark.parametrize(("choice", "name"), [(-2, "code"), (-1, "web")])
+def test_an_extension_from_before_a_switch_asks_which_data_to_read(tmp_path, choice, name):
     web, code = write_counting(tmp_path / "web"), write_counting(tmp_path / "code", seed=9)
     out = tmp_path / "run"
     command = ["--out", out, "--device", "cpu"]
     train("--shards", web, *SMALL, "--schedule", "wsd", "--steps", 10, *command, "--stop-at", 9)
     train(*command, "--shards", code, "--switch-data")
 
-    warned = train(*command, "--extend", "--steps", 20, "--stop-at", 9).stderr
-    assert "from step 8, before its --switch-data" in warned
-    advice = warned.partition("stop it and add ")[2].splitlines()[0]
-    assert "before its --switch-data" not in train(*command, *advice.split()).stderr
-    assert [line["stage"] for line in metrics(out)[9:]] == [2] * 11
-    assert [Path(ref.path) for ref in read_run(out / "run.json").datasets] == [code]
+    before, refused = contents(out), attempt(*command, "--extend", "--steps", 20)
+    assert refused.returncode == 2 and "step 8, which is before its --switch" in refused.stderr
+    assert contents(out) == before
+    train(*command, "--extend", "--steps", 20, *refused.stderr.splitlines()[choice].split())
+    last = read_run(out / "run.json").stages[-1]
+    assert (last.first_step, last.names) == (9 if name == "code" else 1, [name])
+
+
+@pytest.mark.parametrize("change", ["--shards {code}", "--stage 7:code=1"])
+def test_a_crash_before_the_next_checkpoint_does_not_undo_a_switch(
+    mixed, tmp_path, monkeypatch, change
+):
+    switch = ["--switch-data", *change.format(code=mixed[2].removesuffix("=1")).split()]
+    calm, crashed = (["--out", tmp_path / name, "--device", "cpu"] for name in ("calm", "crashed"))
+    for run in calm, crashed:
+        train(*mixed, "--steps", 10, *run, "--stop-at", 4)
+    train(*calm, *switch)
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "step", crash)
+        assert attempt(*crashed, *switch).returncode == 130
+    train(*crashed)
+    assert metrics(tmp_path / "crashed")[-1]["stage"] == 2
+    assert result(tmp_path / "crashed") == result(tmp_path / "calm")
 
 
 def test_the_first_command_of_an_extended_run_is_not_told_to_extend_it(wsd, short):

@@ -145,6 +145,15 @@ def test_the_micro_batch_follows_memory_and_divides_the_batch(gpt2_sized):
     assert 60 % fit(80e9, rows=60) == 0
 
 
+def test_dense_masks_and_ddps_buckets_leave_less_room(gpt2_sized):
+    def fit(memory, seq_len, **more):
+        return rows_that_fit(memory, gpt2_sized, seq_len, 840, False, **more)
+
+    # Twelve 16-bit masks of 8,192 squared are 1.6 GB a row, and the buckets are 0.5 GB.
+    assert fit(40e9, 8192, dense_mask=True) < fit(40e9, 8192)
+    assert fit(8e9, 256, ddp=True) < fit(8e9, 256)
+
+
 def test_only_a_model_that_holds_every_logit_is_charged_for_them(monkeypatch):
     with torch.device("meta"):
         model = Llama(PRESETS["small"].shape, 200_000)

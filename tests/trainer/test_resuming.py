@@ -1,8 +1,6 @@
 import errno
-import fcntl
 import hashlib
 import json
-import os
 import shutil
 import signal
 import threading
@@ -22,7 +20,6 @@ from tests.support.training import (
 from trainer import sample
 from trainer.learner import Learner
 from trainer.run import checkpoint
-from trainer.run.folder import write_lock
 
 
 def contents(folder):
@@ -175,32 +172,6 @@ def test_it_leaves_a_strangers_files_alone(flags, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine\n")
     assert "something other than a run" in attempt(*flags, "--out", tmp_path).stderr
     assert (tmp_path / "metrics.jsonl").read_text() == "mine\n"
-
-
-def nfs_flock(file, operation, plain=fcntl.flock):
-    """As flock(2) describes NFS: an exclusive lock needs a file that is open for writing."""
-    if operation & fcntl.LOCK_EX and fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
-    plain(file, operation)
-
-
-@pytest.mark.parametrize("flock", [fcntl.flock, nfs_flock], ids=["disk", "nfs"])
-def test_two_jobs_cannot_share_a_folder(flags, tmp_path, monkeypatch, flock):
-    monkeypatch.setattr(fcntl, "flock", flock)
-    with write_lock(tmp_path):
-        for _ in range(2):  # A job that was refused must leave the lock in place.
-            done = attempt(*flags, "--out", tmp_path)
-            assert done.returncode == 75 and "Another job" in done.stderr
-    train(*flags, "--out", tmp_path, "--stop-at", 1)
-
-
-def test_a_file_system_without_locks_gets_a_warning(flags, tmp_path, monkeypatch):
-    def no_locks(file, operation):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    done = train(*flags, "--out", tmp_path, "--stop-at", 1)
-    assert f"warning: Cannot lock {tmp_path}" in done.stderr
 
 
 @pytest.mark.slow

@@ -24,8 +24,8 @@ from tests.support.training import (
     weights,
 )
 from trainer import show
+from trainer.loop import Step
 from trainer.run.checkpoint import saved_steps
-from trainer.step import Step
 
 pytestmark = pytest.mark.slow
 
@@ -184,7 +184,7 @@ def test_a_checkpoint_has_its_tokenizer_though_the_cache_was_deleted(hub, tmp_pa
             shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         return Step(number, *rest)
 
-    monkeypatch.setattr("trainer.train.Step", step)
+    monkeypatch.setattr("trainer.loop.Step", step)
     train(*SMALL, "--steps", 3, "--shards", serve(hub, built), "--out", tmp_path / "run")
     [original] = built.glob("tokenizers/*/tokenizer.json")
     assert (tmp_path / "run/model/tokenizer.json").read_bytes() == original.read_bytes()

@@ -1,7 +1,7 @@
 """A Llama. Its weights have the names that transformers gives them, so export converts nothing."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -91,12 +91,11 @@ class Llama(Model):
     def __init__(self, shape: Shape, vocab_size: int) -> None:
         super().__init__()
         self.shape, self.vocab_size = shape, vocab_size
-        self.recompute = self._compiled = False
         self.embed_tokens = nn.Embedding(vocab_size, shape.width)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width, NORM_EPS)
         self.lm_head = None if shape.tied else nn.Linear(shape.width, vocab_size, bias=False)
-        self._loss = ChunkedLoss()
+        self.configure(compile=False, recompute=False)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:
                 # Small init (Nguyen and Salazar, 2019), and GPT-2's scaling of residual branches.
@@ -139,11 +138,11 @@ class Llama(Model):
 
     def configure(self, *, compile: bool, recompute: bool) -> None:
         self.recompute, self._compiled = recompute, compile
+        # All blocks share one small graph, and DDP can reduce gradients between two blocks.
+        self._run_block: Callable[..., Tensor] = Block.__call__
         if compile:
-            # All blocks share one small graph, and DDP can reduce gradients between two blocks.
-            for block in self.layers:
-                block.compile(fullgraph=True, dynamic=False)
-            self._loss = ChunkedLoss(compile=True)
+            self._run_block = torch.compile(Block.forward, fullgraph=True, dynamic=False)
+        self._loss = ChunkedLoss(compile)
 
     def _hidden(self, ids: Tensor, positions: Tensor | None, cache: Cache | None = None) -> Tensor:
         start = next(iter(cache.values()))[0].shape[2] if cache else 0
@@ -155,14 +154,14 @@ class Llama(Model):
         x: Tensor = self.embed_tokens(ids)
         for block in self.layers:
             if self.recompute and self.training:
-                x = checkpoint(block, x, cos, sin, mask, None, use_reentrant=False)
+                x = checkpoint(self._run_block, block, x, cos, sin, mask, None, use_reentrant=False)
             elif self._compiled and not self.training:
                 # With gradients off, torch would compile the block again. Detaching the output
                 # frees what the block kept for a backward pass.
                 with torch.enable_grad():
-                    x = block(x.requires_grad_(), cos, sin, mask, None).detach()
+                    x = self._run_block(block, x.requires_grad_(), cos, sin, mask, None).detach()
             else:
-                x = block(x, cos, sin, mask, cache)
+                x = self._run_block(block, x, cos, sin, mask, cache)
         return cast(Tensor, self.norm(x))
 
     def save(

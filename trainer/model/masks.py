@@ -13,9 +13,14 @@ _FLEX_HEAD_SIZES = (32, 64, 128)  # Those that torch has tuned its kernels for.
 
 def document_mask(positions: Tensor, head_size: int, compiled: bool) -> Mask:
     """A block mask wherever flex attention has a fast kernel, and otherwise a dense one."""
-    fits = head_size in _FLEX_HEAD_SIZES and positions.shape[1] > _BLOCK
-    use_flex = compiled and fits and _runs_flex(positions.device)
+    use_flex = (
+        compiled and suits_flex(head_size, positions.shape[1]) and _runs_flex(positions.device)
+    )
     return block_mask(positions) if use_flex else dense_mask(positions)
+
+
+def suits_flex(head_size: int, seq_len: int) -> bool:
+    return head_size in _FLEX_HEAD_SIZES and seq_len > _BLOCK
 
 
 def _runs_flex(device: torch.device) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import UsageError
-from prep.core.files import fsync_path
+from prep.core.files import fsync_path, write_atomically
 from trainer.config import LENGTH_FLAGS, Settings
 from trainer.run import checkpoint
 from trainer.run.datasets import DatasetRef
@@ -21,7 +21,6 @@ from trainer.run.folder import (
     METRICS,
     MODEL,
     RUN,
-    atomic_folder,
     translate_write_errors,
 )
 from trainer.run.record import read_run
@@ -29,6 +28,7 @@ from trainer.run.record import read_run
 log = logging.getLogger(__name__)
 
 EXTENDABLE = ("wsd", "constant")
+_MOVING = f"{EARLIER}/.moving"
 
 
 def needs_extending(out: Path, saved: Settings, given: dict[str, Any]) -> bool:
@@ -79,23 +79,39 @@ def step_to_extend_from(out: Path, saved: Settings, longer: Settings) -> int:
 def set_aside_ending(out: Path, step: int) -> None:
     """Move the model and the checkpoints after `step` to a run's folder under `earlier/`.
 
-    After a crash at any point, `out` holds the shorter run at one of its checkpoints.
+    They gather in a hidden folder, which gets its name last. After a crash, `restore_ending`
+    moves them back.
     """
     later = [checkpoint.folder_for(out, n) for n in checkpoint.saved_steps(out) if n > step]
-    ending = [path for path in (*reversed(later), out / LOSS_PLOT, out / MODEL) if path.exists()]
+    # The model goes first: without it, the next command takes the lock and so may restore the rest.
+    ending = [path for path in (out / MODEL, out / LOSS_PLOT, *reversed(later)) if path.exists()]
     if not ending:
         return
     name = f"steps-{read_run(out / RUN).settings.steps}"
     names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     earlier = next(path for each in names if not (path := out / EARLIER / each).exists())
-    with atomic_folder(earlier) as folder:
-        (folder / CHECKPOINTS).mkdir()
+    moving = out / _MOVING
+    with translate_write_errors(earlier):
+        (moving / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
         for file in RUN, METRICS:
             if (out / file).exists():
-                shutil.copyfile(out / file, folder / file)
-    with translate_write_errors(earlier):
+                write_atomically(moving / file, (out / file).read_bytes())
         for path in ending:
-            path.rename(earlier / path.relative_to(out))
-        for folder in earlier / CHECKPOINTS, earlier, out / CHECKPOINTS, out:
+            path.rename(moving / path.relative_to(out))
+        for folder in moving / CHECKPOINTS, moving, out / CHECKPOINTS, out:
             fsync_path(folder)
+        moving.rename(earlier)
+        fsync_path(earlier.parent)
     log.info(f"The run's earlier ending is kept in {earlier}.")
+
+
+def restore_ending(out: Path) -> None:
+    """Undo a `set_aside_ending` that did not finish, so that the shorter run is whole again."""
+    moving = out / _MOVING
+    if not moving.exists() or (out / MODEL).exists():  # With the model in place, nothing has moved.
+        return
+    with translate_write_errors(out):
+        for path in *sorted(moving.glob(f"{CHECKPOINTS}/*")), moving / LOSS_PLOT, moving / MODEL:
+            if path.exists():
+                path.rename(out / path.relative_to(moving))
+        shutil.rmtree(moving)

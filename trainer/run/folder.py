@@ -1,18 +1,14 @@
-"""A run's folder: what it holds, its lock, and writes that a crash cannot leave half done."""
+"""A run's folder: what it holds, and writes that a crash cannot leave half done."""
 
 import contextlib
-import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from safetensors import SafetensorError
 
-from prep.core.errors import DataError, TryLater
-from prep.core.files import fsync_path, lock_file, write_atomically
-
-log = logging.getLogger(__name__)
+from prep.core.errors import DataError
+from prep.core.files import fsync_path, write_atomically
 
 RUN = "run.json"
 METRICS = "metrics.jsonl"
@@ -21,7 +17,6 @@ MODEL = "model"
 LOSS_PLOT = "loss.png"
 EARLIER = "earlier"  # The endings that --extend replaced, each as a run's folder.
 
-_LOCK = ".lock"
 _DRAFT = ".draft"
 
 
@@ -84,35 +79,3 @@ def remove_folder(path: Path) -> None:
     with translate_write_errors(path):
         path.rename(draft)
     shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def write_lock(out: Path, extending: bool = False) -> Iterator[None]:
-    """Create `out` if need be, and keep other jobs out of it."""
-    # A finished run is only read, so its folder may be read-only.
-    if (out / MODEL).is_dir() and not extending:
-        yield
-        return
-    lock = _acquire_lock(out)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            with lock:
-                (out / _LOCK).unlink()
-            out.rmdir()  # Succeeds only if the run never began.
-
-
-def _acquire_lock(out: Path) -> BinaryIO:
-    with translate_write_errors(out):
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            return lock_file(out / _LOCK)
-        except (BlockingIOError, FileNotFoundError):  # The second: that job is just now leaving.
-            raise TryLater(
-                f"Another job is training in {out}. Wait for it, or choose another --out."
-            ) from None
-        except OSError as error:
-            unlocked = lock_file(out / _LOCK, best_effort=True)  # Raises if it cannot be opened.
-            log.warning(f"Cannot lock {out} ({error.strerror}). Run only one job at a time there.")
-            return unlocked

@@ -92,7 +92,7 @@ def plan_resume(
     """Continue from a checkpoint, unless the command contradicts the saved run."""
     step = max(checkpoint.saved_steps(out), default=0)
     run, settings = _saved_run(out, step)
-    # run.json knows of a --switch-data that came after the checkpoint.
+    # run.json knows of a --switch-data, a --stage or an --extend that came after the checkpoint.
     latest = read_run(out / RUN) if (out / RUN).exists() else run
     extends = options.extend and needs_extending(out, settings, given)
     if extends:
@@ -103,6 +103,8 @@ def plan_resume(
         run, settings = _saved_run(out, step)[0], longer
     elif (out / MODEL).is_dir():
         step = settings.steps
+    elif _can_go_on_from(latest, step):
+        run, settings = latest, latest.settings
     finished = step == settings.steps
     switching = options.switch_data and not finished
     if "stage" in given and (switching or extends):
@@ -131,9 +133,9 @@ def plan_resume(
     else:
         run = _update_paths(run, found)
         if not finished:
+            _check_switch_holds(latest.datasets, datasets, step)
             _check_not_gone(out, datasets)
             _log_rebuilds(datasets)
-            _warn_of_undone_switch(latest.datasets, datasets, step)
     if replanning and not finished:
         run = plan_stages(run, datasets, step)
     return Plan(out, run, step, extends)
@@ -154,6 +156,12 @@ def _saved_run(out: Path, step: int) -> tuple[Run, Settings]:
     if latest is None:
         raise UsageError(f"{out} holds something other than a run. Choose another --out.")
     return latest, latest.settings
+
+
+def _can_go_on_from(run: Run, step: int) -> bool:
+    """False if the run's last switch of data lies ahead, as when a checkpoint has been deleted."""
+    remaining = run.stages[run.stage_number(step + 1) :]
+    return all(stage.datasets == run.datasets for stage in remaining)
 
 
 def _check_same_settings(out: Path, saved: Settings, given: dict[str, Any], finished: bool) -> None:
@@ -232,14 +240,16 @@ def _log_rebuilds(datasets: Sequence[DatasetRef]) -> None:
             )
 
 
-def _warn_of_undone_switch(
-    switched_to: Sequence[DatasetRef], datasets: Sequence[DatasetRef], step: int
+def _check_switch_holds(
+    switched_to: Sequence[DatasetRef], before: Sequence[DatasetRef], step: int
 ) -> None:
-    if not in_same_order(switched_to, datasets):
-        log.warning(
-            f"The run goes on from step {step:,}, before its --switch-data, so it is back on "
-            f"{describe(datasets)}. To switch again, stop it and add "
-            f"--switch-data --shards {describe(switched_to)}"
+    """A switch may have been for the decay alone, or for good. Only the user knows which."""
+    if not in_same_order(switched_to, before):
+        raise UsageError(
+            f"The run would go on from step {step:,}, which is before its --switch-data. "
+            "Add one of these to say which data it reads from there:\n"
+            f"  --switch-data --shards {describe(switched_to)}\n"
+            f"  --switch-data --shards {describe(before)}"
         )
 
 

@@ -80,6 +80,22 @@ class Run:
         names = list(dict.fromkeys(name for stage in self.stages for name in stage.names))
         return names if len(names) > 1 else []
 
+    @property
+    def eval_every(self) -> int:
+        return self.options.eval_every or self._default_interval
+
+    def evaluates_after(self, step: int) -> bool:
+        return step % self.eval_every == 0 or step == self.settings.steps
+
+    def saves_after(self, step: int) -> bool:
+        """The last step before a decay is saved too, since `--extend` goes on from it."""
+        every = self.options.checkpoint_every or self._default_interval
+        return step % every == 0 or step == self.settings.before_decay
+
+    @property
+    def _default_interval(self) -> int:
+        return min(max(self.settings.steps // 10, 50), 1000)
+
     def stage_number(self, step: int) -> int:
         """The index in `stages` of the one that `step` belongs to."""
         return sum(stage.first_step <= step for stage in self.stages) - 1
