@@ -3,33 +3,26 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from hashlib import sha256
 
 from prep.builder.units import Unit, UnitFile
 from prep.core.documents import Amount, FunnelRow
 from prep.core.frozen import to_table
-from prep.dataset.manifest import SPLITS, Manifest, RecordCounts, Shard, SplitInfo
+from prep.dataset.files import Kind
+from prep.dataset.manifest import Manifest, RecordCounts, Shard, SplitInfo
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
-from prep.steps.funnel import Funnel
-from prep.store import content_name
-from prep.tasks.cache import Cache
-from prep.tasks.cached_task import Job
+from prep.steps.step import Funnel
+from prep.tasks import results
+from prep.tasks.cache import Cache, Job
 from prep.tasks.results import Selection, TaskResult
 from prep.tokenization import Tokenizer
 from prep.versions.exclusions import REASON
 
 
+# FORWARD: use prep.tasks.results.shards_by_split
 def shards_by_split(units: Sequence[Job[Unit]]) -> dict[str, list[Shard]]:
-    return {
-        split: [
-            replace(shard, unit=number)
-            for number, job in enumerate(units)
-            for shard in job.result().shards[split]
-        ]
-        for split in SPLITS
-    }
+    return results.shards_by_split([job.result() for job in units])
 
 
 def files_by_unit(units: Sequence[Job[Unit]]) -> Iterator[list[tuple[UnitFile, int]]]:
@@ -67,7 +60,7 @@ def make_manifest(
         pack=to_table(recipe.pack),
         records=_count_records(units, splits, selection),
         skipped_files=tuple(sorted(skipped_files)),
-        origins=cache.ensure(content_name("origins", sha256(data).hexdigest(), ".json"), data),
+        origins=cache.ensure(Kind.ORIGINS.named(sha256(data).hexdigest()), data),
         splits={name: SplitInfo.of(shards) for name, shards in splits.items()},
     ).with_version()
 
@@ -107,8 +100,7 @@ def _funnel(products: Sequence[TaskResult], selection: Selection | None) -> tupl
     if excluded["documents"]:
         funnel.append("exclude", {REASON: excluded})
     if selection:
-        counts, sizes = selection.dropped, selection.bytes
-        funnel.append("dedup", {r: Amount(documents=counts[r], bytes=sizes[r]) for r in counts})
+        funnel.append("dedup", selection.amounts())
     return tuple(funnel.stages)
 
 
@@ -118,14 +110,14 @@ def make_drop_log(
     log = DropLog()
     if selection and selection.lists:
         log.earlier += earlier
-        splits = shards_by_split(units)
+        splits = results.shards_by_split([job.result() for job in units])
         for split in "val", "train":
             for shard in splits[split]:
                 name, count = selection.lists.get(len(log.shards), (None, 0))
                 log.shards.append(
                     LoggedShard(split, shard.unit, shard.docs, shard.documents, name, count)
                 )
-    with_duplicates = {shard.unit for shard in log.shards if shard.duplicates}
+    with_duplicates = {shard.unit for shard in log.shards if shard.decisions}
     for number, job in enumerate(units):
         if job.result().drops or number in with_duplicates:
             ranges = [LoggedRange.of(r.file, r.options, r.start, r.end) for r in job.input.ranges]

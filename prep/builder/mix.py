@@ -15,8 +15,8 @@ from prep.builder.units import Unit
 from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
-from prep.select import SourceShards
 from prep.select.drop_log import LoggedSource
+from prep.select.selector import SourceShards
 from prep.store import Mismatch, Store, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.cached_task import Job
@@ -65,7 +65,7 @@ def _build(
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
             all_units += units
-            stored = SourceShards.of(folder, units)
+            stored = SourceShards.of(folder, [job.result() for job in units])
             documents = sum(shard.documents for shard in stored.shards)
             earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored))
             members.append(Member(name, version, recipe.weights[name]))
@@ -105,7 +105,7 @@ def _reporting_damage(earlier: list[PrecedingSource]) -> Iterator[None]:
         yield
     except Mismatch as mismatch:
         for _, stored in earlier:
-            if mismatch.name in {*stored.signatures.values(), *(s.docs for s in stored.shards)}:
+            if any(mismatch.name in shard.paths() for shard in stored.shards):
                 report_damage(stored.store, reported_damage(stored.store) | {mismatch.name})
         raise
 

@@ -6,27 +6,23 @@ cached unit stands if all that it left out is still listed, and nothing that it 
 """
 
 import contextlib
-import json
 import logging
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 from msgspec.structs import replace
 
-from prep import dataset
 from prep.builder.units import Unit
 from prep.core.alerts import alerts
 from prep.core.printable import one_line, some_of
-from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
-from prep.select.drop_log import DropLog, LoggedShard, read_duplicates
-from prep.store import Mismatch, Store, read_by_content
+from prep.store import Mismatch, Store
 from prep.tasks.cache import Cache
 from prep.tasks.cached_task import Job
-from prep.versions.exclusions import ExclusionRecord, Hashes, find_listed, hex_of
+from prep.versions.exclusions import ExclusionRecord, Hashes, find_listed
 from prep.versions.folder import HOLD
+from prep.versions.takedowns import _displaced
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +136,7 @@ def name_displaced(
     store: Store, sources: Sequence[tuple[Store, Manifest]], listed: Hashes, clean: set[str]
 ) -> None:
     """`sources` is a dataset's version, or those that a version of a mix names."""
-    if lines := list(_displaced(sources, listed, clean)):
+    if lines := list(_displaced(sources, listed)):
         store.put(DISPLACED, "".join(f"{line}\n" for line in lines).encode())
         alerts.warning(
             "The excluded documents had displaced %s near duplicate%s, and one takes the place of "
@@ -148,58 +144,6 @@ def name_displaced(
             *(f"{len(lines):,}", "s" * (len(lines) > 1), "\n".join(lines[:_NAMED])),
             one_line(f"{store.url}/{DISPLACED}"),
         )
-
-
-def _displaced(
-    sources: Sequence[tuple[Store, Manifest]], listed: Hashes, clean: set[str]
-) -> Iterator[str]:
-    """The near duplicates that were dropped for a listed document, as lines of a list."""
-    if not any(version.records.dropped.get("near_duplicate") for _, version in sources):
-        return
-    reached = np.empty(0, np.int64)  # Numbered as `displaced_by` is. Links only point backwards.
-    for number, (store, version) in enumerate(sources):
-        log = DropLog.load(store, version.version)
-        if log.earlier and [e.version for e in log.earlier] != [
-            earlier.version for _, earlier in sources[:number]
-        ]:
-            reached = reached[:0]  # A later build has numbered the earlier sources anew.
-        files, first = json.loads(read_by_content(store, version.origins)), 0
-        source = f" in {store.url.rpartition('/')[2]}" * (len(sources) > 1)
-        for shard in log.all_shards(version):
-            if shard.docs not in clean:
-                docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)
-                reached = np.append(reached, first + np.flatnonzero(listed.among(docs)))
-            if shard.duplicates and len(reached):
-                near, reached = _cluster_members(store, shard.duplicates, first, reached)
-                for entry in _unlisted(store, shard, near, listed):
-                    path, first_line, kind = files[shard.unit][entry["file"]]
-                    origin = dataset.Origin(path, first_line + int(entry["line"]), kind)
-                    yield f"{hex_of(entry)}  # {origin}{source}"
-            first += shard.documents
-        reached -= first
-
-
-def _cluster_members(
-    store: Store, duplicates: str, first: int, reached: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A shard's near duplicates whose links lead to `reached`, and all that is then reached."""
-    reasons, links = read_duplicates(store, duplicates)
-    is_near = np.array([reason == "near_duplicate" for reason in reasons])[links["reason"]]
-    members = np.zeros(len(links), bool)
-    while (joining := np.isin(links["displaced_by"], reached) & ~members).any():
-        members |= joining
-        reached = np.append(reached, first + links["document"][joining].astype(np.int64))
-    return links["document"][members & is_near], reached
-
-
-def _unlisted(
-    store: Store, shard: LoggedShard, documents: np.ndarray, listed: Hashes
-) -> np.ndarray:
-    if not len(documents):
-        return np.empty(0, DOCS)
-    docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)[documents]
-    unlisted: np.ndarray = docs[~listed.among(docs)]
-    return unlisted
 
 
 def docs_files_of(manifest: Manifest) -> list[str]:

@@ -1,12 +1,12 @@
 """Reads the ranges of a unit, and puts their documents through the recipe's steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from prep import readers
-from prep.builder.threads import Threads
 from prep.builder.units import FileRange, Unit
 from prep.core.documents import MISSING, WHOLE_RECORD, Documents
 from prep.core.errors import DataError
@@ -14,12 +14,13 @@ from prep.core.printable import one_line
 from prep.core.ragged import gather
 from prep.readers import field_names
 from prep.steps import Curator
-from prep.steps.funnel import Funnel
-from prep.steps.step import StepFailed
+from prep.steps.step import Funnel, StepFailed
 
 _MOST_STEP_THREADS = 4  # One thread reads, and cannot feed more.
 _THREAD_BATCH_BYTES = 4_000_000
 _RECORDS_TO_FIND_A_FIELD = 10_000
+
+_ThreadedMap = Callable[[Callable[[Documents], Any], Iterator[Documents], int], Iterator[Any]]
 
 
 class UnitReader:
@@ -33,14 +34,14 @@ class UnitReader:
         self.funnel = curator.funnel()
 
     def curated(
-        self, batch_bytes: int, threads: Threads | None = None, cores: int = 1
+        self, batch_bytes: int, in_threads: _ThreadedMap | None = None, cores: int = 1
     ) -> Iterator[Documents]:
-        """Batches of about this much text, up to the unit's limit. Slow steps use `threads`."""
+        """Batches of about this much text, up to the unit's limit. Slow steps use threads."""
         if self._unit.limit is not None:
             return self._curated_up_to(self._unit.limit)
-        if threads and cores > 1 and self._curator.thread_safe:
+        if in_threads and cores > 1 and self._curator.thread_safe:
             batches = self._gathered(_THREAD_BATCH_BYTES)
-            curated = threads.map(self._curate, batches, min(cores, _MOST_STEP_THREADS))
+            curated = in_threads(self._curate, batches, min(cores, _MOST_STEP_THREADS))
         else:
             curated = map(self._curate, self._gathered(batch_bytes))
         return (self._count(*each) for each in curated)

@@ -1,45 +1,48 @@
 """The task for one unit: read -> curate -> encode -> split -> write.
 
-Where a core may be free, one thread reads ahead, two encode a batch each, and the task's own
+`build_unit` reads as that line. unit_reader.py does its first two parts, and shard_writer.py its
+last. Where a core may be free, one thread reads ahead, two encode a batch each, and the task's own
 thread writes. Slow steps that allow it also work on several batches at once.
 """
 
 import io
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from prep import tokenization
 from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_rejects
-from prep.builder.threads import Threads
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import Unit
-from prep.core.documents import RENDERED, Documents
+from prep.core.documents import Documents
 from prep.core.errors import DataError
-from prep.core.ragged import Mask, Ragged
+from prep.core.ragged import Mask
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
+from prep.dataset.manifest import Shard
 from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
-from prep.select.drop_log import DropWriter
+from prep.select.decisions import DropWriter
 from prep.steps import Curator
 from prep.store import Store
-from prep.tasks.cached_task import Job
-from prep.tasks.executor.inline import Progress
+from prep.tasks.cache import Job
+from prep.tasks.executor import LastWrites, Progress
 from prep.tasks.results import TaskResult
-from prep.tasks.shard_writer import ShardWriter
+from prep.tasks.shard_writer import Rows, ShardWriter
 from prep.versions.exclusions import REASON, Hashes, hex_of
 
 # While one batch is in the engine, which has threads of its own, the other is on its way in or out.
 _BATCHES_AT_ONCE = 2
+
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ class UnitContext:
             from prep.steps.chat import Render  # Late, since plain text needs no jinja2.
             from prep.tokenization.chat.encoding import between_markers
 
-            curator, tokenizer = curator.then(Render(tokenizer.chat)), between_markers(tokenizer)
+            tokenizer = between_markers(tokenizer)
+            curator = curator.then(Render(tokenizer))
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
         return cls(store, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
 
@@ -89,153 +93,159 @@ class Failed:
     error: DataError | OSError
 
 
-class _Rows(NamedTuple):
-    """The arguments of `ShardWriter.add`."""
-
-    sequences: Ragged
-    docs: NDArray[Any]
-    signatures: NDArray[Any] | None
-    learned: Mask | None
-
-
-class _Ready(NamedTuple):
-    """A batch that has only to be written and counted."""
-
-    documents: Documents  # Without their ids, which are in the rows.
-    train: _Rows
-    val: _Rows
-    excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
-    excluded_bytes: int
-
-
-def build_unit(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None, Built | Failed]:
-    unit = job.input
+def build_unit(
+    context: UnitContext, job: Job[Unit]
+) -> Generator[Progress, None, Built | LastWrites[Built] | Failed]:
+    unit, tally = job.input, _Tally()
     reader, encoder = UnitReader(unit, context.curator), tokenization.encoder(context.tokenizer)
-    encode = _encoding(context.tokenizer, encoder, job.threads)
-    dropped, rejects, read, repaired, tokens = DropWriter(), list[BadRecord](), 0, 0, 0
-    excluded, excluded_bytes = set[str](), 0
 
-    def make_ready(documents: Documents) -> _Ready:
-        return _split(encode(documents), context, unit.val_fraction)
+    def encode_and_split(documents: Documents) -> _Split:
+        return _split(documents.encoded(encoder, job.threads), context, unit.val_fraction)
 
-    with (
-        ShardWriter(context.store, context.shard_format, context.shard_bytes) as train,
-        ShardWriter(context.store, context.shard_format, context.shard_bytes) as val,
-        ThreadPoolExecutor(2) as pool,
-        closing(Threads()) as threads,
-    ):
+    with ExitStack() as writers, closing(Threads()) as threads:
+        layout = context.store, context.shard_format, context.shard_bytes
+        train, val = (writers.enter_context(ShardWriter(*layout)) for _ in range(2))
         try:
-            curated = reader.curated(encoder.batch_bytes(job.threads), threads, job.threads)
+            curated = reader.curated(encoder.batch_bytes(job.threads), threads.map, job.threads)
             if job.threads > 1 or job.among_last:
-                batches = threads.map(make_ready, curated, _BATCHES_AT_ONCE)
+                batches = threads.map(encode_and_split, curated, _BATCHES_AT_ONCE)
             else:  # On one core the threads would only take turns, and spoil the CPU's cache.
-                batches = map(make_ready, curated)
+                batches = map(encode_and_split, curated)
             for batch in batches:
-                for writer, rows in (train, batch.train), (val, batch.val):
-                    writer.add(*rows)
-                    tokens += len(rows.sequences.values)
-                excluded.update(batch.excluded)
-                excluded_bytes += batch.excluded_bytes
-                documents = batch.documents
-                rejects += islice(bad_records(documents), MOST_LISTED - len(rejects))
-                for drops in documents.drops:
-                    dropped.add(drops)
-                read += documents.records
-                if (bad := dropped.counts.get("bad", 0)) > context.most_bad:
-                    raise gave_up(unit, unit.files(reader.members), rejects, bad, read)
-                repaired += documents.repaired
-                yield Progress(reader.bytes_read, tokens)
-            # A slow step in the next unit would hold up the news that this one is done.
-            if not context.curator.cost:
-                yield Progress(reader.bytes_read, tokens, only_writes_left=True)
-            finishing = {"train": pool.submit(train.finish), "val": pool.submit(val.finish)}
+                train.add(batch.train)
+                val.add(batch.val)
+                tally.add(batch)
+                if (bad := tally.drops.counts.get("bad", 0)) > context.most_bad:
+                    raise gave_up(unit, unit.files(reader.members), tally.rejects, bad, tally.read)
+                yield Progress(reader.bytes_read, tally.tokens)
         except (DataError, FileNotFoundError) as error:
             return Failed(reader.range, error)
-        product = TaskResult(
-            shards={split: shards.result() for split, shards in finishing.items()},
-            signatures=train.signatures | val.signatures,
-            lines=tuple(reader.lines),
-            members=reader.members,
-            read=reader.read,
-            dropped=dropped.counts,
-            repaired=repaired,
-            rejects=save_rejects(rejects, context.store),
-            drops=dropped.save(context.store),
-            funnel=reader.funnel.stages if context.curator.has_funnel else [],
-            excluded=sorted(excluded),
-            excluded_bytes=excluded_bytes,
-            exclusions_digest=context.excluded.digest,
-        )
-        return Built(product, reader.digests, encoder.engine)
+        unfinished = writers.pop_all()
+
+    def finish() -> Built:
+        with unfinished, ThreadPoolExecutor(1) as pool:
+            val_shards = pool.submit(val.finish)
+            shards = {"train": train.finish(), "val": val_shards.result()}
+        return Built(_result(shards, reader, tally, context), reader.digests, encoder.engine)
+
+    # A slow step in the next unit would hold up the news that this one is done.
+    return finish() if context.curator.steps else LastWrites(finish)
 
 
-def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Ready:
+class _Split(NamedTuple):
+    """A batch that has only to be written and counted."""
+
+    documents: Documents  # Without their ids and columns, which are in the rows.
+    train: Rows
+    val: Rows
+    excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
+
+
+def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Split:
     """Sends each encoded document to a split, by its hash, unless that hash is excluded."""
-    docs, excluded, excluded_bytes = docs_entries(documents), [], 0
+    docs, excluded = docs_entries(documents), []
     # Last, so that whether a document is listed affects no other count, nor --limit.
     if (listed := context.excluded.among(docs)).any():
-        excluded, excluded_bytes = list(map(hex_of, docs[listed])), documents.text_bytes(listed)
+        excluded = list(map(hex_of, docs[listed]))
         documents, docs = documents.drop(listed, REASON), docs[~listed]
-    signatures, learned = context.curator.signatures(documents), documents.learned
+    documents, tokenizer = context.curator.annotate(documents), context.tokenizer
 
-    def rows(keep: Mask) -> _Rows:
-        segments = keep.repeat(context.shard_format.per_document)
-        return _Rows(
-            _with_markers(documents, segments, context.tokenizer),
+    def rows(keep: Mask) -> Rows:
+        assert documents.ids is not None
+        sequences, dtype = keep.repeat(documents.sequences_each), DTYPES[tokenizer.dtype]
+        return Rows(
+            documents.ids.wrapped(tokenizer.prefix, tokenizer.suffix, dtype, sequences),
             docs.compress(keep),  # Indexing copies a record one field at a time.
-            None if signatures is None else signatures[keep],
-            None if learned is None else learned.select(keep).values,
+            {name: column.select(keep) for name, column in documents.columns.items()},
         )
 
     in_val = (docs["hash"][:, 0] >> 11) < val_fraction * 2**53
-    train, val = rows(~in_val), rows(in_val)
-    return _Ready(replace(documents, ids=None, learned=None), train, val, excluded, excluded_bytes)
-
-
-def _encoding(
-    tokenizer: tokenization.Tokenizer, encoder: tokenization.Encoder, threads: int
-) -> Callable[[Documents], Documents]:
-    if not tokenizer.chat:
-        return partial(_encode, encoder=encoder, threads=threads)
-    from prep.tokenization.chat.encoding import ChatEncoder
-
-    chat_encoder = ChatEncoder(tokenizer, encoder)
-
-    def encode(documents: Documents) -> Documents:
-        ids, learned = chat_encoder.encode(documents.fields[RENDERED].tolist(), threads)
-        return replace(documents, ids=ids, learned=learned)
-
-    return encode
-
-
-def _encode(documents: Documents, encoder: tokenization.Encoder, threads: int) -> Documents:
-    ids = encoder.encode(documents.segments, threads)
-    no_tokens = documents.sum_by_document(ids.lengths == 0) > 0
-    return replace(documents, ids=ids).drop(no_tokens, "no_tokens")
+    return _Split(replace(documents, ids=None, columns={}), rows(~in_val), rows(in_val), excluded)
 
 
 def docs_entries(documents: Documents) -> NDArray[Any]:
     """Each document's entry in its shard's `.docs` file."""
-    texts = segments = documents.segments.buffers()
-    if documents.are_chats:
-        # Not the template's text, so that another template keeps the splits and the exclusions.
-        encode = msgspec.json.Encoder(order="sorted").encode
-        texts = (encode([each.messages, each.tools]) for each in documents.conversations())
-    elif len(documents.segments) > len(documents):
-        # No UTF-8 text holds this byte.
-        texts = (b"\xff".join(islice(segments, n)) for n in documents.segment_counts.tolist())
     docs, hashes = np.empty(len(documents), DOCS), io.BytesIO()
-    hashes.writelines(map(xxhash.xxh3_128_digest, texts))
+    hashes.writelines(map(xxhash.xxh3_128_digest, documents.identities()))
     docs["hash"] = np.frombuffer(hashes.getvalue(), "<u8").reshape(-1, 2)
     docs["file"], docs["line"] = documents.origins["file"], documents.origins["line"]
     docs["text_bytes"] = documents.sum_by_document(documents.segments.lengths)
     return docs
 
 
-def _with_markers(
-    documents: Documents, segments: Mask, tokenizer: tokenization.Tokenizer
-) -> Ragged:
-    """The ids of those segments in the shard's type, with BOS and EOS as the recipe asks."""
-    assert documents.ids is not None
-    dtype = DTYPES[tokenizer.dtype]
-    return documents.ids.wrapped(tokenizer.prefix, tokenizer.suffix, dtype, segments)
+@dataclass
+class _Tally:
+    """What has become of a unit's records so far."""
+
+    read: int = 0
+    repaired: int = 0
+    tokens: int = 0
+    drops: DropWriter = field(default_factory=DropWriter)
+    rejects: list[BadRecord] = field(default_factory=list)
+    excluded: set[str] = field(default_factory=set)
+
+    def add(self, batch: _Split) -> None:
+        self.read += batch.documents.records
+        self.repaired += batch.documents.repaired
+        self.tokens += len(batch.train.sequences.values) + len(batch.val.sequences.values)
+        for drops in batch.documents.drops:
+            self.drops.add(drops)
+        self.rejects += islice(bad_records(batch.documents), MOST_LISTED - len(self.rejects))
+        self.excluded.update(batch.excluded)
+
+
+def _result(
+    shards: dict[str, list[Shard]], reader: UnitReader, tally: _Tally, context: UnitContext
+) -> TaskResult:
+    """Also writes the unit's lists of what it dropped."""
+    return TaskResult(
+        shards=shards,
+        lines=tuple(reader.lines),
+        members=reader.members,
+        read=reader.read,  # Not the tally's, so that a step that loses records is found out.
+        dropped=tally.drops.counts,
+        repaired=tally.repaired,
+        rejects=save_rejects(tally.rejects, context.store),
+        drops=tally.drops.save(context.store),
+        funnel=reader.funnel.stages if context.curator.has_funnel else [],
+        excluded=sorted(tally.excluded),
+        excluded_bytes=tally.drops.text_bytes[REASON],
+        exclusions_digest=context.excluded.digest,
+    )
+
+
+class Threads:
+    """Lets one task work on several batches at once."""
+
+    def __init__(self) -> None:
+        self._pools: list[ThreadPoolExecutor] = []
+
+    def close(self) -> None:
+        """Starts no more batches, and waits for those in hand."""
+        for wait in (False, True):
+            for pool in self._pools:
+                pool.shutdown(wait, cancel_futures=True)
+
+    def map(
+        self, work: Callable[[Batch], Result], batches: Iterator[Batch], count: int
+    ) -> Iterator[Result]:
+        """The built-in `map`, with `count` threads that do the work and one that reads for them.
+
+        Results and errors come in the order of the batches. Neither a batch nor a result is None.
+        """
+        reading, working = ThreadPoolExecutor(1), ThreadPoolExecutor(count)
+        self._pools += reading, working
+
+        def work_on(coming: Future[Batch | None]) -> Result | None:
+            return None if (batch := coming.result()) is None else work(batch)
+
+        def start() -> Future[Result | None]:
+            return working.submit(work_on, reading.submit(lambda: next(batches, None)))
+
+        def results() -> Iterator[Result]:
+            pending = deque(start() for _ in range(count + 1))
+            while (result := pending.popleft().result()) is not None:
+                pending.append(start())
+                yield result
+
+        return results()

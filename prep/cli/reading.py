@@ -235,8 +235,7 @@ def _dropped(args: argparse.Namespace) -> int:
 
     with open_version(args.dataset) as version:
         datasets = version.datasets(args.source)
-        locations = {n: f"{s.url}@{m.version}" for n, (s, m) in datasets.items()}  # FORWARD
-        for source, dropped in list_dropped(locations, args.reason, args.limit):
+        for source, dropped in list_dropped(datasets, args.reason, args.limit):
             if args.json:
                 facts = {name: value for name, value in vars(dropped).items() if value is not None}
                 print(_json(source, facts))

@@ -1,44 +1,26 @@
-"""`Documents`: the one batch type, from a reader to the shard writer."""
+"""`Documents`: the one batch type, from a reader to the shard writer.
+
+There are three kinds: plain text, `Pairs`, and `Conversations` in conversations.py. Each says what
+steps judge, what is hashed and how it is tokenized, so no other module asks which kind it has.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.columns import Column
 from prep.core.ragged import Mask, Ragged, Texts
 
 # A step that asks for this field gets each whole record, as a dict.
 WHOLE_RECORD = "*"
-# In a batch of chats: each document's `Conversation`, and then what the template made of it.
-CONVERSATION, RENDERED = "\0conversation", "\0rendered"
 MISSING = object()  # In place of a field that a record lacks, as opposed to a null.
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.
 ORIGIN = np.dtype([("file", np.int64), ("line", np.int64)])
-
-
-Message = dict[str, Any]
-Slot = tuple[Any, str | int]  # A dict or list, and the key or index of a text in it.
-
-
-@dataclass(slots=True)
-class Conversation:
-    messages: list[Message]
-    tools: list[Any] | None
-    slots: list[Slot]  # Where each of the document's segments belongs in the messages.
-    instructions: int  # How many of those, at the start, are from system messages.
-
-
-def text_of(message: Message) -> str:
-    """Its content, which may be a list of parts."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        return "".join(part.get("text", "") for part in content if isinstance(part, dict))
-    return str(content)
 
 
 @dataclass(frozen=True)
@@ -64,35 +46,85 @@ class FunnelRow(Amount):
     benchmarks: NotRequired[dict[str, dict[str, int]]]  # By file: `items`, and `too_short` ones.
 
 
+class TextEncoder(Protocol):
+    def encode(self, texts: Texts, threads: int) -> Ragged: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Documents:
-    """A batch in columns, along with the records that were dropped from it.
+    """A batch of plain texts, along with the records that were dropped from it.
 
-    A document is a run of segments: one for plain text and two for a pair, each of which becomes
-    a sequence of ids. A chat has one for each text in its messages, and becomes one sequence.
+    A document is a run of segments, which here is just one. A step that rewrites every text of a
+    document, whatever its kind, replaces the segments.
     """
 
     segments: Texts  # Valid UTF-8.
     segment_counts: NDArray[np.int64]
     origins: NDArray[Any]
-    fields: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)  # Only on request.
+    # A record's values as they were read, for the steps that asked for them. They are not stored.
+    fields: Mapping[str, NDArray[np.object_]] = field(default_factory=dict)
+    columns: Mapping[str, Column] = field(default_factory=dict)  # Stored beside the shard.
     ids: Ragged | None = None  # A row for each sequence, once it is tokenized.
-    learned: Ragged | None = None  # For chats, a boolean for each of those ids.
     drops: tuple[Drops, ...] = ()
     repaired: int = 0  # How many had a lone surrogate replaced.
 
-    @classmethod
-    def concatenate(cls, batches: Sequence["Documents"]) -> "Documents":
+    sequences_each: ClassVar[int] = 1  # The sequences of ids that a document becomes.
+    rewritable: ClassVar[bool] = True  # Whether a step may call `with_texts`.
+    _arrays: ClassVar[tuple[str, ...]] = ("segment_counts", "origins")  # A row for each document.
+
+    # What each kind does in its own way.
+
+    @cached_property
+    def texts(self) -> Texts:
+        """What a step judges."""
+        return self.segments
+
+    def with_texts(self, texts: Texts) -> Self:
+        return replace(self, segments=texts)
+
+    def whole_texts(self) -> Texts:
+        """What is compared to find near duplicates."""
+        return self.texts
+
+    def identities(self) -> Iterator[bytes | memoryview]:
+        """What is hashed, to decide a document's split, its exact copies and its exclusion."""
+        return self.segments.buffers()
+
+    def are_empty(self, blank: Mask, after_last_step: bool) -> Mask:
+        """Which documents are not worth keeping, given which segments are blank."""
+        return blank
+
+    def encoded(self, encoder: TextEncoder, threads: int) -> Self:
+        """With their ids, which have no BOS or EOS yet."""
+        ids = encoder.encode(self.segments, threads)
+        return replace(self, ids=ids).drop(self.sum_by_document(ids.lengths == 0) > 0, "no_tokens")
+
+    def shown(self, row: int) -> list[str]:
+        """One document for a person to read: a text for each of its sequences."""
+        each = self.sequences_each
+        return [self.segments[row * each + n].decode() for n in range(each)]
+
+    # What all kinds share.
+
+    @staticmethod
+    def concatenate(batches: Sequence["Documents"]) -> "Documents":
         """Batches that are not yet tokenized, as one."""
         if len(batches) == 1:
             return batches[0]
-        return cls(
-            Texts.concatenate([batch.segments for batch in batches]),
-            np.concatenate([batch.segment_counts for batch in batches]),
-            np.concatenate([batch.origins for batch in batches], dtype=ORIGIN),
-            {name: np.concatenate([b.fields[name] for b in batches]) for name in batches[0].fields},
+        # A batch of nothing but bad records may not know its kind.
+        first, *_ = full = list(filter(len, batches)) or batches[:1]
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(b, name) for b in full], dtype=getattr(first, name).dtype)
+            for name in first._arrays
+        }
+        return replace(
+            first,
+            segments=Texts.concatenate([b.segments for b in full]),
+            fields={name: np.concatenate([b.fields[name] for b in full]) for name in first.fields},
+            columns={n: Column.concatenate([b.columns[n] for b in full]) for n in first.columns},
             drops=tuple(drops for batch in batches for drops in batch.drops),
             repaired=sum(batch.repaired for batch in batches),
+            **arrays,
         )
 
     def __len__(self) -> int:
@@ -107,41 +139,6 @@ class Documents:
     def first_segments(self) -> NDArray[np.int64]:
         return np.cumsum(self.segment_counts) - self.segment_counts
 
-    @property
-    def are_chats(self) -> bool:
-        return CONVERSATION in self.fields
-
-    def conversations(self) -> Iterator[Conversation]:
-        """With their texts as the steps have left them."""
-        segments = map(bytes.decode, self.segments)
-        for conversation in self.fields[CONVERSATION]:
-            for holder, key in conversation.slots:
-                holder[key] = next(segments)
-            yield conversation
-
-    @cached_property
-    def texts(self) -> Texts:
-        """What a step judges: the text, a pair's input, or what is said in a chat.
-
-        A system prompt is left out, or it would make all the chats that share it look alike.
-        """
-        if self.are_chats:
-            segments = iter(self.segments)
-            return Texts.of(
-                b"\n\n".join(islice(segments, each.instructions, len(each.slots)))
-                for each in self.fields[CONVERSATION]
-            )
-        if len(self.segments) == len(self):
-            return self.segments
-        is_first = np.zeros(len(self.segments), bool)
-        is_first[self.first_segments] = True
-        return self.segments.select(is_first)
-
-    def with_texts(self, texts: Texts) -> "Documents":
-        if len(self.segments) == len(self):
-            return replace(self, segments=texts)
-        return replace(self, segments=self.segments.replace(self.first_segments, texts))
-
     def sum_by_document(self, by_segment: NDArray[Any]) -> NDArray[np.int64]:
         if len(self.segments) == len(self):
             return by_segment.astype(np.int64)
@@ -151,28 +148,30 @@ class Documents:
     def text_bytes(self, which: Mask) -> int:
         return int(self.segments.lengths[which.repeat(self.segment_counts)].sum())
 
-    def select(self, keep: Mask) -> "Documents":
+    def with_column(self, name: str, column: Column) -> Self:
+        return replace(self, columns={**self.columns, name: column})
+
+    def select(self, keep: Mask) -> Self:
         """Some of the documents. The others are not accounted for: a step uses `drop`."""
         if keep.all():
             return self
         segments = keep if len(self.segments) == len(self) else keep.repeat(self.segment_counts)
-        sequences = keep if self.are_chats else segments
         return replace(
             self,
             segments=self.segments.select(segments),
-            segment_counts=self.segment_counts.compress(keep),
-            origins=self.origins.compress(keep),  # Indexing copies a record one field at a time.
-            fields={name: column[keep] for name, column in self.fields.items()},
-            ids=None if self.ids is None else self.ids.select(sequences),
-            learned=None if self.learned is None else self.learned.select(sequences),
+            fields={name: values[keep] for name, values in self.fields.items()},
+            columns={name: column.select(keep) for name, column in self.columns.items()},
+            ids=None if self.ids is None else self.ids.select(keep.repeat(self.sequences_each)),
+            # Indexing would copy a record one field at a time.
+            **{name: getattr(self, name).compress(keep) for name in self._arrays},
         )
 
-    def drop(self, which: Mask, reason: str) -> "Documents":
+    def drop(self, which: Mask, reason: str) -> Self:
         return self.drop_by_rule(which, [reason]) if which.any() else self
 
     def drop_by_rule(
         self, verdicts: NDArray[Any], reasons: Sequence[str], rewritten: Texts | None = None
-    ) -> "Documents":
+    ) -> Self:
         """Verdict 0 keeps a document, and verdict `n` drops it for `reasons[n - 1]`.
 
         Those that are kept get their text from `rewritten`. The others count at their old size.
@@ -183,3 +182,28 @@ class Documents:
             drops.append(Drops(reasons[rule - 1], self.origins[which], (), self.text_bytes(which)))
         documents = self if rewritten is None else self.with_texts(rewritten)
         return replace(documents.select(verdicts == 0), drops=tuple(drops))
+
+
+class Pairs(Documents):
+    """Each has two segments, an input and its target. Steps judge the input."""
+
+    sequences_each = 2
+
+    @cached_property
+    def texts(self) -> Texts:
+        return self.segments.select(np.tile([True, False], len(self)))
+
+    def with_texts(self, texts: Texts) -> Self:
+        return replace(self, segments=self.segments.replace(self.first_segments, texts))
+
+    def whole_texts(self) -> Texts:
+        return Texts(self.segments.values, self.segments.offsets[::2].copy())
+
+    def identities(self) -> Iterator[bytes]:
+        segments = self.segments.buffers()
+        # No UTF-8 text holds this byte.
+        return map(b"\xff".join, zip(segments, segments, strict=True))
+
+    def are_empty(self, blank: Mask, after_last_step: bool) -> Mask:
+        # Until then, a step could still fill in the target.
+        return blank[::2] | blank[1::2] if after_last_step else blank[::2]

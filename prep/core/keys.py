@@ -109,7 +109,7 @@ _WHERE_KINDS: dict[type, str] = {
     str: "_text",
 }
 _NO_CLEANING: StepKey = {
-    **dict.fromkeys(["function", "normalize", "min_chars", "max_chars", "template"]),
+    **dict.fromkeys(["function", "normalize", "min_chars", "max_chars", "template", "dedup"]),
     **dict.fromkeys(["lowercase", "strip"], False),
 }
 _FIRST_UNICODE = "14.0.0"  # Python 3.11's. A key that names no version stands for this one.
@@ -118,14 +118,13 @@ _FIRST_UNICODE = "14.0.0"  # Python 3.11's. A key that names no version stands f
 def cleaning(
     plain: Iterable[Mapping[str, object]],
     listed: Sequence[tuple[str, Mapping[str, object]]],
-    minhash_settings: Any,
 ) -> object:
     """All of [clean] that a unit depends on.
 
     `listed` has the name and key of each step from `where` and `steps`, and `plain` the keys of
-    the others. There are MinHash settings if the unit stores signatures.
+    the others.
     """
-    table = _NO_CLEANING | {"dedup": minhash_settings and minhash(minhash_settings)}
+    table = dict(_NO_CLEANING)
     for step in plain:
         table |= step
     if listed:
@@ -172,6 +171,10 @@ def template(text: str) -> StepKey:
 
 def chat(template_digest: str) -> StepKey:
     return {"chat": template_digest}
+
+
+def minhash_step(settings: Any) -> StepKey:
+    return {"dedup": minhash(settings)}
 
 
 def minhash(settings: Any) -> object:
@@ -324,4 +327,5 @@ def row_plans(shards: Iterable[Any], pack: Any) -> list[str]:
 
 def _content(shard: Any) -> tuple[str, ...]:
     """Its files are named for what they hold."""
-    return shard.bin, shard.docs, *filter(None, [shard.mask])
+    columns = [f"{name}={file}" for name, file in sorted((shard.columns or {}).items())]
+    return shard.bin, shard.docs, *filter(None, [shard.mask]), *columns

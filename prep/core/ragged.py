@@ -63,6 +63,12 @@ class Ragged:
             return self
         return self.from_lengths(np.concatenate(self._runs(keep)), self.lengths[keep])
 
+    def view(self, rows: slice) -> Self:
+        """Neighbouring rows, as a view."""
+        start, stop, _ = rows.indices(len(self))
+        offsets = self.offsets[start : stop + 1]
+        return type(self)(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
     def replace(self, rows: NDArray[np.intp], new: "Ragged") -> Self:
         """With the rows of `new` in place of the numbered ones, which must be in order."""
         if not len(rows):

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from prep.core.documents import CONVERSATION, Conversation, Documents, Message, Slot
+from prep.core.conversations import Conversation, Conversations, Message, Slot
 from prep.core.ragged import Texts
 from prep.readers.records import BadValue, RawRecords, Record, describe
 
@@ -39,7 +38,7 @@ def finish(
     messages_and_tools: Callable[[int], tuple[Any, Any]],
     fields: Sequence[str],
     record_at: Callable[[int], Record],
-) -> Documents:
+) -> Conversations:
     """As `RawRecords.finish`. `messages_and_tools` takes a position, and may raise BadValue."""
     conversations, segments = list[Conversation](), list[bytes]()
     for index in range(len(records.lines)):
@@ -55,12 +54,15 @@ def finish(
             segments += [records.encode(index, holder[key]) for holder, key in conversation.slots]
         else:
             records.null.add(index)
-    documents = records.finish(fields, record_at)
-    return replace(
-        documents,
-        segments=Texts.of(segments),
-        segment_counts=np.array([len(each.slots) for each in conversations], np.int64),
-        fields={**documents.fields, CONVERSATION: np.fromiter(conversations, object)},
+    rest = records.finish(fields, record_at)
+    return Conversations(
+        Texts.of(segments),
+        np.array([len(each.slots) for each in conversations], np.int64),
+        rest.origins,
+        rest.fields,
+        drops=rest.drops,
+        repaired=rest.repaired,
+        conversations=np.fromiter(conversations, object),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.documents import MISSING, ORIGIN, WHOLE_RECORD, Documents, Drops
+from prep.core.documents import MISSING, ORIGIN, WHOLE_RECORD, Documents, Drops, Pairs
 from prep.core.ragged import Texts
 from prep.recipe.settings import MB
 
@@ -108,7 +108,7 @@ class RawRecords:
             keep = np.ones(len(origins), bool)
             keep[list(gone)] = False
             segments, origins = segments.select(keep.repeat(len(self.columns))), origins[keep]
-        return Documents(
+        return (Pairs if others else Documents)(
             segments,
             np.full(len(origins), len(self.columns)),
             origins,

@@ -1,88 +1,39 @@
-"""The record of what a version dropped. It holds origins and reasons, and never text.
+"""The record of what a version dropped, and the questions that it answers.
 
-A unit's task writes a `.drops` file, and deduplication a `.duplicates` file for each shard. The
-driver lists those in `drops/VERSION.log`, along with where the source lies. That must not affect
-the version, so the manifest names none of these files.
+`drops/VERSION.log` lists the version's tables of drops, along with where the source lies. That must
+not affect the version, so the manifest names none of these files. `VersionDrops` reads them as one
+table, whether a step or a selector made the decision.
 """
 
 import bisect
 import functools
+import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from prep.core.documents import Drops
+from prep import dataset
+from prep.core.documents import ORIGIN
+from prep.core.ragged import Mask
+from prep.dataset.files import Kind
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
 from prep.readers import ReadOptions
+from prep.select.decisions import NOT_DISPLACED, Table, read_shard_table, read_unit_table
 from prep.sources import SourceFile
-from prep.store import Store, put_by_content, read_by_content
+from prep.store import Location, Store, read_by_content
 
-FOLDER = "drops"
+NEAR_DUPLICATE = "near_duplicate"
 _SHARDS_AT_HAND = 64
-# On disk, `line` is the difference from the entry before, which compresses far better.
-DROP = np.dtype([("reason", "<i4"), ("file", "<i4"), ("line", "<i8")])
-# `document` counts within a shard, and `displaced_by` through all of `DropLog.shards`. Below 0, it
-# counts back from the end of `DropLog.earlier`.
-DUPLICATE = np.dtype([("reason", "<i4"), ("document", "<i4"), ("displaced_by", "<i8")])
-
-
-class DropWriter:
-    def __init__(self) -> None:
-        self.counts: dict[str, int] = {}  # By reason. An entry holds its reason's place in here.
-        self._compressor, self._line = isal_zlib.compressobj(), 0
-        self._compressed = bytearray()
-
-    def add(self, drops: Drops) -> None:
-        if not len(drops.origins):
-            return
-        self.counts[drops.reason] = self.counts.get(drops.reason, 0) + len(drops.origins)
-        entries = np.empty(len(drops.origins), DROP)
-        entries["reason"] = list(self.counts).index(drops.reason)
-        entries["file"] = drops.origins["file"]
-        entries["line"] = np.diff(drops.origins["line"], prepend=self._line)
-        self._line = int(drops.origins["line"][-1])
-        self._compressed += self._compressor.compress(entries.tobytes())
-
-    def save(self, store: Store) -> str | None:
-        if not self.counts:
-            return None
-        entries = bytes(self._compressed + self._compressor.flush())
-        return _write(store, ".drops", list(self.counts), entries)
-
-
-def read_drops(store: Store, name: str) -> tuple[list[str], NDArray[Any]]:
-    """A unit's reasons and its entries, which are in no order."""
-    reasons, entries = _read(store, name, DROP)
-    entries["line"] = entries["line"].cumsum()
-    return reasons, entries
-
-
-def write_duplicates(store: Store, reasons: list[str], entries: NDArray[Any]) -> str:
-    return _write(store, ".duplicates", reasons, isal_zlib.compress(entries.tobytes()))
-
-
-def read_duplicates(store: Store, name: str) -> tuple[list[str], NDArray[Any]]:
-    """A shard's reasons and its entries, in order of document."""
-    return _read(store, name, DUPLICATE)
-
-
-def _write(store: Store, suffix: str, reasons: list[str], compressed: bytes) -> str:
-    return put_by_content(store, FOLDER, suffix, msgspec.msgpack.encode((reasons, compressed)))
-
-
-def _read(store: Store, name: str, entry: np.dtype[Any]) -> tuple[list[str], NDArray[Any]]:
-    data = read_by_content(store, name)
-    reasons, compressed = msgspec.msgpack.decode(data, type=tuple[list[str], bytes])
-    return reasons, np.frombuffer(isal_zlib.decompress(compressed), entry).copy()
+_DROP = np.dtype([("reason", object), *ORIGIN.descr, ("displaced_by", np.int64)])
 
 
 class LoggedRange(msgspec.Struct, array_like=True):
@@ -96,10 +47,7 @@ class LoggedRange(msgspec.Struct, array_like=True):
 
     @classmethod
     def of(cls, file: SourceFile, options: ReadOptions, start: int, end: int) -> "LoggedRange":
-        url = file.url
-        if url.startswith(("http://", "https://")):
-            parts = urlsplit(url)
-            url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+        url = Location.of(file.url).address
         return cls(os.fsencode(url), replace(file, url="", token=None), options, start, end)
 
     def source_file(self) -> SourceFile:
@@ -112,13 +60,13 @@ class LoggedUnit(msgspec.Struct):
 
 
 class LoggedShard(msgspec.Struct, array_like=True):
-    """A shard as its unit wrote it, before deduplication."""
+    """A shard as its unit wrote it, before selection."""
 
     split: str
     unit: int
     docs: str
     documents: int
-    duplicates: str | None
+    decisions: str | None  # Its table.
     dropped: int
 
 
@@ -127,19 +75,19 @@ class LoggedSource(msgspec.Struct, array_like=True):
 
     name: str
     version: str
-    documents: int  # Before deduplication.
+    documents: int  # Before selection.
 
 
 class DropLog(msgspec.Struct):
     units: dict[int, LoggedUnit] = {}  # By number, as in the origins file.
-    shards: list[LoggedShard] = []  # Validation first. Empty if there are no duplicates.
+    shards: list[LoggedShard] = []  # Validation first. Empty if selection dropped nothing.
     earlier: list[LoggedSource] = []
 
     @classmethod
     def load(cls, store: Store, version: str) -> "DropLog":
         """An empty one, if it is missing or damaged. The next build writes it again."""
         try:
-            data = zlib.decompress(store.read(log_path(version)) or b"")
+            data = zlib.decompress(store.read(_log_path(version)) or b"")
             return msgspec.msgpack.decode(data, type=cls)
         except (zlib.error, msgspec.MsgspecError):
             return cls()
@@ -147,11 +95,11 @@ class DropLog(msgspec.Struct):
     def save(self, store: Store, version: str) -> None:
         if self.units:
             data = isal_zlib.compress(msgspec.msgpack.encode(self))
-            if data != store.read(log_path(version)):
-                store.put(log_path(version), data)
+            if data != store.read(_log_path(version)):
+                store.put(_log_path(version), data)
 
     def all_shards(self, manifest: Manifest) -> list[LoggedShard]:
-        """`shards`, which for a version without duplicates are the version's own."""
+        """`shards`, which where selection dropped nothing are the version's own."""
         return self.shards or [
             LoggedShard(split, shard.unit, shard.docs, shard.documents, None, 0)
             for split in ("val", "train")
@@ -162,7 +110,16 @@ class DropLog(msgspec.Struct):
         """The files that it names."""
         yield from (unit.drops for unit in self.units.values() if unit.drops)
         for shard in self.shards:
-            yield from filter(None, [shard.docs, shard.duplicates])
+            yield from filter(None, [shard.docs, shard.decisions])
+
+
+def _log_path(version: str) -> str:
+    return Kind.DROP_LOG.value.format(version=version)
+
+
+def drop_files(store: Store, version: str) -> set[str]:
+    """A version's log, and every file that it names."""
+    return {_log_path(version), *DropLog.load(store, version).paths()}
 
 
 @dataclass(frozen=True)
@@ -171,46 +128,120 @@ class Kept:
 
     split: str
     document: int  # Its number in the version's split.
-    unit: int
-    entry: np.void  # From its `.docs` file.
+    origin: "dataset.Origin"
 
 
-class Clusters:
-    """Follows a version's duplicates to the documents that were kept in their place."""
-
-    def __init__(self, store: Store, shards: list[LoggedShard]) -> None:
-        self._store, self._shards = store, shards
-        self._firsts = np.cumsum([0, *(shard.documents for shard in shards)])
+class VersionDrops:
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store, self._manifest = store, manifest
+        self.log = DropLog.load(store, manifest.version)
+        self.shards = shards = self.log.all_shards(manifest)
+        # One entry a shard, and a last one for the end.
+        self.firsts = np.cumsum([0, *(shard.documents for shard in shards)])
         self._kept_before = np.cumsum([0, *(shard.documents - shard.dropped for shard in shards)])
         self._val_shards = sum(shard.split == "val" for shard in shards)
+        self._losing = defaultdict[int, list[int]](list)  # By unit, the shards that have a table.
+        for position, shard in enumerate(shards):
+            self._losing[shard.unit] += [position] * bool(shard.decisions)
         self.docs = functools.lru_cache(_SHARDS_AT_HAND)(self._docs)
-        self.duplicates = functools.lru_cache(_SHARDS_AT_HAND)(self._duplicates)
+        self.table = functools.lru_cache(_SHARDS_AT_HAND)(self._table)
 
-    def kept(self, displaced_by: int) -> Kept | int:
-        """That document, or if it was displaced in turn, the first of its cluster.
+    def of_unit(self, unit: int, reasons: Collection[str]) -> NDArray[Any]:
+        """The `reason`, `file`, `line` and `displaced_by` of its drops, in source order."""
+        table = read_unit_table(self._store, self.log.units[unit].drops)
+        parts = [_drops(table, reasons, table.rows, NOT_DISPLACED)]
+        for position in self._losing[unit]:
+            table = self.table(position)
+            origins = self.docs(position)[table.rows["document"]]
+            parts.append(_drops(table, reasons, origins, table.rows["displaced_by"]))
+        drops = np.concatenate(parts)
+        return drops.take(np.lexsort([drops["line"], drops["file"]]))
 
-        One in an earlier source of a mix comes as its number, which is below 0.
+    def origin(self, unit: int, row: Any) -> "dataset.Origin":
+        """Of a drop, or of an entry in a `.docs` file."""
+        path, first_line, kind = self._files[unit][row["file"]]
+        return dataset.Origin(path, first_line + int(row["line"]), kind)
+
+    def kept(self, displaced_by: int) -> Kept | tuple[LoggedSource, int] | None:
+        """That document, or if it was displaced in turn, the one at the end of the chain.
+
+        One in an earlier source of a mix comes as that source, and its number there.
         """
-        while True:
-            if displaced_by < 0:
-                return int(displaced_by)
-            position = int(self._firsts.searchsorted(displaced_by, "right")) - 1
-            document, entries = displaced_by - self._firsts[position], self.duplicates(position)[1]
-            before = bisect.bisect_left(entries["document"], document)
-            if before == len(entries) or entries[before]["document"] != document:
-                break
-            displaced_by = entries[before]["displaced_by"]
-        shard, number = self._shards[position], self._kept_before[position] + document - before
-        number -= self._kept_before[self._val_shards] if shard.split == "train" else 0
-        return Kept(shard.split, int(number), shard.unit, self.docs(position)[document])
+        while displaced_by >= 0:
+            position = int(self.firsts.searchsorted(displaced_by, "right")) - 1
+            document, rows = displaced_by - self.firsts[position], self.table(position).rows
+            before = bisect.bisect_left(rows["document"], document)
+            if before == len(rows) or rows[before]["document"] != document:
+                shard = self.shards[position]
+                number = self._kept_before[position] + document - before
+                number -= self._kept_before[self._val_shards] if shard.split == "train" else 0
+                origin = self.origin(shard.unit, self.docs(position)[document])
+                return Kept(shard.split, int(number), origin)
+            displaced_by = int(rows[before]["displaced_by"])
+        for source in reversed(self.log.earlier):
+            if (displaced_by := displaced_by + source.documents) >= 0:
+                return source, displaced_by
+        return None  # It is `NOT_DISPLACED`.
+
+    @functools.cached_property
+    def _files(self) -> Any:
+        return json.loads(read_by_content(self._store, self._manifest.origins))
 
     def _docs(self, position: int) -> NDArray[Any]:
-        return np.frombuffer(read_by_content(self._store, self._shards[position].docs), DOCS)
+        return np.frombuffer(read_by_content(self._store, self.shards[position].docs), DOCS)
 
-    def _duplicates(self, position: int) -> tuple[list[str], NDArray[Any]]:
-        name = self._shards[position].duplicates
-        return read_duplicates(self._store, name) if name else ([], np.empty(0, DUPLICATE))
+    def _table(self, position: int) -> Table:
+        return read_shard_table(self._store, self.shards[position].decisions)
 
 
-def log_path(version: str) -> str:
-    return f"{FOLDER}/{version}.log"
+def _drops(
+    table: Table, reasons: Collection[str], origins: NDArray[Any], displaced_by: Any
+) -> NDArray[Any]:
+    drops = np.empty(len(table.rows), _DROP)
+    drops["reason"] = np.array(table.reasons, object)[table.rows["reason"]]
+    drops["file"], drops["line"] = origins["file"], origins["line"]
+    drops["displaced_by"] = displaced_by
+    return drops.compress(table.has_reason(reasons))
+
+
+class Displaced(NamedTuple):
+    source: int  # Its position among those that were asked about.
+    entry: np.void  # From its `.docs` file.
+    origin: "dataset.Origin"
+
+
+def displaced(
+    sources: Sequence[tuple[Store, Manifest]], among: Callable[[NDArray[Any]], Mask]
+) -> Iterator[Displaced]:
+    """The near duplicates that were dropped for some documents, other than those themselves.
+
+    `sources` is a dataset's version, or those that a version of a mix names. `among` picks the
+    documents from the entries of a `.docs` file.
+    """
+    if not any(manifest.records.dropped.get(NEAR_DUPLICATE) for _, manifest in sources):
+        return
+    reached = np.empty(0, np.int64)  # Numbered as `displaced_by` is. Links only point backwards.
+    for number, source in enumerate(sources):
+        drops = VersionDrops(*source)
+        logged = [earlier.version for earlier in drops.log.earlier]
+        if logged and logged != [earlier.version for _, earlier in sources[:number]]:
+            reached = reached[:0]  # A later build has numbered the earlier sources anew.
+        for position, shard in enumerate(drops.shards):
+            first, docs = int(drops.firsts[position]), drops.docs(position)
+            reached = np.append(reached, first + np.flatnonzero(among(docs)))
+            if len(reached):
+                near, reached = _cluster_members(drops.table(position), first, reached)
+                for entry in docs[near][~among(docs[near])]:
+                    yield Displaced(number, entry, drops.origin(shard.unit, entry))
+        reached -= drops.firsts[-1]
+
+
+def _cluster_members(
+    table: Table, first: int, reached: NDArray[np.int64]
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """A shard's near duplicates whose links lead to `reached`, and all that is then reached."""
+    rows, members = table.rows, np.zeros(len(table.rows), bool)
+    while (joining := np.isin(rows["displaced_by"], reached) & ~members).any():
+        members |= joining
+        reached = np.append(reached, first + rows["document"][joining].astype(np.int64))
+    return rows["document"][members & table.has_reason([NEAR_DUPLICATE])], reached

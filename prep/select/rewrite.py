@@ -1,66 +1,79 @@
-"""Runs the selectors, and copies each shard that loses documents without them."""
+"""Runs a recipe's selectors, and copies each shard that loses documents without them.
+
+A task for each partition merges the selectors' decisions into a table for each shard. A cached
+task for each such shard then makes the copy, with its columns. Its key holds which documents go and
+not why, so a change elsewhere in the corpus seldom has it made again.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from prep.builder.assembly import shards_by_split
-from prep.builder.units import Unit
+from prep.core import keys
+from prep.core.columns import MINHASH, WORKING
+from prep.core.documents import Amount
 from prep.core.ragged import Ragged
-from prep.dataset.index import DTYPES, ShardFormat, decode_index
+from prep.dataset.files import read_checked
+from prep.dataset.index import DOCS, DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
-from prep.dataset.packing.layout import unpack_mask
-from prep.recipe.loading import Recipe
 from prep.recipe.settings import CleanSettings
-from prep.select import Corpus, Selector, SourceShards, read_docs
-from prep.select.drop_log import read_duplicates
-from prep.select.exact_duplicates import ExactDuplicates
-from prep.select.listing import list_duplicates
-from prep.select.near_duplicates import NearDuplicates
+from prep.select.decisions import Table, read_shard_table
+from prep.select.duplicates import ExactDuplicates, NearDuplicates
+from prep.select.selector import Corpus, Partition, Selector, SourceShards
+from prep.select.shuffle import Part
 from prep.store import Mismatch, Store
-from prep.store.checked import read_checked
-from prep.tasks.cache import Entries, key_of
-from prep.tasks.cached_task import CachedTasks, Job
+from prep.tasks.cache import CachedTasks, Entries, Job
+from prep.tasks.executor import Executor
 from prep.tasks.results import Selection, TaskResult
-from prep.tasks.shard_writer import ShardWriter
+from prep.tasks.shard_writer import Rows, ShardWriter, read_columns
 
 _COPY_TOKENS = 4_000_000
 
 
-def apply_selectors(
-    recipe: Recipe, units: Sequence[Job[Unit]], tasks: CachedTasks, earlier: Sequence[SourceShards]
+def apply_selectors(  # FORWARD: use select
+    recipe: Any, units: Sequence[Any], tasks: CachedTasks, earlier: Sequence[SourceShards]
+) -> tuple[dict[str, list[Shard]], Selection | None]:
+    return select(recipe.clean, [job.result() for job in units], tasks, earlier)
+
+
+def select(
+    clean: CleanSettings,
+    units: Sequence[TaskResult],
+    tasks: CachedTasks,
+    earlier: Sequence[SourceShards],
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     """The shards that remain in each split, and what was left out of them."""
-    splits, selectors = shards_by_split(units), _selectors(recipe.clean)
-    if not any(splits.values()):
-        return splits, None
-    cache, shard_format = tasks.cache, tasks.shard_format
+    cache, selectors = tasks.cache, _selectors(clean)
     own = SourceShards.of(cache.store, units)
-    files = list(map(_content, own.shards))
-    settings = [part for selector in selectors for part in selector.key()]
-    # The first release's selections lack the sizes that a funnel needs.
-    settings += ["funnel"] if units[0].result().funnel else []
-    settings += [([s.docs for s in e.shards], e.val_shards, bool(e.signatures)) for e in earlier]
-    key, selection = key_of(files, own.val_shards, shard_format, *settings), cache.known.selection
-    if not (selection and selection.key == key and _is_whole(selection, tasks)):
-        selection = _select(key, selectors, Corpus(own, earlier), tasks)
-    cache.add(Entries(selection=selection))
     kept: dict[str, list[Shard]] = {"train": [], "val": []}
-    for position, shard in enumerate(own.shards):
+    if not own.shards:
+        return kept, None
+    shards = list(map(_published, own.shards))
+    key = keys.selection(
+        shards,
+        own.val_shards,
+        tasks.shard_format,
+        [part for selector in selectors for part in selector.key()],
+        bool(units[0].funnel),
+        [(source.shards, source.val_shards, source.has_column(MINHASH)) for source in earlier],
+    )
+    selection = cache.known.selection
+    if not (selection and selection.key == key and _is_whole(selection, tasks)):
+        tables = _decide(Corpus(own, earlier), selectors, tasks.executor)
+        selection = _make_copies(key, shards, tables, tasks)
+    cache.add(Entries(selection=selection))
+    for position, shard in enumerate(shards):
         copy = selection.copies.get(position)
         left = cache.known.products[copy].shards["copy"] if copy else [shard]
         split = "val" if position < own.val_shards else "train"
         kept[split] += (replace(each, unit=shard.unit) for each in left)
     return kept, selection
-
-
-def _content(shard: Shard) -> tuple[str, ...]:
-    """The names that stand for what it holds, in a cache key."""
-    return shard.bin, shard.docs, *filter(None, [shard.mask])
 
 
 def _selectors(clean: CleanSettings) -> list[Selector]:
@@ -69,51 +82,107 @@ def _selectors(clean: CleanSettings) -> list[Selector]:
     return [exact, NearDuplicates(clean.minhash)] if clean.dedup == "near" else [exact]
 
 
+def _published(shard: Shard) -> Shard:
+    """Without the columns that only selectors read."""
+    columns = {name: file for name, file in (shard.columns or {}).items() if name not in WORKING}
+    return replace(shard, columns=columns or None) if shard.columns else shard
+
+
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:
-    return all(
-        tasks.cache.find(key, tasks.shard_format) for key in selection.copies.values()
-    ) and all(tasks.cache.is_whole(name, None) for name, _ in selection.lists.values())
+    copies = (tasks.cache.find(key, tasks.shard_format) for key in selection.copies.values())
+    return all(copies) and all(tasks.cache.is_whole(name, None) for name in selection.paths())
 
 
-def _select(
-    key: str, selectors: Sequence[Selector], corpus: Corpus, tasks: CachedTasks
+# Deciding
+
+
+@dataclass(frozen=True)
+class _SavedTable:
+    name: str
+    digest: str  # Of which documents go.
+    amounts: dict[str, Amount]  # By reason.
+
+
+def _decide(
+    corpus: Corpus, selectors: Sequence[Selector], executor: Executor
+) -> dict[int, _SavedTable]:
+    """By the shard's position among the source's own."""
+    found = [selector.search(corpus, executor) for selector in selectors]
+    jobs = [
+        (partition, [each.get(number) for each in found])
+        for number, partition in corpus.own_partitions()
+        if any(number in each for each in found)
+    ]
+    try:
+        tables = executor.results(_write_tables, (corpus.store, selectors), jobs)
+    finally:
+        corpus.links.delete(parts for each in found for parts in each.values())
+    return {position: table for each in tables for position, table in each.items()}
+
+
+def _write_tables(
+    context: tuple[Store, Sequence[Selector]], job: tuple[Partition, list[list[Part] | None]]
+) -> dict[int, _SavedTable]:
+    (store, selectors), (partition, found) = context, job
+    decisions = (
+        each
+        for selector, parts in zip(selectors, found, strict=True)
+        if parts is not None
+        for each in selector.decide(partition, parts)
+    )
+    first_of_source = partition.val_borders[-2]  # A source starts with its validation split.
+    merged = Table.merged(decisions, partition.documents, first_of_source)
+    tables, start = {}, 0
+    for position, shard in partition.shards.items():
+        table, start = merged.of_shard(start, shard.documents), start + shard.documents
+        if len(table.rows):
+            tables[position] = _SavedTable(
+                table.save(store),
+                xxhash.xxh3_128_hexdigest(table.rows["document"].astype(np.int64).tobytes()),
+                table.amounts(_read_docs(store, shard)["text_bytes"]),
+            )
+    return tables
+
+
+# Copying
+
+
+def _make_copies(
+    key: str, shards: list[Shard], tables: dict[int, _SavedTable], tasks: CachedTasks
 ) -> Selection:
     selection, jobs = Selection(key, {}, {}), []
-    for position, listed in list_duplicates(corpus, selectors, tasks.executor).items():
-        shard = corpus.own.shards[position]
-        selection.copies[position] = key_of(*_content(shard), tasks.shard_format, listed.digest)
-        selection.lists[position] = listed.name, sum(listed.documents.values())
-        for reason, count in listed.documents.items():
-            selection.dropped[reason] = selection.dropped.get(reason, 0) + count
-            selection.bytes[reason] = selection.bytes.get(reason, 0) + listed.bytes[reason]
-        tasks.cache.mark_written([listed.name])
-        jobs.append(Job((shard, listed.name), selection.copies[position], work=shard.tokens // 2))
-    tasks.run(_copy_without, (corpus.store, tasks.shard_format), jobs)
+    for position, table in tables.items():
+        shard, dropped = shards[position], sum(each["documents"] for each in table.amounts.values())
+        selection.copies[position] = keys.filtered_copy(shard, tasks.shard_format, table.digest)
+        selection.lists[position] = table.name, dropped
+        for reason, amount in table.amounts.items():
+            selection.dropped[reason] = selection.dropped.get(reason, 0) + amount["documents"]
+            selection.bytes[reason] = selection.bytes.get(reason, 0) + amount["bytes"]
+        size = shard.tokens * DTYPES[tasks.shard_format.dtype].itemsize
+        jobs.append(Job((shard, table.name), selection.copies[position], size))
+    tasks.cache.mark_written(selection.paths())
+    tasks.run(_copy_without, (tasks.cache.store, tasks.shard_format), jobs)
     return selection
 
 
 def _copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]]) -> TaskResult:
-    (store, shard_format), (shard, listed) = context, job.input
-    dropped = read_duplicates(store, listed)[1]["document"]
-    docs, dtype = read_docs(store, shard), DTYPES[shard_format.dtype]
+    (store, shard_format), (shard, table) = context, job.input
+    docs, dtype = _read_docs(store, shard), DTYPES[shard_format.dtype]
     index = read_checked(store, shard, shard.idx)
     lengths = decode_index(index, shard.idx)[0].reshape(len(docs), -1)
     sizes = lengths.sum(axis=1, dtype=np.int64)
+    columns = read_columns(store, shard, sizes)
     keep = np.ones(len(docs), bool)
-    keep[dropped] = False
-    sha256, done = hashlib.sha256(), 0
-    mask = np.frombuffer(read_checked(store, shard, shard.mask), np.uint8) if shard.mask else None
+    keep[read_shard_table(store, table).rows["document"]] = False
+    sha256 = hashlib.sha256()
     with store.open(shard.bin) as file, ShardWriter(store, shard_format) as writer:
         for block in _blocks(sizes):
-            data = file.read(int(sizes[block].sum()) * dtype.itemsize)
+            data, kept = file.read(int(sizes[block].sum()) * dtype.itemsize), keep[block]
             sha256.update(data)
             ids = Ragged.from_lengths(np.frombuffer(data, dtype), lengths[block].ravel())
-            kept, learned = keep[block], None
-            if mask is not None:
-                learned = unpack_mask(mask, done, len(ids.values))[kept.repeat(sizes[block])]
-            done += len(ids.values)
             sequences = ids.select(kept.repeat(shard_format.per_document))
-            writer.add(sequences, docs[block][kept], learned=learned)
+            left = {name: column.view(block).select(kept) for name, column in columns.items()}
+            writer.add(Rows(sequences, docs[block][kept], left))
         if sha256.hexdigest() != shard.sha256:
             raise Mismatch(shard.bin, "its checksum is wrong")
         return TaskResult({"copy": writer.finish()})
@@ -122,3 +191,7 @@ def _copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]
 def _blocks(sizes: NDArray[np.int64]) -> Iterator[slice]:
     starts = np.unique((np.cumsum(sizes) - sizes) // _COPY_TOKENS, return_index=True)[1].tolist()
     return (slice(*span) for span in pairwise([*starts, len(sizes)]))
+
+
+def _read_docs(store: Store, shard: Shard) -> NDArray[Any]:
+    return np.frombuffer(read_checked(store, shard, shard.docs), DOCS)

@@ -1,17 +1,23 @@
 """The last step for conversations: it runs the chat template, and drops those that fail."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from prep.core.documents import RENDERED, Documents
+from prep.core import keys
+from prep.core.columns import MASK, TokenFlags
+from prep.core.conversations import Conversations
+from prep.core.documents import Documents, TextEncoder
 from prep.core.printable import one_line
 from prep.steps.step import Step
-from prep.tokenization.chat.rendering import Pieces, renderer
+from prep.tokenization.chat.encoding import ChatEncoder
+from prep.tokenization.chat.rendering import renderer
 from prep.tokenization.chat.sandbox import Rejected
 from prep.tokenization.chat.turns import Unclear
-from prep.tokenization.tokenizer import ChatFormat
+from prep.tokenization.tokenizer import ChatFormat, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -22,21 +28,40 @@ _MOST_WARNINGS = 5
 _WARNING_CHARS = 200
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rendered(Conversations):
+    """Conversations with the template's text for each, which is what gets tokenized."""
+
+    pieces: NDArray[np.object_]
+    chat_encoder: ChatEncoder
+
+    _arrays = (*Conversations._arrays, "pieces")
+
+    def encoded(self, encoder: TextEncoder, threads: int) -> Self:
+        ids, learned = self.chat_encoder.encode(self.pieces.tolist(), encoder, threads)
+        return replace(self, ids=ids).with_column(MASK, TokenFlags(learned))
+
+
 @dataclass(frozen=True)
 class Render(Step):
-    format: ChatFormat
+    tokenizer: Tokenizer  # As `between_markers` gives it.
     _warned: set[str] = field(default_factory=set)
 
     name = "chat"
-    cost = 5
+
+    @property
+    def format(self) -> ChatFormat:
+        assert self.tokenizer.chat
+        return self.tokenizer.chat
 
     def key(self) -> dict[str, object]:
-        return {"chat": self.format.digest}
+        return keys.chat(self.format.digest)
 
     def apply(self, documents: Documents) -> Documents:
+        assert isinstance(documents, Conversations)
         render = renderer(self.format).render
         rendered, verdicts = np.empty(len(documents), object), np.zeros(len(documents), np.int8)
-        for row, conversation in enumerate(documents.conversations()):
+        for row, conversation in enumerate(documents.current()):
             roles = {message["role"] for message in conversation.messages}
             for role in sorted(roles - _USUAL_ROLES):
                 self._warn(
@@ -47,7 +72,7 @@ class Render(Step):
                 verdicts[row] = _NO_ASSISTANT_TURN
                 continue
             try:
-                pieces: Pieces = render(conversation.messages, conversation.tools)
+                pieces = render(conversation.messages, conversation.tools)
                 if not pieces.learned:
                     raise Unclear("it prints none of the assistant's turns")
                 rendered[row] = pieces
@@ -57,8 +82,9 @@ class Render(Step):
                     f"The chat template {self.format.name} drops conversations as "
                     f"{_REASONS[verdicts[row] - 1]}: {str(error)[:_WARNING_CHARS]}"
                 )
-        documents = replace(documents, fields={**documents.fields, RENDERED: rendered})
-        return documents.drop_by_rule(verdicts, _REASONS)
+        given = {each.name: getattr(documents, each.name) for each in fields(documents)}
+        batch = Rendered(**given, pieces=rendered, chat_encoder=ChatEncoder(self.tokenizer))
+        return batch.drop_by_rule(verdicts, _REASONS)
 
     def _warn(self, message: str) -> None:
         """A template's error may quote a message, so it cannot go in the record of drops."""

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from prep.core import keys
 from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
@@ -35,7 +36,6 @@ class Function(Step):
     watch: tuple[str, ...] = ()
 
     name = "function"
-    cost = 9
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r".+\.py:\w+", self.function):
@@ -55,7 +55,7 @@ class Function(Step):
     def key(self) -> dict[str, object]:
         code = self._code
         watched = [sha256 for _, sha256 in code.watched]
-        return {"name": code.name, "code": code.main, "modules": code.siblings, "watch": watched}
+        return keys.function_step(code.name, code.main, code.siblings, watched)
 
     def apply(self, documents: Documents) -> Documents:
         function, texts, verdicts = self._code.function(), list[bytes](), list[int]()
@@ -65,7 +65,7 @@ class Function(Step):
                 result = function(text.decode(), record)
                 reason = _reason(result)
                 texts.append(b"" if reason else str.encode(result))
-                if documents.are_chats and not reason and texts[-1] != text:
+                if not (documents.rewritable or reason or texts[-1] == text):
                     raise ValueError(
                         "it changed the text of a conversation, which it may only keep or drop. "
                         "Return the text as it is"
@@ -78,7 +78,7 @@ class Function(Step):
             problem = f"{self._code.label} failed: {describe_error(error)}"
             raise StepFailed(documents.origins[len(verdicts)], problem) from error
         self._code.check_watched()
-        rewritten = None if documents.are_chats else Texts.of(texts)
+        rewritten = Texts.of(texts) if documents.rewritable else None
         return documents.drop_by_rule(np.array(verdicts, np.int64), list(reasons), rewritten)
 
 
@@ -90,7 +90,7 @@ class FunctionStep(Function):
         return UserCode.read(self.function, "clean.function", (), siblings=False)
 
     def key(self) -> dict[str, object]:
-        return {"function": self._code.name, "code": self._code.main}
+        return keys.clean_function(self._code.name, self._code.main)
 
 
 def _reason(result: object) -> str | None:

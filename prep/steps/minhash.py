@@ -1,18 +1,44 @@
 """MinHash (Broder, 1997): texts that have most of their word n-grams in common share a hash."""
 
+from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core import keys
+from prep.core.columns import MINHASH, Numbers
+from prep.core.documents import Documents
 from prep.core.errors import MissingExtra
 from prep.core.ragged import Texts
 from prep.recipe.settings import MinHashSettings
+from prep.steps.step import Step
 
 
-def require() -> None:
-    if not find_spec("numba"):
-        raise MissingExtra('clean.dedup = "near"', "curate")
+@dataclass(frozen=True)
+class MinHash(Step):
+    """Adds the column of band hashes, from which select/duplicates.py finds near duplicates."""
+
+    settings: MinHashSettings
+
+    name = "minhash"
+    thread_safe = True
+
+    def load(self) -> Self:
+        if not find_spec("numba"):
+            raise MissingExtra('clean.dedup = "near"', "curate")
+        return self
+
+    def prepare(self) -> None:
+        band_hashes(Texts.of([]), self.settings)
+
+    def key(self) -> dict[str, object]:
+        return keys.minhash_step(self.settings)
+
+    def apply(self, documents: Documents) -> Documents:
+        hashes = band_hashes(documents.whole_texts(), self.settings)
+        return documents.with_column(MINHASH, Numbers(hashes))
 
 
 def band_hashes(texts: Texts, settings: MinHashSettings) -> NDArray[np.uint64]:
@@ -22,6 +48,6 @@ def band_hashes(texts: Texts, settings: MinHashSettings) -> NDArray[np.uint64]:
     probability `s ** rows`. A text with no n-gram shares its hashes only with one that differs in
     case, accents or white space. All 64 bits are well mixed, and differ from band to band.
     """
-    from prep.steps.kernels import signatures
+    from prep.steps.kernels import ngrams
 
-    return signatures.band_hashes(texts, settings.ngram, settings.bands, settings.rows)
+    return ngrams.band_hashes(texts, settings.ngram, settings.bands, settings.rows)

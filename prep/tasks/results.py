@@ -1,9 +1,13 @@
 """What tasks hand back, in the form in which the cache stores it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import msgspec
 
-from prep.core.documents import FunnelRow
-from prep.dataset.manifest import Shard
+from prep.core.columns import MINHASH
+from prep.core.documents import Amount, FunnelRow
+from prep.dataset.manifest import SPLITS, Shard
 
 
 class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -20,18 +24,27 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     rejects: str | None = None
     by_reference: bool = False  # Whether the fast engine is known to have had no part in it.
     drops: str | None = None
-    signatures: dict[str, str] = {}  # A shard's `.docs` file -> its documents' MinHash bands.
     funnel: list[FunnelRow] = []  # Only for a recipe that lists steps.
     excluded: list[str] = []  # The hashes that it left out for clean.exclude.
     excluded_bytes: int = 0
     exclusions_digest: str = ""  # Of the last list that it was found to agree with.
+    # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
+    _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
+
+    def __post_init__(self) -> None:
+        for shards in self.shards.values() if self._old_signatures else ():
+            shards[:] = [
+                replace(shard, columns={MINHASH: self._old_signatures[shard.docs]})
+                for shard in shards
+            ]
+        self._old_signatures.clear()
 
     def all_shards(self) -> list[Shard]:
         return [shard for shards in self.shards.values() for shard in shards]
 
     def paths(self) -> list[str]:
         paths = [path for shard in self.all_shards() for path in shard.paths()]
-        return [*paths, *self.signatures.values(), *filter(None, [self.rejects, self.drops])]
+        return [*paths, *filter(None, [self.rejects, self.drops])]
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -40,5 +53,25 @@ class Selection(msgspec.Struct, frozen=True):
     key: str
     dropped: dict[str, int]
     copies: dict[int, str]  # A shard's position -> the key of its filtered copy.
-    lists: dict[int, tuple[str, int]] = {}  # Likewise -> its list of duplicates, and their number.
+    lists: dict[int, tuple[str, int]] = {}  # Likewise -> its table of decisions, and its rows.
     bytes: dict[str, int] = {}  # Of the text that was dropped for each reason.
+
+    def amounts(self) -> dict[str, Amount]:
+        """The sums of its tables, by reason."""
+        return {r: Amount(documents=n, bytes=self.bytes[r]) for r, n in self.dropped.items()}
+
+    def paths(self) -> list[str]:
+        """Its tables. The filtered copies are results of their own."""
+        return [name for name, _ in self.lists.values()]
+
+
+def shards_by_split(units: Sequence[TaskResult]) -> dict[str, list[Shard]]:
+    """The units' shards in source order, each with the number of its unit."""
+    return {
+        split: [
+            replace(shard, unit=number)
+            for number, result in enumerate(units)
+            for shard in result.shards[split]
+        ]
+        for split in SPLITS
+    }

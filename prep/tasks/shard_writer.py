@@ -1,23 +1,53 @@
-"""Writes documents into shards that are named for their content."""
+"""Writes documents into shards, whose files are named for their content.
+
+A shard is its ids, their index, a `.docs` table, and a file for each of the documents' columns.
+Each file is hashed and written as it grows, and put in place when the shard is finished.
+"""
 
 import hashlib
 import mmap
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.ragged import Mask, Ragged
+from prep.core.columns import MASK, MINHASH, Column, ColumnEncoder, TokenFlags, decode
+from prep.core.ragged import Ragged
+from prep.dataset.files import Kind, read_checked
 from prep.dataset.index import ShardFormat, index_parts
 from prep.dataset.manifest import Shard
-from prep.store import Store, content_name, put_by_content
+from prep.store import Store
 
 _WRITE_BACK_BYTES = 2 << 20
+# A column's file is `columns/HASH.TYPE`. These two had files before there were columns.
+_OWN_KINDS = {MASK: Kind.MASK, MINHASH: Kind.SIGNATURES}
+_OWN_TYPES = {".mask": TokenFlags.type, ".minhash": "uint64"}
+
+
+class Rows(NamedTuple):
+    """Documents as a shard stores them."""
+
+    sequences: Ragged  # Ids in the shard's dtype.
+    docs: NDArray[Any]
+    columns: Mapping[str, Column]
+
+
+def read_columns(store: Store, shard: Shard, tokens: NDArray[np.int64]) -> dict[str, Column]:
+    """As they were given to the writer. `tokens` has the length of each document."""
+    columns = {}
+    for name, file in {MASK: shard.mask, **(shard.columns or {})}.items():
+        if file:
+            suffix = PurePosixPath(file).suffix
+            data = read_checked(store, shard, file)
+            columns[name] = decode(_OWN_TYPES.get(suffix, suffix[1:]), data, tokens)
+    return columns
 
 
 class ShardWriter(ExitStack):
@@ -31,21 +61,10 @@ class ShardWriter(ExitStack):
         self._limit = text_bytes or np.iinfo(np.int64).max
         self._shards: list[Shard] = []
         self._open: _OpenShard | None = None
-        self.signatures: dict[str, str] = {}  # As in `TaskResult`.
         self.callback(lambda: self._open.discard() if self._open else None)
 
-    def add(
-        self,
-        sequences: Ragged,
-        docs: NDArray[Any],
-        signatures: NDArray[Any] | None = None,
-        learned: Mask | None = None,
-    ) -> None:
-        """`sequences` holds ids in the shard's dtype, and `learned` a boolean for each of them.
-
-        The others have a row for each document.
-        """
-        ids, lengths = sequences.values, sequences.lengths
+    def add(self, rows: Rows) -> None:
+        ids, lengths, docs = rows.sequences.values, rows.sequences.lengths, rows.docs
         while len(docs):
             shard = self._open = self._open or _OpenShard(self._store, self._format)
             sizes = np.cumsum(docs["text_bytes"], dtype=np.int64)
@@ -53,12 +72,9 @@ class ShardWriter(ExitStack):
             cut = count * self._format.per_document
             tokens = int(lengths[:cut].sum())
             shard.add(ids[:tokens], lengths[:cut], docs[:count])
-            if signatures is not None:
-                shard.add_signatures(signatures[:count])
-                signatures = signatures[count:]
-            if learned is not None:
-                shard.add_to_mask(learned[:tokens])
-                learned = learned[tokens:]
+            start = len(rows.docs) - len(docs)
+            for name, column in rows.columns.items():
+                shard.add_column(name, column.view(slice(start, start + count)))
             ids, lengths, docs = ids[tokens:], lengths[cut:], docs[count:]
             if shard.text_bytes >= self._limit:
                 self.finish()
@@ -66,8 +82,6 @@ class ShardWriter(ExitStack):
     def finish(self) -> list[Shard]:
         if self._open:
             self._shards.append(self._open.finish())
-            if name := self._open.finish_signatures():
-                self.signatures[self._shards[-1].docs] = name
             self._open = None
         return self._shards
 
@@ -92,18 +106,28 @@ class _GrowingFile:
             self._sent = self._file.tell()
             self._syncing = self._pool.submit(_write_back, self._file.fileno(), self._sent)
 
-    def put(self, name: str) -> str:
+    def put(self, kind: Kind, sha256: str | None = None, **parts: str) -> str:
+        """Put it in place, named for its own hash unless another is given."""
+        name = kind.named(sha256 or self.sha256.hexdigest(), **parts)
         self._syncing.result()
         self._file.close()
         self._store.put_file(name, self._scratch)
         return name
 
-    def put_by_content(self, folder: str, suffix: str) -> str:
-        return self.put(content_name(folder, self.sha256.hexdigest(), suffix))
-
     def discard(self) -> None:
         self._scratch.unlink(missing_ok=True)
         self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
+
+
+class _ColumnFile(_GrowingFile):
+    def __init__(self, store: Store, pool: Executor, name: str, first: Column) -> None:
+        self._kind, self._type = _OWN_KINDS.get(name, Kind.COLUMN), first.type
+        super().__init__(store, pool)
+        self.encoder = ColumnEncoder()
+
+    def finish(self) -> str:
+        self.add(self.encoder.finish())
+        return self.put(self._kind, type=self._type)
 
 
 class _OpenShard:
@@ -112,9 +136,8 @@ class _OpenShard:
         self._pool = pool = ThreadPoolExecutor(4)  # A thread for each file.
         self._files = defaultdict[str, _GrowingFile](lambda: _GrowingFile(store, pool))
         self._lengths: list[NDArray[Any]] = []
-        self._unknown = self._learned = self.text_bytes = 0
-        self._mask = bytearray()
-        self._spare_bits: Mask = np.empty(0, bool)  # Too few to fill the mask's next byte.
+        self._columns: dict[str, _ColumnFile] = {}
+        self._unknown = self.text_bytes = 0
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
         self._files["ids"].add(ids.data)
@@ -124,19 +147,11 @@ class _OpenShard:
         if self._format.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._format.unk_id))
 
-    def add_to_mask(self, learned: Mask) -> None:
-        self._learned += int(np.count_nonzero(learned))
-        bits = np.concatenate([self._spare_bits, learned])
-        whole = len(bits) // 8 * 8
-        self._mask += _packed(bits[:whole])
-        self._spare_bits = bits[whole:].copy()
-
-    def add_signatures(self, signatures: NDArray[Any]) -> None:
-        self._files["signatures"].add(np.ascontiguousarray(signatures, "<u8").data)
-
-    def finish_signatures(self) -> str | None:
-        file = self._files.get("signatures")
-        return file.put_by_content("signatures", ".minhash") if file else None
+    def add_column(self, name: str, column: Column) -> None:
+        if name not in self._columns:
+            self._columns[name] = _ColumnFile(self._store, self._pool, name, column)
+        file = self._columns[name]
+        file.add(file.encoder.add(column))
 
     def finish(self) -> Shard:
         sha256 = self._files["ids"].sha256.hexdigest()
@@ -146,21 +161,16 @@ class _OpenShard:
         index.sha256.update(sha256.encode())
         for part in index_parts(lengths, self._format.dtype, self._format.per_document):
             index.add(part)
-        stem = content_name("shards", index.sha256.hexdigest(), "")
         # Together, so that they share their waits for the disk or the network.
         with self._pool as pool:
-            ids = pool.submit(self._files["ids"].put, f"{stem}.bin")
-            indexed = pool.submit(index.put, f"{stem}.idx")
-            docs = self._files["docs"].put_by_content("shards", ".docs")
-            mask = None
-            if self._format.masked:
-                bits = bytes(self._mask) + _packed(self._spare_bits)
-                mask = put_by_content(self._store, "shards", ".mask", bits)
-        ids.result()
-        indexed.result()
+            ids = pool.submit(self._files["ids"].put, Kind.IDS, index.sha256.hexdigest())
+            indexed = pool.submit(index.put, Kind.INDEX)
+            docs = self._files["docs"].put(Kind.DOCS)
+            columns = {name: self._columns[name].finish() for name in sorted(self._columns)}
+        mask = columns.pop(MASK, None)  # The manifest has fields of its own for this one.
         return Shard(
-            bin=f"{stem}.bin",
-            idx=f"{stem}.idx",
+            bin=ids.result(),
+            idx=indexed.result(),
             docs=docs,
             documents=len(lengths) // self._format.per_document,
             tokens=int(lengths.sum(dtype=np.int64)),
@@ -168,17 +178,14 @@ class _OpenShard:
             text_bytes=self.text_bytes,
             unknown_tokens=self._unknown,
             mask=mask,
-            learned_tokens=self._learned if mask else None,
+            learned_tokens=self._columns[MASK].encoder.bits_set if mask else None,
+            columns=columns or None,
         )
 
     def discard(self) -> None:
         self._pool.shutdown()
-        for file in self._files.values():
+        for file in *self._files.values(), *self._columns.values():
             file.discard()
-
-
-def _packed(bits: Mask) -> bytes:
-    return np.packbits(bits, bitorder="little").tobytes()
 
 
 def _write_back(descriptor: int, size: int) -> None:

@@ -14,7 +14,7 @@ from prep.tokenization.training import train_sentencepiece
 from prep.tokenization.vetting import prepare
 
 if TYPE_CHECKING:
-    from prep.tokenization.chat.prompting import Prompt
+    from prep.tokenization.chat.encoding import Prompt
 
 __all__ = [
     "Codec",
@@ -32,7 +32,7 @@ __all__ = [
 
 def chat_prompt(folder: Path, question: str, system: str | None = None) -> "Prompt":
     """For `trainer.sample`. `folder` holds a tokenizer with its chat template."""
-    from prep.tokenization.chat.prompting import prompt_for  # Late: plain text needs no jinja2.
+    from prep.tokenization.chat.encoding import prompt_for  # Late: plain text needs no jinja2.
 
     said = {"user": question} if system is None else {"system": system, "user": question}
     # A command line may hold bytes that are not UTF-8.

@@ -8,7 +8,7 @@ from typing import Any
 
 from prep.core.errors import UsageError
 from prep.tokenization import hub
-from prep.tokenization.chat import sources
+from prep.tokenization.chat import TEMPLATE_FILES
 from prep.tokenization.markers import decoder_from_file
 from prep.tokenization.tokenizer import CONFIG, DEFINITION, MODEL
 
@@ -33,7 +33,7 @@ def locate(name: str, revision: str | None, with_template: bool = False) -> Toke
     path = Path(name)
     if not (path.is_absolute() or path.exists() or path.suffix in (".json", ".model")):
         _check_name(name)
-        templates = list(sources.FILES.values()) if with_template else []
+        templates = list(TEMPLATE_FILES.values()) if with_template else []
         configs = (*CONFIGS, _ADDED_TOKENS, *templates)
         # Without the template's file, a chat model would be taken for a base model.
         folder = hub.snapshot(name, revision, (*VOCABULARIES, _TEKKEN), configs, templates[:1])

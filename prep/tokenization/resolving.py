@@ -15,7 +15,7 @@ from prep.core.errors import UsageError
 from prep.dataset.manifest import TokenizerInfo
 from prep.recipe.settings import CHATML, TokenizerSettings
 from prep.tokenization import definition as definitions
-from prep.tokenization.chat import sources
+from prep.tokenization.chat import Templates, choose_template
 from prep.tokenization.codec import Probed, probe
 from prep.tokenization.definition import Definition, dump
 from prep.tokenization.engines import BYTES_EOS, bytes_definition
@@ -58,7 +58,7 @@ def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
     try:
         loaded = _load(given, settings.revision, with_template=wanted is True)
         if wanted:
-            templates = sources.choose(settings, given, loaded.config, loaded.folder)
+            templates = choose_template(settings, given, loaded.config, loaded.folder)
         is_sentencepiece = loaded.library == "sentencepiece"
         markers = assign_markers(
             loaded.definition,
@@ -135,14 +135,14 @@ def _load(name: str, revision: str | None, with_template: bool) -> _Loaded:
 
 
 def _with_template(
-    loaded: _Loaded, markers: Markers, adds_bos: bool, templates: sources.Templates
+    loaded: _Loaded, markers: Markers, adds_bos: bool, templates: Templates
 ) -> tuple[ChatFormat, dict[str, bytes]]:
-    from prep.tokenization.chat import setup
+    from prep.tokenization.chat.rendering import chat_format, generation_config
 
-    chat = setup.chat_format(templates, loaded.definition, loaded.config, markers)
+    chat = chat_format(templates, loaded.definition, loaded.config, markers)
     config = {"chat_template": templates.as_config(), **chat.variables}
     files = _dataset_files(loaded, markers, adds_bos, config)
-    return chat, files | {GENERATION: setup.generation_config(chat, markers)}
+    return chat, files | {GENERATION: generation_config(chat, markers)}
 
 
 def _dataset_files(

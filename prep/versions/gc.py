@@ -19,7 +19,7 @@ from prep.core.files import lock_file
 from prep.core.printable import one_line, some_of
 from prep.dataset.files import build_outputs
 from prep.dataset.manifest import AnyManifest, version_path
-from prep.select.drop_log import DropLog, log_path
+from prep.select.drop_log import drop_files
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
 from prep.versions.exclusions import Hashes, find_listed, in_force
@@ -154,8 +154,7 @@ def _remove_files(store: Store, unwanted_docs: Collection[str]) -> dict[str, int
 
 def _files_of(version: Version) -> set[str]:
     """Its files, and its record of what it dropped."""
-    drops = DropLog.load(version.store, version.id)
-    return {*version.files(), log_path(version.id), *drops.paths()}
+    return {*version.files(), *drop_files(version.store, version.id)}
 
 
 def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]:
@@ -164,7 +163,7 @@ def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]
     used = (products[key] for key in cache.known.used & products.keys())
     wanted = (p for p in used if not any(s.docs in unwanted_docs for s in p.all_shards()))
     files = {path for product in wanted for path in product.paths()}
-    return files | {name for name, _ in (selection.lists.values() if selection else ())}
+    return files.union(selection.paths() if selection else ())
 
 
 def _unneeded(sizes: dict[str, int], needed: set[str]) -> dict[str, int]:

@@ -10,23 +10,19 @@ One list serves all the sources of a mix, so the mix reports for them all.
 """
 
 import contextlib
-import json
 import logging
 import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
 from msgspec.structs import replace
 
-from prep import dataset
 from prep.core.alerts import alerts
 from prep.core.errors import DataError
 from prep.core.printable import one_line, some_of
-from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest
-from prep.select.drop_log import DropLog, read_duplicates
-from prep.store import Store, read_by_content
+from prep.select.drop_log import displaced
+from prep.store import Store
 from prep.tasks.results import TaskResult
 from prep.versions.exclusions import ExclusionRecord, Hashes, find_listed, hex_of
 from prep.versions.folder import is_held, source_folders, write_lock
@@ -178,38 +174,6 @@ def _name_displaced(version: Version, listed: Hashes) -> None:
 
 def _displaced(sources: Sequence[tuple[Store, Manifest]], listed: Hashes) -> Iterator[str]:
     """The near duplicates that were dropped for a listed document, as lines of a list."""
-    if not any(version.records.dropped.get("near_duplicate") for _, version in sources):
-        return
-    reached = np.empty(0, np.int64)  # Numbered as `displaced_by` is. Links only point backwards.
-    for number, (store, version) in enumerate(sources):
-        log = DropLog.load(store, version.version)
-        if log.earlier and [e.version for e in log.earlier] != [
-            earlier.version for _, earlier in sources[:number]
-        ]:
-            reached = reached[:0]  # A later build has numbered the earlier sources anew.
-        files, first = json.loads(read_by_content(store, version.origins)), 0
-        source = f" in {store.url.rpartition('/')[2]}" * (len(sources) > 1)
-        for shard in log.all_shards(version):
-            docs = np.frombuffer(read_by_content(store, shard.docs), DOCS)
-            reached = np.append(reached, first + np.flatnonzero(listed.among(docs)))
-            if shard.duplicates and len(reached):
-                near, reached = _cluster_members(store, shard.duplicates, first, reached)
-                for entry in docs[near][~listed.among(docs[near])]:
-                    path, first_line, kind = files[shard.unit][entry["file"]]
-                    origin = dataset.Origin(path, first_line + int(entry["line"]), kind)
-                    yield f"{hex_of(entry)}  # {origin}{source}"
-            first += shard.documents
-        reached -= first
-
-
-def _cluster_members(
-    store: Store, duplicates: str, first: int, reached: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """A shard's near duplicates whose links lead to `reached`, and all that is then reached."""
-    reasons, links = read_duplicates(store, duplicates)
-    is_near = np.array([reason == "near_duplicate" for reason in reasons])[links["reason"]]
-    members = np.zeros(len(links), bool)
-    while (joining := np.isin(links["displaced_by"], reached) & ~members).any():
-        members |= joining
-        reached = np.append(reached, first + links["document"][joining].astype(np.int64))
-    return links["document"][members & is_near], reached
+    for each in displaced(sources, listed.among):
+        source = f" in {sources[each.source][0].url.rpartition('/')[2]}" * (len(sources) > 1)
+        yield f"{hex_of(each.entry)}  # {each.origin}{source}"

@@ -27,8 +27,7 @@ from prep.store import Checksum, Mismatch, Store, checked_blocks
 from prep.tasks.cache import FOLDER as CACHE
 from prep.tasks.cache import Cache, report_damage, reported_damage
 from prep.versions.folder import current_id, read_optional, try_listing
-from prep.versions.version import Version
-from prep.versions.version import open_version as _open_version
+from prep.versions.version import Version, open_version
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class VerifyResult:
 
 
 def verify(location: str) -> VerifyResult:
-    with _open_version(location) as version:
+    with open_version(location) as version:
         return _verify(version)
 
 
@@ -94,11 +93,10 @@ def _check_dataset(version: Version, manifest: Manifest) -> VerifyResult:
 
 
 def _working_files(store: Store) -> dict[str, Checksum]:
-    """What the next deduplication will start from: the units' own shards, and their signatures."""
+    """What the next deduplication will start from: the units' own shards, with their columns."""
     known, found = Cache(store).known, list[Checksum]()
     for key in sorted(known.used & known.products.keys()) if known.selection else ():
         product = known.products[key]
-        found += map(Checksum.by_name, product.signatures.values())
         for shard in product.all_shards() if product.settings_key else ():
             found += (checksum_of(shard, name) for name in shard.paths())
     return {checksum.name: checksum for checksum in found}
@@ -142,9 +140,3 @@ def _check_index(data: bytes, shard: Shard, manifest: Manifest) -> str | None:
     if not sound or data != encode_index(lengths, manifest.dtype, 1 + manifest.pairs):
         return "its lengths and offsets do not fit the shard"
     return None
-
-
-@contextlib.contextmanager
-def open_version(location: str) -> Iterator[tuple[Store, Manifest]]:  # FORWARD: use .version's
-    with _open_version(location) as version:
-        yield version.datasets()[None]

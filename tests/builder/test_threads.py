@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from prep.builder.threads import Threads
+from prep.builder.unit_task import Threads
 
 
 def test_results_keep_their_order_when_a_later_batch_finishes_first():

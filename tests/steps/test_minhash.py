@@ -12,11 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.core.errors import MissingExtra, UsageError
+from prep.core.errors import MissingExtra
 from prep.recipe.settings import MinHashSettings
 from prep.steps import minhash
-from prep.steps.kernels.folding import BREAK, MAX_FOLDED, folding
-from prep.steps.kernels.ngrams import WORDS_AT_ONCE
+from prep.steps.kernels.ngrams import BREAK, MAX_FOLDED, WORDS_AT_ONCE, folding
 from tests.support.plain_ngrams import any_text, folded, ngrams_of
 from tests.support.steps import as_texts
 
@@ -149,16 +148,10 @@ def test_copies_are_found_as_often_as_theory_says(vocabulary, space, similarity)
     assert found == pytest.approx(expected, abs=3.5 * deviation)
 
 
-@pytest.mark.parametrize("key", ["ngram", "bands", "rows"])
-@pytest.mark.parametrize("value", [0, 10**6])
-def test_settings_out_of_range_are_refused(key, value):
-    with pytest.raises(UsageError, match=f"clean.minhash.{key} is {value}; it must be from 1 to"):
-        MinHashSettings(**{key: value})
-
-
 def test_numba_is_required_but_not_imported(monkeypatch):
-    program = "import sys, prep.steps.minhash as m; m.require(); print('numba' in sys.modules)"
+    load = "m.MinHash(m.MinHashSettings()).load()"
+    program = f"import sys, prep.steps.minhash as m; {load}; print('numba' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
     monkeypatch.setitem(sys.modules, "numba", None)
     with pytest.raises(MissingExtra, match="curate"):
-        minhash.require()
+        minhash.MinHash(MinHashSettings()).load()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from prep.core.documents import ORIGIN, Documents
+from prep.core.documents import ORIGIN, Documents, Pairs
 from prep.core.ragged import Texts
 
 
@@ -12,7 +12,23 @@ def as_texts(texts):
 
 def as_documents(texts):
     origins = np.array([(0, line) for line in range(len(texts))], ORIGIN)
-    return Documents(as_texts(texts), np.ones(len(texts), np.int64), origins)
+    return _Replaceable(as_texts(texts), np.ones(len(texts), np.int64), origins)
+
+
+class _Replaceable:  # FORWARD: use as_pairs, in place of replace(as_documents(...), ...)
+    def __new__(cls, *args):
+        class Made(Documents):
+            def __new__(cls, *args, **given):
+                paired = 2 in given.get("segment_counts", ())
+                return Pairs(**given) if paired else super().__new__(cls)
+
+        return Made(*args)
+
+
+def as_pairs(pairs):
+    """Each is an input and its target."""
+    origins = as_documents([text for text, _ in pairs]).origins
+    return Pairs(as_texts(text for pair in pairs for text in pair), np.full(len(pairs), 2), origins)
 
 
 def outcomes(steps, texts):

@@ -4,19 +4,30 @@
 gives its ids, from any engine, while a quoted marker stays inside a piece and so stays text.
 """
 
+import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core import keys
+from prep.core.conversations import Message
+from prep.core.documents import TextEncoder
+from prep.core.errors import UsageError
+from prep.core.printable import one_line
 from prep.core.ragged import Ragged, Texts, lengths_of
+from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import definition as definitions
-from prep.tokenization.chat.rendering import Pieces
+from prep.tokenization.chat.rendering import Pieces, renderer
+from prep.tokenization.chat.sandbox import Rejected
+from prep.tokenization.chat.turns import Unclear
 from prep.tokenization.encoding import Encoder
-from prep.tokenization.tokenizer import DEFINITION, Tokenizer
+from prep.tokenization.resolving import resolve
+from prep.tokenization.tokenizer import DEFINITION, GENERATION, Tokenizer
 
 
 def between_markers(tokenizer: Tokenizer) -> Tokenizer:
@@ -29,17 +40,19 @@ def between_markers(tokenizer: Tokenizer) -> Tokenizer:
             step["prepend_scheme"] = "never"
             step.pop("add_prefix_space", None)
     files = {**tokenizer.files, DEFINITION: definitions.dump(definition)}
-    return replace(tokenizer, files=files, fingerprint=f"{tokenizer.fingerprint}-between-markers")
+    return replace(tokenizer, files=files, fingerprint=keys.between_markers(tokenizer.fingerprint))
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, encoder: Encoder) -> None:
-        """Both are for the tokenizer that `between_markers` gives."""
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        """Takes the tokenizer that `between_markers` gives. `encode` needs an encoder of it too."""
         assert tokenizer.chat
-        self._encoder, self._format = encoder, tokenizer.chat
+        self._format = tokenizer.chat
         self._widths = _token_widths(tokenizer.files[DEFINITION])
 
-    def encode(self, conversations: Sequence[Pieces], threads: int = 1) -> tuple[Ragged, Ragged]:
+    def encode(
+        self, conversations: Sequence[Pieces], encoder: TextEncoder, threads: int = 1
+    ) -> tuple[Ragged, Ragged]:
         """For each conversation, its ids, and a boolean for each that says if it is learned."""
         conversations = list(map(self._with_leading_space, conversations))
         # An empty marker after each conversation keeps text and markers in step across them.
@@ -47,7 +60,7 @@ class ChatEncoder:
         counts = np.array([len(each.pieces) + 1 for each in conversations], np.int64)
         learned = [span for each in conversations for span in each.learned]
         texts, markers, heads = pieces[::2], pieces[1::2], [span.head for span in learned]
-        encoded, rows = self._encode_each_once(texts + heads, threads)
+        encoded, rows = _encode_each_once(texts + heads, encoder, threads)
         text_rows, head_rows = rows[: len(texts)], rows[len(texts) :]
 
         # Each piece is a run in one table: the encoded texts, followed by the markers' ids.
@@ -82,13 +95,6 @@ class ChatEncoder:
         """The width of all the tokens before each, and a last entry for the end."""
         return np.append(0, self._widths[rows.values].cumsum())
 
-    def _encode_each_once(self, texts: list[str], threads: int) -> tuple[Ragged, NDArray[np.int64]]:
-        """Ids for the distinct texts, and each text's row. Headers and system prompts recur."""
-        row_of = {text: row for row, text in enumerate(dict.fromkeys(["", *texts]))}
-        encoded = self._encoder.encode(Texts.of(map(str.encode, list(row_of)[1:])), threads)
-        rows = np.fromiter(map(row_of.__getitem__, texts), np.int64, len(texts))
-        return Ragged(encoded.values, np.append(0, encoded.offsets)), rows
-
     def _with_leading_space(self, conversation: Pieces) -> Pieces:
         """The one that `between_markers` keeps the tokenizer from adding."""
         (start, *rest), learned = conversation if self._format.spaces_only_the_start else ([""], [])
@@ -96,6 +102,37 @@ class ChatEncoder:
             return conversation
         spaced = [s._replace(head=f" {s.head}") if s.first == 0 else s for s in learned]
         return Pieces([f" {start}", *rest], spaced)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]  # They end in the opening of the assistant's turn.
+    stops: list[int]  # Any of these ends that turn.
+
+
+def prompt_for(folder: Path, messages: list[Message]) -> Prompt:
+    """`folder` holds a tokenizer with its chat template."""
+    settings = TokenizerSettings(name=str(folder.absolute()), eos=False)
+    tokenizer = between_markers(resolve(settings, chats=True))
+    assert tokenizer.chat
+    try:
+        pieces = renderer(tokenizer.chat).render(messages, None, prompt=True).pieces
+    except (Rejected, Unclear) as error:
+        raise UsageError(
+            f"The chat template in {folder} does not take this prompt: {one_line(str(error))}"
+        ) from None
+    ids, _ = ChatEncoder(tokenizer).encode([Pieces(pieces, [])], Encoder(tokenizer))
+    return Prompt(ids.values.tolist(), json.loads(tokenizer.files[GENERATION])["eos_token_id"])
+
+
+def _encode_each_once(
+    texts: list[str], encoder: TextEncoder, threads: int
+) -> tuple[Ragged, NDArray[np.int64]]:
+    """Ids for the distinct texts, and each text's row. Headers and system prompts recur."""
+    row_of = {text: row for row, text in enumerate(dict.fromkeys(["", *texts]))}
+    encoded = encoder.encode(Texts.of(map(str.encode, list(row_of)[1:])), threads)
+    rows = np.fromiter(map(row_of.__getitem__, texts), np.int64, len(texts))
+    return Ragged(encoded.values, np.append(0, encoded.offsets)), rows
 
 
 @lru_cache(maxsize=1)  # A worker needs the same for every task.

@@ -20,7 +20,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 
-from prep.core.documents import Message
+from prep.core.conversations import Message
 
 # What a template is told that today is. Llama 3's fall back on this date too.
 TODAY = datetime(2024, 7, 26)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from prep.core.documents import Message, text_of
+from prep.core.conversations import Message, text_of
 from prep.tokenization.chat.sandbox import Rejected, Sandboxed, Turn
 
 Span = tuple[int, int]  # From the content's first character to the end of its end marker.

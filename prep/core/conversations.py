@@ -1,0 +1,85 @@
+"""The kind of `Documents` that holds conversations.
+
+Each text in a conversation's messages is a segment, so steps such as `pii` rewrite them as they do
+any text. A conversation becomes one sequence of ids, once steps/chat.py has run its template.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.core.documents import Documents
+from prep.core.ragged import Mask, Texts
+
+Message = dict[str, Any]
+Slot = tuple[Any, str | int]  # A dict or list, and the key or index of a text in it.
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None
+    slots: list[Slot]  # Where each of the document's segments belongs in the messages.
+    instructions: int  # How many of those, at the start, are from system messages.
+
+
+def text_of(message: Message) -> str:
+    """Its content, which may be a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content if isinstance(part, dict))
+    return str(content)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conversations(Documents):
+    conversations: NDArray[np.object_]  # Their texts are as read, until `current` is called.
+
+    rewritable = False
+    _arrays = (*Documents._arrays, "conversations")
+
+    def current(self) -> Iterator[Conversation]:
+        """With their texts as the steps have left them."""
+        segments = map(bytes.decode, self.segments)
+        for conversation in self.conversations:
+            for holder, key in conversation.slots:
+                holder[key] = next(segments)
+            yield conversation
+
+    @cached_property
+    def texts(self) -> Texts:
+        """What is said. A system prompt would make all the chats that share it look alike."""
+        segments = iter(self.segments)
+        return Texts.of(
+            b"\n\n".join(islice(segments, each.instructions, len(each.slots)))
+            for each in self.conversations
+        )
+
+    def with_texts(self, texts: Texts) -> Self:
+        raise TypeError("one text cannot be put back into a conversation's messages")
+
+    def identities(self) -> Iterator[bytes]:
+        # Not the template's text, so that another template keeps the splits and the exclusions.
+        encode = msgspec.json.Encoder(order="sorted").encode
+        return (encode([each.messages, each.tools]) for each in self.current())
+
+    def are_empty(self, blank: Mask, after_last_step: bool) -> Mask:
+        """One blank message does not make a conversation empty."""
+        empty: Mask = self.sum_by_document(~blank) == 0
+        return empty
+
+    def shown(self, row: int) -> list[str]:
+        return ["\n".join(map(_as_line, self.conversations[row].messages))]
+
+
+def _as_line(message: Message) -> str:
+    calls = message.get("tool_calls")
+    parts = [text_of(message), calls and json.dumps(calls, ensure_ascii=False)]
+    return " ".join([f"{message['role']}:", *filter(None, parts)])

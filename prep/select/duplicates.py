@@ -1,0 +1,197 @@
+"""Keeps only the first of each set of equal documents, or of each cluster of similar ones.
+
+Both selectors start by linking each document to the first that shares a hash with it: the hash of
+its text, or any of its MinHash bands. One round of tasks sends the stored hashes to partitions, and
+a second sorts each partition.
+
+A cluster is all that links connect. Each partition replaces its documents' links with one link
+each, to the earliest document it can reach. Where that joins documents of earlier partitions, it
+sends those a link, and they run again. Links only travel backwards, so this ends: on real text,
+after a few rounds.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.core import keys
+from prep.core.columns import MINHASH
+from prep.core.ragged import gather
+from prep.dataset.index import DOCS
+from prep.recipe.settings import MinHashSettings
+from prep.select import shuffle
+from prep.select.decisions import Decisions
+from prep.select.drop_log import NEAR_DUPLICATE
+from prep.select.selector import Corpus, Partition
+from prep.select.shuffle import Entries, Part, Shuffle
+from prep.store import Checksum, Store, checked_blocks
+from prep.tasks.executor import Executor
+
+
+class ExactDuplicates:
+    def key(self) -> tuple[object, ...]:
+        return ()
+
+    def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
+        files = corpus.files(lambda shard: shard.docs)
+        return _link_same_hashes(corpus, _StoredHashes(files, 1, 2, _text_hashes), executor)
+
+    def decide(self, partition: Partition, found: list[Part]) -> Iterator[Decisions]:
+        for copies, firsts in _links(partition, found):
+            leaked = ~partition.in_validation(copies) & partition.in_validation(firsts)
+            yield Decisions("duplicate", copies[~leaked], firsts[~leaked])
+            yield Decisions("in_validation", copies[leaked], firsts[leaked])
+
+
+@dataclass(frozen=True)
+class NearDuplicates:
+    settings: MinHashSettings
+
+    def key(self) -> tuple[object, ...]:
+        return (keys.minhash(self.settings),)
+
+    def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
+        # An earlier source of a mix lacks the column unless it looks for near duplicates too.
+        files = corpus.files(lambda shard: (shard.columns or {}).get(MINHASH))
+        stored = _StoredHashes(files, self.settings.bands, 1, _band_hashes)
+        arrived, settled = _link_same_hashes(corpus, stored, executor), dict[int, list[Part]]()
+        while arrived:
+            jobs = {n: settled.get(n, []) + parts for n, parts in arrived.items()}
+            results = executor.results(_contract, corpus.links, list(jobs.values()))
+            corpus.links.delete(jobs.values())
+            settled |= {n: own for n, (own, _) in zip(jobs, results, strict=True)}
+            arrived = corpus.links.by_partition([p for _, sent in results for p in sent], executor)
+        return settled
+
+    def decide(self, partition: Partition, found: list[Part]) -> Iterator[Decisions]:
+        return (Decisions(NEAR_DUPLICATE, *ends) for ends in _links(partition, found))
+
+
+def _links(
+    partition: Partition, parts: list[Part]
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    """In chunks: documents, and the earlier one that each is linked to."""
+    for links in partition.links.read(parts, shuffle.CHUNK_ENTRIES):
+        yield links[:, 0].astype(np.int64), links[:, 1].astype(np.int64)
+
+
+def _text_hashes(block: bytes) -> Entries:
+    # The first word decides the split, so only the second is spread evenly.
+    return np.frombuffer(block, DOCS, len(block) // DOCS.itemsize)["hash"][:, ::-1]
+
+
+def _band_hashes(block: bytes) -> Entries:
+    return np.frombuffer(block, "<u8", len(block) // 8)[:, None]
+
+
+# Linking documents that share a hash
+
+
+@dataclass(frozen=True)
+class _StoredHashes:
+    files: Mapping[int, tuple[Store, Checksum]]  # As from `Corpus.files`.
+    per_document: int
+    words: int  # In a hash. The first must be spread evenly.
+    decode: Callable[[bytes], Entries]  # A block of a file, as a row for each hash.
+
+
+def _link_same_hashes(
+    corpus: Corpus, stored: _StoredHashes, executor: Executor
+) -> dict[int, list[Part]]:
+    total = sum(corpus.shards[n].documents for n in stored.files) * stored.per_document
+    count = total // shuffle.CHUNK_ENTRIES + 1
+    first_keys = np.array([n * 2**64 // count for n in range(count)], np.uint64)
+    hashes = Shuffle(corpus.store, first_keys, stored.words + 1)
+    jobs = [
+        [(*stored.files[n], int(corpus.first_documents[n])) for n in run if n in stored.files]
+        for run in corpus.runs(shuffle.CHUNK_ENTRIES // stored.per_document)
+    ]
+    executor.expect([8 * hashes.words * total // len(jobs)] * len(jobs), corpus.store)
+    sent = executor.results(_send, (hashes, stored.per_document, stored.decode), jobs)
+    partitions = list(hashes.by_partition([p for parts in sent for p in parts], executor).values())
+    try:
+        found = executor.results(_link, (hashes, corpus.links), partitions)
+    finally:
+        hashes.delete(partitions)
+    return corpus.links.by_partition([part for parts in found for part in parts], executor)
+
+
+def _send(
+    context: tuple[Shuffle, int, Callable[[bytes], Entries]],
+    files: list[tuple[Store, Checksum, int]],
+) -> list[Part]:
+    """An entry is a hash, and then its document's number."""
+    hashes, per_document, decode = context
+
+    def blocks() -> Iterator[Entries]:
+        for store, file, first_document in files:
+            done = first_document * per_document
+            for block in map(decode, checked_blocks(store, file)):
+                numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
+                done += len(block)
+                yield np.column_stack([block, numbers])
+
+    chunks = map(np.concatenate, gather(blocks(), shuffle.CHUNK_ENTRIES, len))
+    return [part for chunk in chunks for part in hashes.write(chunk)]
+
+
+def _link(context: tuple[Shuffle, Shuffle], parts: list[Part]) -> list[Part]:
+    """Parts come in the order of their documents, so a hash is first seen in its first document.
+
+    A partition is usually one chunk. With a million copies of one page it is several, and each
+    passes on only the first entry for each hash.
+    """
+    hashes, links = context
+    firsts, written = np.empty((0, hashes.words), np.uint64), []
+    for chunk in hashes.read(parts, shuffle.CHUNK_ENTRIES * 5 // 4):
+        entries = np.concatenate([firsts, chunk]) if len(firsts) else chunk
+        repeats, first_copies = _find_repeats(entries[:, :-1])
+        written += links.write(np.column_stack([entries[repeats, -1], entries[first_copies, -1]]))
+        firsts = np.delete(entries, repeats, axis=0)
+    return written
+
+
+def _find_repeats(hashes: Entries) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that equal an earlier one, and for each the earliest."""
+    # A stable sort of whole rows is slow, so first set aside all that differ in their first word.
+    order = hashes[:, 0].argsort()
+    ties = np.diff(hashes[order, 0]) == 0
+    rows = np.sort(order[np.append(ties, False) | np.append(False, ties)])
+    rows = rows[np.lexsort(hashes[rows].T)]
+    is_repeat = np.zeros(len(rows), bool)
+    is_repeat[1:] = (np.diff(hashes[rows], axis=0) == 0).all(axis=1)
+    first_copies = rows[~is_repeat][np.cumsum(~is_repeat) - 1]
+    return rows[is_repeat], first_copies[is_repeat]
+
+
+# Joining links into clusters
+
+
+def _contract(router: Shuffle, parts: list[Part]) -> tuple[list[Part], list[Part]]:
+    """One partition's own links, and those for earlier partitions."""
+    partition = parts[0].partitions
+    own, sent = np.empty((0, 2), np.uint64), []
+    for chunk in router.read(parts, shuffle.CHUNK_ENTRIES // 2):
+        links = _links_to_earliest(np.concatenate([own, chunk]))
+        border = links[:, 0].searchsorted(router.first_keys[partition.start])
+        sent += router.write(links[:border])
+        own = links[border:]
+    return router.write(own, partition), sent
+
+
+def _links_to_earliest(links: Entries) -> Entries:
+    """For each document in order, a link to the earliest that it is connected with, if any."""
+    documents, ends = np.unique(links, return_inverse=True)
+    later, earlier = ends.reshape(-1, 2).T
+    roots = np.arange(len(documents))
+    while len(later):  # Union-find, on all the links at once.
+        np.minimum.at(roots, later, earlier)
+        while (roots != (jumped := roots[roots])).any():
+            roots = jumped
+        one, other = roots[later], roots[earlier]
+        apart = one != other
+        later, earlier = np.maximum(one, other)[apart], np.minimum(one, other)[apart]
+    moved = roots != np.arange(len(documents))
+    return np.column_stack([documents[moved], documents[roots[moved]]])
