@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from prep.cli.arguments import Commands, large_count, positive
 from prep.cli.output import print_message, say
@@ -17,7 +17,12 @@ from prep.core.printable import one_line, printable
 from prep.dataset import Dataset, Mix, Split, open_dataset
 from prep.dataset.packing.settings import Mode
 from prep.dataset.remote.urls import is_url
-from prep.export import FORMATS, Job, export, export_mix
+from prep.export import FORMATS, export
+
+if TYPE_CHECKING:
+    from prep.report.dropped import Dropped
+
+_SHOWN_CHARS = 400  # Of a dropped record.
 
 
 def add_parsers(commands: Commands) -> None:
@@ -107,46 +112,33 @@ def _json(source: str | None, facts: dict[str, Any]) -> str:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    from prep.report.summary import summarize
-    from prep.report.terminal import describe_summary
+    from prep.report.summary import share_out, summarize, warn_of_repeats
+    from prep.report.tables import aligned, describe_summary, shares_table
 
-    dataset = _open(args)
-    if isinstance(dataset, Mix):
-        return _inspect_mix(dataset, args)
-    if args.tokens:
-        raise UsageError("--tokens shares a budget among all the sources of a mix. Leave it out.")
-    summary = summarize(dataset, args.seq_len, args.global_batch)
-    if args.html:
-        from prep.report.page import write_page
-
-        write_page(dataset, summary, args.html)
-    print(json.dumps(summary.as_table()) if args.json else printable(describe_summary(summary)))
-    return 0
-
-
-def _inspect_mix(mix: Mix, args: argparse.Namespace) -> int:
-    from prep.report import budget
-    from prep.report.summary import summarize
-    from prep.report.terminal import aligned, describe_summary
-
-    if args.html:
+    opened = _open(args)
+    mix = opened if isinstance(opened, Mix) else None
+    if mix and args.html:
         raise UsageError(
             f"A page describes one source. Add --source, with one of: {', '.join(mix.sources)}."
         )
-    summaries = {
-        n: summarize(each, args.seq_len, args.global_batch) for n, each in mix.sources.items()
-    }
-    shares, name = budget.share_out(summaries, mix.weights, args.tokens), mix.name
-    if args.json:
-        sources = {n: asdict(shares[n]) | {"dataset": summaries[n].as_table()} for n in shares}
-        print(json.dumps({"name": name, "version": mix.version, "sources": sources}))
-    else:
-        parts = [*map(describe_summary, summaries.values())]
-        parts.append(f"{one_line(name)}, a mix, version {mix.version}")
-        parts.append(aligned(budget.shares_table(shares, args.tokens)))
-        print(printable("\n\n".join(parts)))
-    sys.stdout.flush()
-    budget.warn_of_repeats(shares)
+    if args.tokens and not mix:
+        raise UsageError("--tokens shares a budget among all the sources of a mix. Leave it out.")
+    datasets = [dataset for _, dataset in _each_source(opened)]
+    summaries = [summarize(each, args.seq_len, args.global_batch) for each in datasets]
+    if args.html:
+        from prep.report.page import write_page
+
+        write_page(datasets[0], summaries[0], args.html)
+    table, parts, shares = asdict(summaries[0]), [*map(describe_summary, summaries)], {}
+    if mix:
+        by_name = dict(zip(mix.sources, summaries, strict=True))
+        shares = share_out(by_name, mix.weights, args.tokens)
+        sources = {n: asdict(shares[n]) | {"dataset": asdict(by_name[n])} for n in shares}
+        table = {"name": mix.name, "version": mix.version, "sources": sources}
+        parts.append(f"{one_line(mix.name)}, a mix, version {mix.version}")
+        parts.append(aligned(shares_table(shares, args.tokens)))
+    print(json.dumps(table) if args.json else printable("\n\n".join(parts)), flush=True)
+    warn_of_repeats(shares)
     return 0
 
 
@@ -181,8 +173,14 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _show_one(source: str | None, split: Split, args: argparse.Namespace) -> None:
-    from prep.report.passages import Passage, Row, read_document, read_row
-    from prep.report.terminal import describe_passage, describe_row
+    from prep.report.passages import (
+        Passage,
+        Row,
+        describe_passage,
+        describe_row,
+        read_document,
+        read_row,
+    )
 
     shown: Passage | Row
     label = f"{source} {split.name}" if source else split.name
@@ -201,7 +199,6 @@ def _show_one(source: str | None, split: Split, args: argparse.Namespace) -> Non
 
 def _search(args: argparse.Namespace) -> int:
     from prep.report.search import search
-    from prep.report.terminal import of_source
 
     sources, found = dict(_each_source(_open(args))), 0
     with _progress_bar(sources.values()) as bar:
@@ -212,7 +209,7 @@ def _search(args: argparse.Namespace) -> int:
                     if sys.stdout.isatty():
                         bar.clear()
                     # A line as `clean.exclude` reads it.
-                    where = f"{match.split} document {match.document}{of_source(source)}"
+                    where = f"{match.split} document {match.document}{_of_source(source)}"
                     line = f"{match.hash}  # {where}: {match.origin}"
                     print(_json(source, vars(match)) if args.json else line)
     stopped = " Stopped there, as --limit asks." * (found == args.limit)
@@ -230,7 +227,6 @@ def _progress_bar(datasets: Iterable[Dataset]) -> Any:
 
 def _dropped(args: argparse.Namespace) -> int:
     from prep.report.dropped import list_dropped
-    from prep.report.terminal import describe_dropped
     from prep.versions.version import open_version
 
     with open_version(args.dataset) as version:
@@ -240,20 +236,39 @@ def _dropped(args: argparse.Namespace) -> int:
                 facts = {name: value for name, value in vars(dropped).items() if value is not None}
                 print(_json(source, facts))
             else:
-                print(printable(describe_dropped(dropped, source)), end="\n\n")
+                print(printable(_describe_dropped(dropped, source)), end="\n\n")
     return 0
+
+
+def _describe_dropped(dropped: "Dropped", source: str | None) -> str:
+    title = f"--- {dropped.reason}{_of_source(source)}: {dropped.origin}"
+    lines = [one_line(title), _start_of(dropped.text)]
+    if kept := dropped.kept:
+        where = f"{kept.source}@{kept.version}" if kept.source else None
+        title = f"+++ kept in {where}"
+        if kept.origin:
+            title = f"+++ kept as {kept.split} document {kept.document}{_of_source(where)}"
+            title += f": {kept.origin}"
+        lines += [one_line(title), _start_of(kept.text)]
+    return "\n".join(filter(None, lines))
+
+
+def _of_source(name: str | None) -> str:
+    return f" in {name}" if name else ""
+
+
+def _start_of(text: str | None) -> str | None:
+    if text is None or len(text) <= _SHOWN_CHARS:
+        return text
+    return f"{text[:_SHOWN_CHARS]} [{len(text) - _SHOWN_CHARS:,} more characters]"
 
 
 def _export(args: argparse.Namespace) -> int:
     opened = _open(args)
-    datasets = [dataset for _, dataset in _each_source(opened)]
-    with _progress_bar(datasets) as bar:
-        job = Job(
-            datasets[0], args.format, args.shard_tokens, args.shuffle, _pack_keys(args), bar.update
-        )
-        written = (
-            export_mix(opened, job, args.to) if isinstance(opened, Mix) else export(job, args.to)
-        )
+    with _progress_bar(dataset for _, dataset in _each_source(opened)) as bar:
+        options = {"shard_tokens": args.shard_tokens, "shuffle": args.shuffle}
+        options |= {"pack": _pack_keys(args), "progress": bar.update}
+        written = export(opened, args.format, args.to, **options)
     sizes = written.values()
     files = f"{len(sizes):,} file{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:,.1f} MB"
     say(f"Exported version {opened.version} to {args.to}: {files}")

@@ -1,46 +1,49 @@
-"""A dataset in another trainer's format. Each format is one module, and one line in `FORMATS`."""
+"""`prep export`: a dataset in another trainer's format. A format is one line in `FORMATS`."""
 
 import json
 import logging
 import os
-from dataclasses import replace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from prep.core.errors import ShardmillError, UsageError
-from prep.dataset import Dataset, Mix
-from prep.export import datatrove, destination, llmc, megatron, nanogpt, olmo, parquet
-from prep.export.job import Format, Job
-
-__all__ = ["FORMATS", "Job", "export", "export_mix"]
+from prep.dataset import Dataset, Mix, Split
+from prep.export import destination, parquet, token_files
+from prep.export.job import Job
 
 log = logging.getLogger(__name__)
 
-FORMATS: dict[str, Format] = {
-    "nanogpt": nanogpt,
-    "llmc": llmc,
-    "megatron": megatron,
-    "datatrove": datatrove,
-    "olmo": olmo,
-    "parquet": parquet,
+
+class Format(NamedTuple):
+    write: Callable[[Job, Split, Path], None]  # One split, which is not empty.
+    # Refuses a dataset that the format cannot hold, and warns of one that its readers may misread.
+    check: Callable[[Job], None] = lambda job: None
+    holds_rows: bool = False  # And so loss masks. The others hold documents.
+
+
+FORMATS = {
+    "nanogpt": Format(token_files.write_nanogpt, token_files.check_nanogpt),
+    "llmc": Format(token_files.write_llmc, token_files.check_llmc),
+    "megatron": Format(token_files.write_megatron, token_files.check_megatron),
+    "datatrove": Format(token_files.write_datatrove, token_files.check_datatrove),
+    "olmo": Format(token_files.write_olmo, token_files.check_olmo),
+    "parquet": Format(parquet.write, holds_rows=True),
 }
 
 
-def export(job: Job, to: str | os.PathLike[str]) -> dict[str, int]:
-    """Replace the folder `to` with the export, or leave it as it was. Returns the files' sizes."""
-    return _export({"": job}, job.dataset, to)
-
-
-def export_mix(mix: Mix, job: Job, to: str | os.PathLike[str]) -> dict[str, int]:
-    """As `export`, with the job done for each source into a subfolder."""
-    jobs = {name: replace(job, dataset=dataset) for name, dataset in mix.sources.items()}
-    return _export(jobs, mix, to)
-
-
-def _export(
-    jobs: dict[str, Job], whole: Dataset | Mix, to: str | os.PathLike[str]
+def export(
+    whole: Dataset | Mix, format: str, to: str | os.PathLike[str], **options: Any
 ) -> dict[str, int]:
+    """Replace the folder `to` with the export, or leave it as it was. Returns the files' sizes.
+
+    Each source of a mix gets a subfolder. The options are the other fields of `Job`.
+    """
+    datasets = whole.sources if isinstance(whole, Mix) else {"": whole}
+    jobs = {name: Job(dataset, format, **options) for name, dataset in datasets.items()}
     for job in jobs.values():
         _check(job)
-    about = {"format": job.format, "version": whole.version, "shuffle": job.shuffle}
+    about = {"format": format, "version": whole.version, "shuffle": job.shuffle}
     try:
         folder = destination.resolve(to, whole.path)
         with destination.replacing(folder, about) as new:
@@ -48,7 +51,7 @@ def _export(
                 (new / source).mkdir(exist_ok=True)
                 for name in job.dataset:
                     if len(job.dataset[name]):
-                        FORMATS[job.format].write(job, job.dataset[name], new / source)
+                        FORMATS[format].write(job, job.dataset[name], new / source)
                     else:
                         split = f"{name} split" + f" of {source}" * bool(source)
                         log.warning(f"The {split} is empty, so the export has no files for it.")
@@ -65,12 +68,12 @@ def _export(
 
 def _check(job: Job) -> None:
     dataset, writer = job.dataset, FORMATS[job.format]
-    if job.pack and writer is not parquet:
+    if job.pack and not writer.holds_rows:
         raise UsageError(
             f"The {job.format} format holds documents, which its trainer cuts into rows. "
             "Leave out --pack and --seq-len, or use --format parquet."
         )
-    if dataset.manifest.masked and writer is not parquet:
+    if dataset.manifest.masked and not writer.holds_rows:
         raise UsageError(
             f"{dataset.name} holds conversations, and the {job.format} format cannot carry their "
             "loss masks: its trainer would learn the prompts too. Use --format parquet."

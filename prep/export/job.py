@@ -5,13 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.errors import DataError, UsageError
+from prep.core.errors import DataError
 from prep.dataset import Dataset, Split
 from prep.dataset.packing.layout import locate
 from prep.dataset.permutation import shuffled
@@ -31,24 +30,6 @@ class Job:
     progress: Callable[[int], object] = lambda tokens: None
 
 
-class Format(Protocol):
-    """What each format's module provides."""
-
-    def check(self, job: Job) -> None:
-        """Refuse a dataset that the format cannot hold, and warn of one its readers may misread."""
-
-    def write(self, job: Job, split: Split, folder: Path) -> None:
-        """Write one split, which is not empty."""
-
-
-def refuse_pairs(job: Job) -> None:
-    if job.dataset.manifest.pairs:
-        raise UsageError(
-            f"{job.dataset.path} holds input/target pairs, and the {job.format} format cannot say "
-            "where an input ends. Use --format parquet."
-        )
-
-
 @dataclass(frozen=True)
 class Chunk:
     """Some whole documents."""
@@ -60,7 +41,7 @@ class Chunk:
         return np.cumsum(self.lengths.sum(axis=1))
 
 
-def chunks(job: Job, split: Split) -> Iterator[Chunk]:
+def all_chunks(job: Job, split: Split) -> Iterator[Chunk]:
     return (chunk for _, chunk in _numbered_chunks(job, split, split.tokens))
 
 

@@ -20,10 +20,6 @@ _HF_IGNORE = -100
 _HF_SPLITS = {"val": "validation"}
 
 
-def check(job: Job) -> None:
-    """Rows can hold any ids, and pairs too."""
-
-
 def write(job: Job, split: Split, folder: Path) -> None:
     rows = split.rows(**job.pack)
     if not len(rows) and split.name == "train":

@@ -1,20 +1,25 @@
-"""Bounded samples of a split, and the percentiles and histogram of its documents' lengths."""
+"""How long a split's documents are, and what each row layout would cost in padding and lost tokens.
 
-import itertools
-import math
+Only the indexes are read. A figure is exact where the manifest gives it or the split is small.
+Otherwise it comes from a sample of bounded size that spans the whole split, and says so.
+"""
+
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from prep.dataset import Split
+from prep.dataset.packing import PackingStats, PackSettings, concat, measure, needs_plan
 from prep.dataset.packing.layout import Array
 
 MOST_DOCUMENTS = 20_000_000
-_BARS = 44
-_MOST_TICKS = 7
-
 _WINDOWS = 1000
+# Planning takes time for each piece of a document, and a step for each distinct length in each
+# shard. Past either limit, the figures come from a sample.
+MOST_PIECES = 2_000_000
+MOST_STEPS = 100_000
+_STEPS_TO_OPEN_A_SHARD = 100
 
 
 @dataclass(frozen=True)
@@ -61,58 +66,6 @@ def sorted_lengths(split: Split) -> Array:
     return lengths
 
 
-@dataclass(frozen=True)
-class Bar:
-    """Its width and height are shares of the chart's."""
-
-    shortest: int
-    longest: int
-    share: float  # Of the documents.
-    width: float
-    height: float
-
-
-@dataclass(frozen=True)
-class Histogram:
-    bars: list[Bar]
-    ticks: dict[int, float]  # Length -> position on a log axis, from 0 to 1.
-    too_long: float  # The share of documents that are longer than a row.
-
-
-def histogram(lengths: Array, seq_len: int) -> Histogram:
-    """`lengths` is sorted. Each bar holds the lengths above one edge and up to the next."""
-    low = max(0, int(lengths[0] - 1).bit_length() - 1) if lengths[0] else 0
-    high = max(low + 2, int(lengths[-1] - 1).bit_length())
-    edges = _edges(low, high, seq_len)
-    within = lengths.searchsorted(np.minimum(edges, lengths[-1]).astype(lengths.dtype), "right")
-    shares = np.diff(within[1:], prepend=0) / len(lengths)
-    widths = np.diff(np.log2(edges)) / (high - low)
-    # Short lengths make bars of unequal width, so it is the area that shows the share.
-    heights = shares / widths / np.max(shares / widths)
-    bars = [
-        Bar(edge + 1 if number else min(edge + 1, int(lengths[0])), next_edge, *figures)
-        for number, ((edge, next_edge), *figures) in enumerate(
-            zip(itertools.pairwise(edges), shares, widths, heights, strict=True)
-        )
-    ]
-    powers = range(low, high + 1, math.ceil((high - low + 1) / _MOST_TICKS))
-    return Histogram(
-        bars=bars,
-        ticks={2**power: (power - low) / (high - low) for power in powers},
-        too_long=int(np.count_nonzero(lengths > seq_len)) / len(lengths),
-    )
-
-
-def _edges(low: int, high: int, seq_len: int) -> list[int]:
-    """From 2**low to 2**high. The nearest moves onto `seq_len`, so that no bar straddles it."""
-    first, *inner, last = sorted(
-        {round(edge) for edge in np.logspace(low, high, _BARS + 1, base=2)}
-    )
-    if first < seq_len < last:
-        inner[int(np.argmin(np.abs(np.log(np.divide(inner, seq_len)))))] = seq_len
-    return [first, *inner, last]
-
-
 def sample_lengths(split: Split, most_documents: int) -> list[Array]:
     """The sequence lengths of some documents. If all of them fit, one array for each shard."""
     each = split.per_document
@@ -148,3 +101,109 @@ def _windows(total: int, most: int) -> list[tuple[int, int]]:
     # Random offsets, since even spacing could hit the same place in files of equal length.
     starts = np.random.default_rng(0).integers(borders[:-1], borders[1:] - size, endpoint=True)
     return [(start, start + size) for start in starts.tolist()]
+
+
+@dataclass(frozen=True)
+class LayoutCost:
+    name: str
+    recipe: bool  # Whether it is the layout that the recipe asks for.
+    rows: int
+    batches_per_epoch: int | None
+    tokens: int  # Where rows overlap, a token counts each time.
+    padding: int
+    padding_rate: float  # Of all positions.
+    lost_tokens: int
+    lost_rate: float  # Of the split's tokens.
+    estimated: bool
+
+    # A layout either gives each document one row, or keeps every token. So even from a sample,
+    # either its row count or its loss is exact.
+    @property
+    def loss_estimated(self) -> bool:
+        return self.estimated and self.name in ("document/truncate", "pairs", "pairs/causal")
+
+    @property
+    def rows_estimated(self) -> bool:
+        return self.estimated and not self.loss_estimated
+
+
+def compare_layouts(split: Split, seq_len: int, global_batch: int | None) -> list[LayoutCost]:
+    if not len(split):
+        return []
+    recipe = PackSettings.recorded(split.dataset.manifest.pack)
+    layouts = _layouts(recipe.changed(seq_len=seq_len), split.per_document)
+    shards = _shards_to_plan(split, seq_len, min(pack.step for pack in layouts))
+    costs = []
+    for pack in layouts:
+        exact = _from_manifest(split, pack, recipe)
+        stats = exact or _measured(split, pack, shards)
+        costs.append(
+            LayoutCost(
+                name=layout_name(pack),
+                recipe=layout_name(pack) == layout_name(recipe),
+                rows=stats.rows,
+                batches_per_epoch=stats.rows // global_batch if global_batch else None,
+                tokens=stats.tokens,
+                padding=stats.padding,
+                padding_rate=stats.padding / max(1, stats.tokens + stats.padding),
+                lost_tokens=stats.lost_tokens,
+                lost_rate=stats.lost_tokens / max(1, split.tokens),
+                estimated=not exact and _documents(split, shards) < len(split),
+            )
+        )
+    return costs
+
+
+def layout_name(pack: PackSettings) -> str:
+    if pack.mode == "document":
+        return f"document/{pack.overflow or 'truncate'}"
+    return "pairs/causal" if pack.causal else pack.mode
+
+
+def _layouts(own: PackSettings, per_document: int) -> list[PackSettings]:
+    layouts = [own.changed(mode="concat"), own.changed(mode="best_fit")]
+    layouts += [own.changed(mode="document", overflow=o) for o in ("truncate", "split", "window")]
+    if per_document == 2:
+        layouts.append(own.changed(mode="pairs", causal=False))
+    if per_document == 2 and own.seq_len > 1:
+        layouts.append(own.changed(mode="pairs", causal=True))
+    return [own if layout_name(pack) == layout_name(own) else pack for pack in layouts]
+
+
+def _from_manifest(split: Split, pack: PackSettings, recipe: PackSettings) -> PackingStats | None:
+    """The exact figures, where they follow from the manifest's counts."""
+    if pack.mode == "concat":
+        return concat.measure(split.tokens, pack)
+    counts = [shard.rows for shard in split.shards if shard.rows is not None]
+    stored = pack == recipe and needs_plan(pack) and len(counts) == len(split.shards)
+    if stored and pack.step == pack.seq_len:
+        return PackingStats(sum(counts), split.tokens, sum(counts) * pack.seq_len - split.tokens)
+    return None
+
+
+def _shards_to_plan(split: Split, seq_len: int, step: int) -> list[Array]:
+    """Every shard's lengths, or a sample regrouped into shards of the usual size."""
+    pieces = len(split) + split.tokens // step
+    steps = sum(_STEPS_TO_OPEN_A_SHARD + min(shard.documents, seq_len) for shard in split.shards)
+    share = min(MOST_PIECES / pieces, MOST_STEPS / steps)
+    if share >= 1:
+        return sample_lengths(split, len(split))
+    sample = np.concatenate(sample_lengths(split, max(1, int(len(split) * share))))
+    documents = sample.reshape(-1, split.per_document)
+    count = max(1, round(len(split.shards) * share))
+    return [shard.ravel() for shard in np.array_split(documents, min(count, len(documents)))]
+
+
+def _measured(split: Split, pack: PackSettings, shards: list[Array]) -> PackingStats:
+    stats = measure(shards, pack, split.per_document)
+    # Where documents share rows, the row count scales with tokens; otherwise with documents.
+    if pack.mode == "best_fit":
+        scale = split.tokens / max(1, stats.tokens)
+    else:
+        scale = len(split) / _documents(split, shards)
+    scaled = PackingStats(*(round(figure * scale) for figure in astuple(stats)))
+    return replace(scaled, lost_tokens=min(scaled.lost_tokens, split.tokens))
+
+
+def _documents(split: Split, shards: list[Array]) -> int:
+    return sum(map(len, shards)) // split.per_document

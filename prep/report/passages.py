@@ -1,4 +1,4 @@
-"""Documents and rows, decoded and traced to their source."""
+"""`prep show`: documents and rows, decoded, traced to their source, and described as plain text."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from prep.core.errors import UsageError
 from prep.dataset import Origin, Rows, Split
 from prep.dataset.manifest import TokenizerInfo
 from prep.dataset.packing.layout import Array, find_sequences, unpack_mask
-from prep.report.layouts import layout_name
+from prep.report.lengths import layout_name
 from prep.tokenization import load_codec
 
 
@@ -125,3 +125,19 @@ def _checked(number: int, count: int, what: str, split: Split) -> int:
         choice = f"Choose from 0 to {count - 1}." if count else f"It has no {what}s at all."
         raise UsageError(f"The {split.name} split has no {what} {number}. {choice}")
     return number % count
+
+
+def describe_passage(passage: Passage, split: str) -> str:
+    size, text = f"{len(passage.ids):,} tokens", passage.text
+    if isinstance(passage, MaskedPassage):
+        size += f", {sum(passage.learned):,} of them ⟦learned⟧"
+        for start, stop in reversed(passage.learned_text):
+            text = f"{text[:start]}⟦{text[start:stop]}⟧{text[stop:]}"
+    target = "" if passage.target is None else f"\n--- target\n{passage.target}"
+    return f"--- {split} document {passage.document}: {passage.origin} ({size})\n{text}{target}"
+
+
+def describe_row(row: Row, split: str) -> str:
+    tokens = sum(len(passage.ids) for passage in row.documents)
+    title = f"{split} row {row.row} ({row.layout}): {tokens:,} tokens, {row.padding:,} of padding"
+    return "\n\n".join([title, *(describe_passage(passage, split) for passage in row.documents)])

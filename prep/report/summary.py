@@ -1,14 +1,27 @@
-"""The figures of `prep inspect`. None of them needs the tokens."""
+"""The figures of `prep inspect`. None of them needs the tokens.
 
+A `Summary` describes one dataset, with its `Changes` since the version before. For a mix, a `Share`
+says what each source gives to a training run, and how often it repeats.
+"""
+
+import json
+import logging
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from prep.core.errors import ShardmillError
 from prep.dataset import Dataset, Split
-from prep.dataset.manifest import RecordCounts, TokenizerInfo
+from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerInfo, version_path
 from prep.dataset.packing import PackSettings
-from prep.report.changes import Changes, find_changes
-from prep.report.layouts import LayoutCost, compare_layouts
-from prep.report.lengths import Lengths, count_longer, describe_lengths
+from prep.report.lengths import LayoutCost, Lengths, compare_layouts, count_longer, describe_lengths
+from prep.store import Store, open_store
+from prep.versions.history import History
+
+log = logging.getLogger(__name__)
+
+# Up to here, repeated text is worth nearly as much as new (Muennighoff et al., 2023).
+_MOST_EPOCHS = 4
 
 
 @dataclass(frozen=True)
@@ -40,14 +53,11 @@ class Summary:
     seq_len: int
     global_batch: int | None
     splits: dict[str, SplitSummary]
-    changes: Changes | None
+    changes: "Changes | None"
 
     @property
     def masked(self) -> bool:
         return self.splits["train"].learned_tokens is not None
-
-    def as_table(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -> Summary:
@@ -85,3 +95,144 @@ def _summarize_split(split: Split, seq_len: int, global_batch: int | None) -> Sp
         learned_rate=learned / split.tokens if split.masked else None,
         too_long=count_longer(split, seq_len) if split.masked else None,
     )
+
+
+@dataclass(frozen=True)
+class SplitChange:
+    documents: int
+    tokens: int
+    shards_added: int
+    shards_removed: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Counts are differences: this version's less the previous one's."""
+
+    previous: str
+    splits: dict[str, SplitChange]
+    dropped: dict[str, int]
+    files_added: list[str]
+    files_removed: list[str]
+    settings: dict[str, tuple[Any, Any]]  # Key -> its value before and now.
+
+
+def find_changes(dataset: Dataset) -> Changes | None:
+    if isinstance(dataset.path, str) and not dataset.path.startswith("s3://"):
+        return None  # Nothing builds there, so it is a copy of one version.
+    try:
+        store = open_store(str(dataset.path))
+        previous = _previous_version(dataset, store)
+        if previous is None:
+            return None
+        name = version_path(previous)
+        old = Manifest.parse(_read(store, name), f"{store.url}/{name}")
+        return _compare(old, dataset.manifest, store)
+    except (OSError, ValueError, ShardmillError) as error:
+        # gc may be removing it just now, and the rest of the report holds without it.
+        log.warning(f"Cannot compare with the previous version: {error}")
+        return None
+
+
+def _previous_version(dataset: Dataset, store: Store) -> str | None:
+    history = History(store)
+    earlier = history.before(dataset.version) if history[dataset.version].made else []
+    return next((entry.version for entry in earlier if entry.made), None)
+
+
+def _compare(old: Manifest, new: Manifest, store: Store) -> Changes:
+    dropped_before, dropped = old.records.dropped, new.records.dropped
+    files_before, files = _source_files(old, store), _source_files(new, store)
+    settings_before, settings = _settings(old), _settings(new)
+    return Changes(
+        previous=old.version,
+        splits={name: _compare_split(old.splits[name], new.splits[name]) for name in new.splits},
+        dropped={
+            reason: difference
+            for reason in sorted({*dropped_before, *dropped})
+            if (difference := dropped.get(reason, 0) - dropped_before.get(reason, 0))
+        },
+        files_added=sorted(files - files_before),
+        files_removed=sorted(files_before - files),
+        settings={
+            key: (settings_before[key], value)
+            for key, value in settings.items()
+            if settings_before[key] != value
+        },
+    )
+
+
+def _compare_split(old: SplitInfo, new: SplitInfo) -> SplitChange:
+    before, now = ({shard.bin for shard in split.shards} for split in (old, new))
+    return SplitChange(
+        documents=new.documents - old.documents,
+        tokens=new.tokens - old.tokens,
+        shards_added=len(now - before),
+        shards_removed=len(before - now),
+    )
+
+
+def _read(store: Store, name: str) -> bytes:
+    with store.open(name) as file:
+        return file.read()
+
+
+def _source_files(manifest: Manifest, store: Store) -> set[str]:
+    units = json.loads(_read(store, manifest.origins))
+    return {path for unit in units for path, _, _ in unit}
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    """The settings that a manifest records."""
+    tables = {
+        "tokenizer": asdict(manifest.tokenizer),
+        "pack": asdict(PackSettings.recorded(manifest.pack)),
+    }
+    return {"dtype": manifest.dtype, "pairs": manifest.pairs} | {
+        f"{name}.{key}": value
+        for name, table in tables.items()
+        for key, value in table.items()
+        if key not in ("path", "files")
+    }
+
+
+@dataclass(frozen=True)
+class Share:
+    weight: float
+    share: float  # Of the rows.
+    tokens: int  # In its training split.
+    rows: int
+    rows_estimated: bool
+    # These two need a budget.
+    tokens_drawn: int | None  # Without the padding, and with each repeat.
+    epochs: float | None
+
+
+def share_out(
+    summaries: Mapping[str, Summary], weights: Mapping[str, float], budget: int | None
+) -> dict[str, Share]:
+    """`budget` counts every position of every row, as the trainer's --tokens does."""
+    shares = {}
+    for name, summary in summaries.items():
+        train, share = summary.splits["train"], weights[name] / sum(weights.values())
+        layout = next(cost for cost in train.layouts if cost.recipe)
+        drawn = epochs = None
+        if budget and layout.rows:
+            epochs = share * budget / (layout.tokens + layout.padding)
+            drawn = round(share * budget * (1 - layout.padding_rate))
+        shares[name] = Share(
+            weights[name], share, train.tokens, layout.rows, layout.rows_estimated, drawn, epochs
+        )
+    return shares
+
+
+def warn_of_repeats(shares: Mapping[str, Share]) -> None:
+    for name, each in shares.items():
+        if not each.rows:
+            log.warning("%s is too short to fill one row, so it cannot be trained on.", name)
+        elif each.epochs and each.epochs > _MOST_EPOCHS:
+            log.warning(
+                "%s would be read %s times, and past %d a model gains little. Lower its weight, "
+                "add to it, or train on fewer tokens.",
+                *(name, f"{each.epochs:,.2f}", _MOST_EPOCHS),
+            )

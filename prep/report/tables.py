@@ -1,13 +1,15 @@
-"""A summary as tables of words and figures, which the terminal and the page both show."""
+"""A summary as tables of words and figures, which the terminal and the page both show.
+
+`describe_summary` lays them out as plain text. Its caller makes that safe to print.
+"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 from prep.core.documents import FunnelRow
-from prep.core.printable import some_of
-from prep.report.changes import Changes
-from prep.report.summary import Summary
+from prep.core.printable import one_line, some_of
+from prep.report.summary import Changes, Share, Summary
 
 ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else is exact."
 
@@ -16,6 +18,44 @@ ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else
 class Table:
     head: list[str]
     rows: list[list[str]]
+
+
+def describe_summary(summary: Summary) -> str:
+    tokenizer = summary.tokenizer
+    parts = [
+        f"{one_line(summary.name)}, version {summary.version}\n"
+        f"{tokenizer.name}: {tokenizer.vocab_size:,} ids in {summary.dtype}, "
+        f"{markers(summary)}",
+        aligned(splits_table(summary)),
+        aligned(lengths_table(summary)),
+        aligned(records_table(summary)),
+        aligned(funnel_table(summary.records.funnel)),
+        aligned(benchmarks_table(summary.records.funnel)),
+    ]
+    if summary.skipped_files:
+        parts.append(f"Skipped as damaged: {some_of(summary.skipped_files)}")
+    parts += [aligned(layouts_table(summary)), too_long_note(summary)]
+    if summary.changes:
+        lines = change_lines(summary.changes)
+        width = max(len(what) for what, _ in lines)
+        parts.append(
+            f"Since version {summary.changes.previous}\n"
+            + "\n".join(f"{what:{width}}  {how}" for what, how in lines)
+        )
+    if has_estimates(summary):
+        parts.append(ESTIMATE_NOTE)
+    return "\n\n".join(filter(None, parts))
+
+
+def aligned(table: Table) -> str:
+    if not table.rows:
+        return ""
+    lines = [table.head, *table.rows]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in lines
+    )
 
 
 def splits_table(summary: Summary) -> Table:
@@ -142,6 +182,21 @@ def change_lines(changes: Changes) -> list[tuple[str, str]]:
         (key, f"{json.dumps(before)} -> {json.dumps(now)}")
         for key, (before, now) in changes.settings.items()
     ]
+
+
+def shares_table(shares: Mapping[str, Share], budget: int | None) -> Table:
+    head = ["Source", "weight", "share", "tokens", "rows"]
+    head += [f"tokens of {budget:,}", "epochs"] if budget else []
+    rows = [
+        [
+            *(name, f"{each.weight:g}", percent(each.share), count(each.tokens)),
+            count(each.rows, each.rows_estimated),
+            "-" if each.tokens_drawn is None else count(each.tokens_drawn),
+            "-" if each.epochs is None else f"{each.epochs:,.2f}",
+        ][: len(head)]
+        for name, each in shares.items()
+    ]
+    return Table(head, rows)
 
 
 def has_estimates(summary: Summary) -> bool:

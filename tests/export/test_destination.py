@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import prep
-from prep.export import Job, destination, export
+from prep.export import destination, export
 from tests.support.by_hand import write_dataset
 from tests.support.commands import run_prep, spawn_prep
 
@@ -62,8 +62,7 @@ def test_an_older_version_can_be_exported(data, tmp_path):
 
 def test_the_earlier_export_stands_until_the_new_one_is_whole(data, out):
     before, seen = contents(out), []
-    job = Job(prep.open_dataset(data), "megatron", progress=lambda _: seen.append(contents(out)))
-    export(job, out)
+    export(prep.open_dataset(data), "megatron", out, progress=lambda _: seen.append(contents(out)))
     assert seen == [before, before] and (out / "train.idx").exists()
 
 
@@ -84,9 +83,8 @@ def test_another_tools_output_is_not_taken_for_ours(data, tmp_path):
 
 
 def test_a_file_added_during_the_export_is_kept(data, out):
-    job = Job(prep.open_dataset(data), "nanogpt", progress=lambda _: (out / "late").touch())
     with pytest.raises(prep.UsageError, match="late"):
-        export(job, out)
+        export(prep.open_dataset(data), "nanogpt", out, progress=lambda _: (out / "late").touch())
     assert (out / "late").exists() and (out / "train/000000.ds").exists()
 
 
@@ -114,12 +112,12 @@ def test_unsuitable_places_are_refused(data, tmp_path, monkeypatch, to, reason):
 
 def test_a_second_export_to_the_same_folder_is_told_to_wait(data, out):
     codes = []
-    job = Job(
+    export(
         prep.open_dataset(data),
         "megatron",
+        out,
         progress=lambda _: codes.append(run(data, out).returncode),
     )
-    export(job, out)
     assert codes == [75, 75] and (out / "train.idx").exists()
 
 
@@ -139,9 +137,9 @@ def test_a_failed_write_leaves_the_earlier_export(data, out, format):
 def test_what_a_killed_export_left_is_cleared_by_the_next(data, out):
     before = contents(out)
     script = (
-        "import os, sys, prep; from prep.export import Job, export;"
+        "import os, sys, prep; from prep.export import export;"
         "die = lambda _: os.kill(os.getpid(), 9);"
-        "export(Job(prep.open_dataset(sys.argv[1]), 'megatron', progress=die), sys.argv[2])"
+        "export(prep.open_dataset(sys.argv[1]), 'megatron', sys.argv[2], progress=die)"
     )
     assert subprocess.run([sys.executable, "-c", script, data, out]).returncode == -signal.SIGKILL
     assert contents(out) == before and len(os.listdir(out.parent)) == 3
@@ -155,5 +153,5 @@ def test_a_shard_cut_short_after_opening_stops_the_export(data, tmp_path):
     dataset = prep.open_dataset(data)
     os.truncate(data / dataset["train"].shards[0].bin, 100)
     with pytest.raises(prep.DataError, match="shorter than its index"):
-        export(Job(dataset, "nanogpt"), tmp_path / "out")
+        export(dataset, "nanogpt", tmp_path / "out")
     assert os.listdir(tmp_path) == ["data"]

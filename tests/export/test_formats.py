@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from prep.export import job, megatron
+from prep.export import job, token_files
 from tests.support.by_hand import write_dataset
 from tests.support.commands import run_prep
 
@@ -39,7 +39,7 @@ def small_blocks(monkeypatch):
     """So that a hundred documents cross every border that a billion would."""
     monkeypatch.setattr(job, "BLOCK_DOCUMENTS", 37)
     monkeypatch.setattr(job, "CHUNK_TOKENS", 25)
-    monkeypatch.setattr(megatron, "BLOCK_SEQUENCES", 14)
+    monkeypatch.setattr(token_files, "BLOCK_SEQUENCES", 14)
     monkeypatch.setattr("prep.dataset.index._PART_ENTRIES", 14)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import prep
-from prep.report import layouts, lengths, tables
+from prep.report import lengths, tables
 from tests.support.by_hand import write_dataset
 from tests.support.commands import run_prep
 
@@ -124,7 +124,7 @@ def test_estimates_for_a_corpus_sorted_by_length_are_close_and_marked(tmp_path, 
     assert not any("~" in line for line in table(data))
 
     monkeypatch.setattr(lengths, "MOST_DOCUMENTS", 4000)
-    monkeypatch.setattr(layouts, limit, {"MOST_PIECES": 9000, "MOST_STEPS": 700}[limit])
+    monkeypatch.setattr(lengths, limit, {"MOST_PIECES": 9000, "MOST_STEPS": 700}[limit])
     rough = inspect(data)
     assert rough["splits"]["train"]["tokens"] == np.sum(sizes)
     assert rough["splits"]["train"]["lengths"]["estimated"]
@@ -145,7 +145,7 @@ def test_a_stored_plan_keeps_the_recipes_layout_exact(built, monkeypatch):
     data = built({"a.jsonl": texts}, "pack.mode=best_fit", "pack.seq_len=64")
     exact = costs(inspect(data, "--seq-len", 64))["best_fit"]
     assert exact["rows"] == len(prep.open_dataset(data)["train"].rows())
-    monkeypatch.setattr(layouts, "MOST_PIECES", 50)
+    monkeypatch.setattr(lengths, "MOST_PIECES", 50)
     assert costs(inspect(data))["best_fit"] == exact
     assert costs(inspect(data, "--seq-len", 32))["best_fit"]["estimated"]
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.report import tokens
-from prep.report.lengths import histogram
+from prep.report.page import histogram
 from tests.support.commands import run_prep
 
 
@@ -88,7 +87,7 @@ def test_commonest_tokens_are_counted(built):
 
 
 def test_a_sample_of_tokens_reaches_the_whole_split_and_says_so(built, monkeypatch):
-    monkeypatch.setattr(tokens, "MOST_TOKENS", 2000)
+    monkeypatch.setattr("prep.report.page.MOST_TOKENS", 2000)
     texts = ["a" * 100] * 100 + ["z" * 100] * 300
     page = page_of(built({"a.jsonl": texts}, "tokenizer.eos=false", "shard.source_mb=0.01"))
     assert items(page, "commonest") == [["z", "~75.0%"], ["a", "~25.0%"]]

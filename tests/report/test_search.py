@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import prep
 from prep.report import search as searching
-from prep.report.token_scan import TokenScan
+from prep.report.search import TokenScan
 from tests.support.commands import run_prep
 from tests.support.corpus import sentences, write_jsonl
 from tests.support.libraries import (
