@@ -20,11 +20,6 @@ from prep.tokenization import Tokenizer
 from prep.versions.exclusions import REASON
 
 
-# FORWARD: use prep.tasks.results.shards_by_split
-def shards_by_split(units: Sequence[Job[Unit]]) -> dict[str, list[Shard]]:
-    return results.shards_by_split([job.result() for job in units])
-
-
 def files_by_unit(units: Sequence[Job[Unit]]) -> Iterator[list[tuple[UnitFile, int]]]:
     """Each unit's files, and the true number of the line at which the unit enters each."""
     line = 1

@@ -9,9 +9,10 @@ from fractions import Fraction
 from prep.builder.assembly import files_by_unit
 from prep.builder.units import Unit, UnitFile
 from prep.core.errors import DataError
+from prep.dataset.files import Kind
 from prep.readers import NOT_UTF8, BadRecord
 from prep.recipe.settings import SourceSettings
-from prep.store import Store, put_by_content
+from prep.store import Store
 from prep.tasks.cache import Job
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ _ENCODING = (
 
 def save_rejects(rejects: list[BadRecord], store: Store) -> str | None:
     lines = "".join(json.dumps([bad.file, bad.line, bad.reason]) + "\n" for bad in rejects)
-    return put_by_content(store, "rejects", ".jsonl", lines.encode()) if lines else None
+    return Kind.REJECTS.put(store, lines.encode()) if lines else None
 
 
 def give_up_after(source: SourceSettings) -> float:

@@ -3,22 +3,23 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prep.builder.result import BuildResult
+from prep.builder.unit_stage import UnitStage
 from prep.builder.units import Unit
 from prep.core.alerts import alerts
 from prep.core.errors import DataError
 from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
-from prep.core.keys import RecipeKeys
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
+from prep.select.drop_log import LoggedSource
 from prep.sources import Listing
 from prep.store import Store
-from prep.tasks.cache import Cache, Job
-from prep.versions import runlog
+from prep.tasks.cache import Job
 from prep.versions.exclusions import REASON
 
 log = logging.getLogger(__name__)
@@ -47,25 +48,62 @@ def check_documents(manifest: Manifest) -> None:
     )
 
 
-def is_same_selection(
-    key: str, recipe: Recipe, keys: RecipeKeys, current: Manifest | None, cache: Cache
-) -> bool:
-    """Whether the current version was built with `key` as its `selection_key`."""
-    if not current:
-        return False
-    for run in reversed(runlog.runs(cache.store)):
-        if run.get("version") == current.version and "selection" in run:
-            return bool(run["selection"] == key)
-    # The log was rotated, or is from the first release. The last attempt is the best guide.
-    had_dedup = cache.known.selection is not None
-    return had_dedup == bool(recipe.clean.dedup) and all(
-        cache.known.settings.get(topic) == each for topic, each in keys.text_topics.items()
-    )
+def selection_key(
+    recipe: Recipe, stage: UnitStage, earlier: Sequence[LoggedSource], current_key: str | None
+) -> tuple[str, bool]:
+    """The key of all that decides which documents are kept, and whether it is `current_key`."""
+    dedup, last = recipe.clean.dedup, stage.tasks.cache.known
+    key = stage.keys.selecting(dedup, recipe.source.limit, [source.name for source in earlier])
+    if current_key:
+        return key, key == current_key
+    # An old folder may not say how its version was built. The last attempt is the best guide.
+    same_text = stage.keys.text_topics.items() <= last.settings.items()
+    return key, same_text and (last.selection is not None) == bool(dedup)
 
 
-def check_shrinkage(new: Manifest, current: Manifest, same_selection: bool) -> None:
+@dataclass(frozen=True)
+class ShrinkGuard:
     """An unmounted disk, or a night of pages that all fail a filter, must not pass for a corpus."""
 
+    current: Manifest | None  # The version not to fall short of. With none, anything passes.
+    store: Store
+
+    def check_listing(self, listing: Listing) -> None:
+        """A new kind of file in a folder must not push out the ones that are read now."""
+        if not (self.current and listing.passed_over):
+            return
+        gone = {path for path, _ in self._origins()}
+        folders = {each for path in gone for each in accumulate(path.split("/"), "{}/{}".format)}
+        gone |= {folder for folder in folders if suffix_of(folder) in ARCHIVE_SUFFIXES}
+        gone -= {file.path for files in listing.splits.values() for file in files}
+        for parts in (path.split("/") for path in listing.passed_over):
+            for name in gone.intersection("/".join(parts[start:]) for start in range(len(parts))):
+                raise DataError(
+                    f"Version {self.current.version} holds {name}, which would now be passed over, "
+                    "since other files have joined its folder. Match the files that you mean by "
+                    "suffix, or pass --allow-shrink."
+                )
+
+    def check_version(self, new: Manifest, units: Sequence[Job[Unit]], same_recipe: bool) -> None:
+        if self.current and not self._took_crawls_for_text(units):
+            _check_shrinkage(new, self.current, same_recipe)
+
+    def _took_crawls_for_text(self, units: Sequence[Job[Unit]]) -> bool:
+        """The first release counted a crawl's headers as text, so its sizes are no guide."""
+        ranges = (each for job in units for each in job.input.ranges)
+        crawls = {(each.file.path, "line") for each in ranges if each.options.format == "warc"}
+        return bool(crawls and crawls & self._origins())
+
+    def _origins(self) -> set[tuple[str, str]]:
+        """The current version's source files, each with what its records were counted in."""
+        try:
+            units = json.loads((self.current and self.store.read(self.current.origins)) or b"[]")
+            return {(path, position) for unit in units for path, _, position in unit}
+        except ValueError:  # The build mends a damaged origins file.
+            return set()
+
+
+def _check_shrinkage(new: Manifest, current: Manifest, same_recipe: bool) -> None:
     def with_text(manifest: Manifest) -> int:
         dropped = manifest.records.dropped
         return manifest.records.read - dropped.get("empty", 0) - dropped.get("bad", 0)
@@ -84,7 +122,7 @@ def check_shrinkage(new: Manifest, current: Manifest, same_selection: bool) -> N
         f"{current.records.kept:,} ({count:,} are dropped as {reason})"
     )
     is_takedown = reason == REASON and count > current.records.dropped.get(REASON, 0)
-    if same_selection and not is_takedown:
+    if same_recipe and not is_takedown:
         raise DataError(
             f"The same recipe now {kept}, so that version stands. "
             "Check what has changed in the source; if all is well, pass --allow-shrink."
@@ -98,38 +136,12 @@ def _mostly_gone(new: Manifest, current: Manifest, count: Callable[[Manifest], i
     return count(new) < count(current) / 2 and after < 0.9 * before
 
 
-def took_crawls_for_text(current: Manifest, units: Sequence[Job[Unit]], store: Store) -> bool:
-    """The first release counted a crawl's headers as text, so its sizes are no guide."""
-    crawls = {r.file.path for job in units for r in job.input.ranges if r.options.format == "warc"}
-    origins = _origins(current, store) if crawls else []
-    return any(path in crawls and position == "line" for path, _, position in origins)
-
-
-def _origins(manifest: Manifest, store: Store) -> list[tuple[str, int, str]]:
-    try:
-        units = json.loads(store.read(manifest.origins) or b"[]")
-        return [(path, line, position) for unit in units for path, line, position in unit]
-    except ValueError:  # The build mends a damaged origins file.
-        return []
-
-
-def check_passed_over(listing: Listing, current: Manifest, store: Store) -> None:
-    """A new kind of file in a folder must not push out the ones that are read now."""
-    gone = {path for path, _, _ in _origins(current, store)} if listing.passed_over else set()
-    folders = {folder for path in gone for folder in accumulate(path.split("/"), "{}/{}".format)}
-    gone |= {folder for folder in folders if suffix_of(folder) in ARCHIVE_SUFFIXES}
-    gone -= {file.path for files in listing.splits.values() for file in files}
-    for parts in (path.split("/") for path in listing.passed_over):
-        for name in gone.intersection("/".join(parts[start:]) for start in range(len(parts))):
-            raise DataError(
-                f"Version {current.version} holds {name}, which would now be passed over, since "
-                "other files have joined its folder. Match the files that you mean by suffix, "
-                "or pass --allow-shrink."
-            )
-
-
 def warn_of_surprises(
-    new: Manifest, current: Manifest | None, recipe: Recipe, units: Sequence[Job[Unit]]
+    new: Manifest,
+    current: Manifest | None,
+    recipe: Recipe,
+    units: Sequence[Job[Unit]],
+    result: BuildResult,
 ) -> None:
     _warn_about_ids(new)
     if current and _meaning_of_ids(new) != _meaning_of_ids(current):
@@ -145,9 +157,10 @@ def warn_of_surprises(
         )
     if not recipe.source.text_mode:
         _warn_of_tiny_documents(units)
+    _warn_of_cut_conversations(result, recipe.pack)
 
 
-def warn_of_cut_conversations(result: BuildResult, pack: PackSettings) -> None:
+def _warn_of_cut_conversations(result: BuildResult, pack: PackSettings) -> None:
     if count := result.packing.get("too_long"):
         lost = result.packing["lost_tokens"]
         log.warning(

@@ -18,8 +18,7 @@ from prep.recipe.mix import MixRecipe, naming_source
 from prep.select.drop_log import LoggedSource
 from prep.select.selector import SourceShards
 from prep.store import Mismatch, Store, open_output
-from prep.tasks.cache import report_damage, reported_damage
-from prep.tasks.cached_task import Job
+from prep.tasks.cache import Job, report_damage, reported_damage
 from prep.tasks.executor import Executor
 from prep.versions.folder import check_writable
 from prep.versions.pins import pin_for_mix

@@ -1,16 +1,19 @@
-"""What a build reports. `prep build --json` prints these fields."""
+"""What a build reports: its result, which `prep build --json` prints, and its line in the log."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from prep.builder.unit_stage import Units
 from prep.core.frozen import to_table
 from prep.dataset import packing
 from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, SplitInfo
 from prep.dataset.packing.layout import Array
 from prep.dataset.packing.settings import PackSettings
+from prep.recipe.loading import Recipe
 from prep.store import Store
+from prep.versions.runlog import library_versions
 
 _QUICK_DOCUMENTS = 20_000_000  # Measuring the rows of more is left to `prep inspect`.
 
@@ -34,7 +37,9 @@ class BuildResult:
     sources: dict[str, "BuildResult"] = field(default_factory=dict)  # Those of a mix.
 
 
-def summarize(manifest: Manifest, pack: PackSettings, is_new: bool, store: Store) -> BuildResult:
+def summarize(
+    manifest: Manifest, pack: PackSettings, is_new: bool, units: Units, store: Store
+) -> BuildResult:
     train, measured = manifest.splits["train"], {}
     if is_new and pack.mode != "concat" and train.documents <= _QUICK_DOCUMENTS:
         stats = packing.measure(_lengths(train, store), pack, 1 + manifest.pairs)
@@ -45,12 +50,22 @@ def summarize(manifest: Manifest, pack: PackSettings, is_new: bool, store: Store
         status="built" if is_new else "unchanged",
         path=store.url,
         version=manifest.version,
-        units={},
+        units=units.counts(),
         records=to_table(manifest.records),
         splits={name: _counts(each, manifest.masked) for name, each in manifest.splits.items()},
         skipped_files=manifest.skipped_files,
         packing=measured,
+        source_bytes=sum(job.input.size for job in units.built),
     )
+
+
+def run_facts(result: BuildResult, recipe: Recipe, units: Units, workers: int) -> dict[str, object]:
+    """A build's line in the run log."""
+    listing = units.listing
+    facts = asdict(result) | {"commit": listing.commit, "passed_over": len(listing.passed_over)}
+    if units.built:
+        facts |= {"workers": workers, "engines": units.engines, "libraries": library_versions()}
+    return {name: fact for name, fact in facts.items() if fact} | {"max_bad": recipe.source.max_bad}
 
 
 def _counts(split: SplitInfo, masked: bool) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Trains a tokenizer on a bounded, seeded sample of a source."""
+"""A build's tokenizer, which the recipe may ask to train on a bounded, seeded sample first."""
 
 import logging
 import random
@@ -31,10 +31,27 @@ def model_path(recipe: Recipe) -> Path | None:
     return Path(train.save or f"{recipe.out}/tokenizer.model") if train else None
 
 
-def saved_tokenizer(recipe: Recipe) -> TokenizerSettings:
-    """The recipe's tokenizer, with a trained one standing as an input like any other."""
+def load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:
+    if (path := model_path(recipe)) and not path.exists():
+        train_tokenizer(recipe, listing, path)
+    tokenizer = _resolve(recipe)
+    for warning in tokenizer.warnings:
+        log.warning("%s", warning)
+    return tokenizer
+
+
+def tokenizer_for_dry_run(recipe: Recipe) -> tokenization.Tokenizer:
+    if (path := model_path(recipe)) and not path.exists():
+        # A tokenizer that is yet to be trained has no cached units, and nor has this stand-in.
+        recipe = replace(recipe, tokenizer=TokenizerSettings("bytes", bos="<untrained>"))
+    return _resolve(recipe)
+
+
+def _resolve(recipe: Recipe) -> tokenization.Tokenizer:
+    """Once it is trained, a tokenizer is a file like any other."""
     path = model_path(recipe)
-    return replace(recipe.tokenizer, name=str(path), train=None) if path else recipe.tokenizer
+    settings = replace(recipe.tokenizer, name=str(path), train=None) if path else recipe.tokenizer
+    return tokenization.resolve(settings, chats=bool(recipe.source.messages_field))
 
 
 def train_tokenizer(recipe: Recipe, listing: Listing, path: Path) -> None:

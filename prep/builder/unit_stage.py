@@ -24,11 +24,11 @@ from prep.core.keys import RecipeKeys
 from prep.core.printable import some_of
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
-from prep.store import Store
 from prep.tasks.cache import Cache, CachedTasks, Entries, Job
 from prep.tasks.executor import Executor, OnProgress, Progress
 from prep.tasks.results import TaskResult
-from prep.versions.exclusions import REASON, Hashes, find_listed
+from prep.versions.exclusions import REASON
+from prep.versions.takedowns import outdated_units
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,10 @@ class Units:
     engines: list[str]  # The tokenizer engines that it used.
     listing: Listing  # Newer than the one given, if the source changed meanwhile.
     skipped: list[str]  # The paths of damaged files.
+
+    @property
+    def results(self) -> list[TaskResult]:
+        return [job.result() for job in self.jobs]
 
     def counts(self) -> dict[str, int]:
         built = {job.key for job in self.built}
@@ -271,17 +275,6 @@ class UnitStage:
             "made is built again. Earlier versions may hold wrong ids.",
             disagreement,
         )
-
-
-def outdated_units(store: Store, listed: Hashes, results: dict[str, TaskResult]) -> set[str]:
-    unchecked = {k: made for k, made in results.items() if made.exclusions_digest != listed.digest}
-    files = {key: [shard.docs for shard in made.all_shards()] for key, made in unchecked.items()}
-    holding = find_listed(store, listed, (name for each in files.values() for name in each))
-    return {
-        key
-        for key, made in unchecked.items()
-        if Hashes.of(made.excluded) - listed or any(name in holding for name in files[key])
-    }
 
 
 def _hash(unit: Unit) -> dict[str, str]:

@@ -89,7 +89,7 @@ def _build_all(args: argparse.Namespace) -> int:
     _import_builder()
     from prep.recipe.loading import is_recipe
     from prep.store import open_output
-    from prep.versions.publishing import is_dataset
+    from prep.versions.folder import is_dataset
 
     if args.metrics and args.metrics.is_dir():
         raise UsageError(f"--metrics takes a file, such as {args.metrics}/shardmill.prom.")

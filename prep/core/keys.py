@@ -45,8 +45,8 @@ def _sorted(part: object) -> object:
         return [item if isinstance(item, _PLAIN) else _sorted(item) for item in part]
     if isinstance(part, dict):
         return {name: _sorted(part[name]) for name in sorted(part)}
-    if is_dataclass(part):  # FORWARD: use minhash, selection and filtered_copy; then raise here.
-        return _unsorted(to_table(part))
+    if is_dataclass(part):
+        raise TypeError(f"a {type(part).__name__} needs a frozen list of fields to go in a key")
     return part
 
 

@@ -7,5 +7,3 @@ decisions.py    what selectors return, and the tables that store it
 rewrite.py      runs the selectors, and copies shards without the documents that they drop
 drop_log.py     a version's tables, and the questions that they answer
 """
-
-from prep.select.selector import SourceShards as SourceShards  # FORWARD: use prep.select.selector

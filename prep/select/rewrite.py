@@ -36,12 +36,6 @@ from prep.tasks.shard_writer import Rows, ShardWriter, read_columns
 _COPY_TOKENS = 4_000_000
 
 
-def apply_selectors(  # FORWARD: use select
-    recipe: Any, units: Sequence[Any], tasks: CachedTasks, earlier: Sequence[SourceShards]
-) -> tuple[dict[str, list[Shard]], Selection | None]:
-    return select(recipe.clean, [job.result() for job in units], tasks, earlier)
-
-
 def select(
     clean: CleanSettings,
     units: Sequence[TaskResult],

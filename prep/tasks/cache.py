@@ -15,14 +15,12 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from prep.core.keys import key_of as key_of  # FORWARD: use prep.core.keys
 from prep.dataset.index import ShardFormat
 from prep.readers import Survey
 from prep.sources import SourceFile
 from prep.store import Mismatch, Store
 from prep.tasks.executor import Executor, OnProgress, Task
-from prep.tasks.results import Selection as Selection  # FORWARD: use prep.tasks.results
-from prep.tasks.results import TaskResult as TaskResult  # FORWARD: use prep.tasks.results
+from prep.tasks.results import Selection, TaskResult
 
 FOLDER = "cache"
 _DAMAGE_REPORT = f"{FOLDER}/damaged.txt"

@@ -253,24 +253,3 @@ def reporting_failure(to_do: str) -> Iterator[None]:
         yield
     except (OSError, ShardmillError) as error:
         log.error("Could not %s, which does not affect the dataset: %s", to_do, error)
-
-
-# FORWARD: use publishing(), and prep.versions.folder and .version. All that follows goes.
-from prep.dataset.manifest import Manifest  # noqa: E402
-from prep.versions import folder  # noqa: E402
-from prep.versions.version import load_dataset as load_version  # noqa: E402
-
-check_writable = folder.check_writable
-__all__ = ["is_dataset", "load_version", "write_lock"]
-
-
-def parse_or_none(data: bytes | None, store: Store) -> Manifest | None:
-    return read_current(store, Manifest)[0]
-
-
-def publish(store: Store, version: str, data: bytes, replacing: bytes | None) -> Status:
-    if store.read(version_path(version)) != data:
-        store.flush()
-        store.put(version_path(version), data)
-    new = Version(store, Manifest.parse(data, store.url), data)
-    return "unchanged" if data == replacing else _swap_unless_held(new, replacing)

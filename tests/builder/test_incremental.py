@@ -48,15 +48,16 @@ def rebuild(corpus, *args):
 @pytest.mark.slow
 def test_nothing_to_do_reads_no_source_and_imports_only_what_it_needs(corpus):
     script = f"""
-import sys
+import importlib.util, sys
 from prep.cli import main
 from prep.sources import local
 local._SETTLING_NS = 0
 sys.addaudithook(lambda event, args: event == "open" and "/in/" in str(args[0]) and print(args[0]))
 main(["build", "in", "--out", "out", *{SMALL_UNITS}, "--executor", "ray", "--quiet"])
-unused = "builder.mix builder.select curate.function dataset.reader dataset.remote export metrics"
+unused = "builder.mix select.rewrite steps.function dataset.reader export report.metrics"
 unused = [f"prep.{{name}}" for name in unused.split()]
 print(*sys.modules.keys() & {{"ray", "pyarrow", "datasets", "torch", *unused}})
+assert all(map(importlib.util.find_spec, unused))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=corpus.parent, capture_output=True)
     assert (done.stdout, done.stderr) == (b"\n", b"")

@@ -38,7 +38,6 @@ class Progress:
 
     source_bytes: int
     tokens: int
-    only_writes_left: bool = False  # FORWARD: use LastWrites
 
 
 @dataclass(frozen=True)

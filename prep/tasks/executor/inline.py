@@ -1,1 +1,0 @@
-from prep.tasks.executor import Progress as Progress  # FORWARD: use prep.tasks.executor
