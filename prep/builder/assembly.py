@@ -1,4 +1,4 @@
-"""Adds the finished units up into the manifest of a version."""
+"""Adds the finished units up into the manifest of a version, and its log of drops."""
 
 import json
 from collections import Counter
@@ -13,9 +13,8 @@ from prep.dataset.manifest import Manifest, RecordCounts, Shard, SplitInfo
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
 from prep.steps.step import Funnel
-from prep.tasks import results
 from prep.tasks.cache import Cache, Job
-from prep.tasks.results import Selection, TaskResult
+from prep.tasks.results import Selection, TaskResult, shards_by_split
 from prep.tokenization import Tokenizer
 from prep.versions.exclusions import REASON
 
@@ -24,12 +23,12 @@ def files_by_unit(units: Sequence[Job[Unit]]) -> Iterator[list[tuple[UnitFile, i
     """Each unit's files, and the true number of the line at which the unit enters each."""
     line = 1
     for job in units:
-        unit, product, files = job.input, job.result(), []
-        for file in unit.files(product.members):
-            continues = unit.ranges[file.range].start and file.range not in product.members
+        unit, result, files = job.input, job.result(), []
+        for file in unit.files(result.members):
+            continues = unit.ranges[file.range].start and file.range not in result.members
             line = line if continues else 1
             files.append((file, line))
-            line += product.lines[file.range]
+            line += result.lines[file.range]
         yield files
 
 
@@ -63,33 +62,33 @@ def make_manifest(
 def _count_records(
     units: Sequence[Job[Unit]], splits: dict[str, list[Shard]], selection: Selection | None
 ) -> RecordCounts:
-    products = [job.result() for job in units]
+    results = [job.result() for job in units]
     dropped = Counter({"empty": 0} | (selection.dropped if selection else {}))
-    for product in products:
-        dropped.update(product.dropped)
-    read = sum(product.read for product in products)
+    for result in results:
+        dropped.update(result.dropped)
+    read = sum(result.read for result in results)
     kept = sum(shard.documents for shards in splits.values() for shard in shards)
     if read != kept + dropped.total():
         raise AssertionError(f"read {read} records, but kept {kept} and dropped {dict(dropped)}")
-    repaired = sum(product.repaired for product in products)
+    repaired = sum(result.repaired for result in results)
     return RecordCounts(
-        read, kept, dict(sorted(dropped.items())), repaired, _funnel(products, selection)
+        read, kept, dict(sorted(dropped.items())), repaired, _funnel(results, selection)
     )
 
 
-def _funnel(products: Sequence[TaskResult], selection: Selection | None) -> tuple[FunnelRow, ...]:
-    if not (products and products[0].funnel):
+def _funnel(results: Sequence[TaskResult], selection: Selection | None) -> tuple[FunnelRow, ...]:
+    if not (results and results[0].funnel):
         return ()
-    funnel = Funnel(products[0].funnel)
-    for product in products[1:]:
-        funnel.merge(product.funnel)
-    shards = [shard for product in products for shard in product.all_shards()]
+    funnel = Funnel(results[0].funnel)
+    for result in results[1:]:
+        funnel.merge(result.funnel)
+    shards = [shard for result in results for shard in result.all_shards()]
     last = funnel.stages[-1]
     excluded = Amount(
-        documents=sum(product.dropped.get(REASON, 0) for product in products),
-        bytes=sum(product.excluded_bytes for product in products),
+        documents=sum(result.dropped.get(REASON, 0) for result in results),
+        bytes=sum(result.excluded_bytes for result in results),
     )
-    if no_tokens := sum(product.dropped.get("no_tokens", 0) for product in products):
+    if no_tokens := sum(result.dropped.get("no_tokens", 0) for result in results):
         size = last["bytes"] - sum(shard.text_bytes for shard in shards) - excluded["bytes"]
         funnel.append("tokenize", {"no_tokens": Amount(documents=no_tokens, bytes=size)})
     if excluded["documents"]:
@@ -105,16 +104,16 @@ def make_drop_log(
     log = DropLog()
     if selection and selection.lists:
         log.earlier += earlier
-        splits = results.shards_by_split([job.result() for job in units])
+        splits = shards_by_split([job.result() for job in units])
         for split in "val", "train":
             for shard in splits[split]:
                 name, count = selection.lists.get(len(log.shards), (None, 0))
                 log.shards.append(
                     LoggedShard(split, shard.unit, shard.docs, shard.documents, name, count)
                 )
-    with_duplicates = {shard.unit for shard in log.shards if shard.decisions}
+    with_decisions = {shard.unit for shard in log.shards if shard.decisions}
     for number, job in enumerate(units):
-        if job.result().drops or number in with_duplicates:
+        if job.result().drops or number in with_decisions:
             ranges = [LoggedRange.of(r.file, r.options, r.start, r.end) for r in job.input.ranges]
             log.units[number] = LoggedUnit(ranges, job.result().drops)
     return log

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from prep.core import keys
 from prep.core.columns import MINHASH
+from prep.core.errors import DataError
 from prep.core.ragged import gather
 from prep.dataset.index import DOCS
 from prep.recipe.settings import MinHashSettings
@@ -53,6 +54,11 @@ class NearDuplicates:
         return (keys.minhash(self.settings),)
 
     def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
+        if not all(MINHASH in (shard.columns or {}) for shard in corpus.own.shards):
+            raise DataError(
+                "The cache has lost track of a shard's signatures. "
+                f"Delete {corpus.store.url}/cache and build again."
+            )
         # An earlier source of a mix lacks the column unless it looks for near duplicates too.
         files = corpus.files(lambda shard: (shard.columns or {}).get(MINHASH))
         stored = _StoredHashes(files, self.settings.bands, 1, _band_hashes)

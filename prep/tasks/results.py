@@ -34,7 +34,9 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for shards in self.shards.values() if self._old_signatures else ():
             shards[:] = [
-                replace(shard, columns={MINHASH: self._old_signatures[shard.docs]})
+                replace(shard, columns={MINHASH: name})
+                if (name := self._old_signatures.get(shard.docs))
+                else shard
                 for shard in shards
             ]
         self._old_signatures.clear()

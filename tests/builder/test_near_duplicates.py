@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import textwrap
 
 import pytest
@@ -8,7 +9,7 @@ import prep
 from prep.recipe.settings import MinHashSettings
 from prep.select import shuffle
 from prep.steps.minhash import band_hashes
-from tests.support.commands import run_prep, spawn_prep
+from tests.support.commands import build, run_prep, spawn_prep
 from tests.support.corpus import (
     SMALL_UNITS,
     build_small,
@@ -18,6 +19,7 @@ from tests.support.corpus import (
     texts_of,
     write_jsonl,
 )
+from tests.support.paths import ROOT
 from tests.support.steps import as_texts
 
 NEAR = "--set", "clean.dedup=near"
@@ -173,3 +175,32 @@ def test_ray_gives_the_same_bytes(tmp_path):
 def test_settings_for_minhash_need_near(tmp_path):
     with pytest.raises(prep.UsageError, match='dedup = "near"'):
         prep.build(write_jsonl(tmp_path / "in.jsonl", ["a"]), set={"clean.minhash.bands": 9})
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A folder of an earlier release, and its recipe, with a near copy added to the source."""
+    out = shutil.copytree(ROOT / "tests/upgrade/b6177c9/near", tmp_path / "out")
+    source = shutil.copytree(ROOT / "tests/upgrade/b6177c9/source", tmp_path / "source")
+    first = json.loads((source / "logs/a.jsonl").read_text().splitlines()[0])["text"]
+    write_jsonl(source / "logs/c.jsonl", [first.upper()])
+    return source / "near.toml", out
+
+
+@pytest.mark.slow
+def test_the_signatures_of_an_earlier_release_still_displace_a_new_copy(released, tmp_path):
+    recipe, out = released
+    done = build(recipe, "--out", out)
+    assert (done["units"]["built"], done["records"]["dropped"]["near_duplicate"]) == (1, 3)
+    assert done["version"] == build(recipe, "--out", tmp_path / "clean")["version"]
+
+
+@pytest.mark.slow
+def test_a_cache_that_lost_its_signatures_stops_the_build(released):
+    recipe, out = released
+    for path in out.glob("cache/*.cache"):
+        path.write_bytes(path.read_bytes().replace(b'"signatures":', b'"signaturez":'))
+    refused = run_prep("build", recipe, "--out", out)
+    assert refused.returncode == 1 and f"Delete {out}/cache" in refused.stderr
+    shutil.rmtree(out / "cache")
+    assert build(recipe, "--out", out)["records"]["dropped"]["near_duplicate"] == 3

@@ -8,6 +8,7 @@ import pytest
 from tests.support.commands import run_prep
 from tests.support.corpus import SMALL_UNITS, build_small, manifest_of, sentences, write_jsonl
 from tests.support.paths import ROOT
+from tests.support.served import serve
 
 CODE = """
 import prep
@@ -155,3 +156,11 @@ def test_a_bad_record_is_listed_without_text(tmp_path):
 def test_a_dataset_with_no_record_of_its_drops_says_so(tmp_path):
     done = run_prep("dropped", shutil.copytree(ROOT / "tests/upgrade/cleaned", tmp_path / "old"))
     assert (done.returncode, "has no record of" in done.stderr) == (1, True)
+
+
+def test_a_served_dataset_lists_its_drops_but_opens_no_file_that_its_log_names(out, hub):
+    done = run_prep("dropped", serve(hub, out), "--json")
+    assert done.returncode == 0, done.stderr
+    without_text = [{"reason": each["reason"], "origin": each["origin"]} for each in EXPECTED]
+    assert list(map(json.loads, done.stdout.splitlines())) == without_text
+    assert done.stderr.count("The text is not at hand") == 1
