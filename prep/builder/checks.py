@@ -52,7 +52,7 @@ def selection_key(
     recipe: Recipe, stage: UnitStage, earlier: Sequence[LoggedSource], current_key: str | None
 ) -> tuple[str, bool]:
     """The key of all that decides which documents are kept, and whether it is `current_key`."""
-    dedup, last = recipe.clean.dedup, stage.tasks.cache.known
+    dedup, last = recipe.clean.dedup, stage.cache.known
     key = stage.keys.selecting(dedup, recipe.source.limit, [source.name for source in earlier])
     if current_key:
         return key, key == current_key

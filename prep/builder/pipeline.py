@@ -37,7 +37,7 @@ from prep.tasks.executor import Executor, ExecutorKind
 from prep.tasks.results import Selection, TaskResult, shards_by_split
 from prep.versions.exclusions import read_list
 from prep.versions.folder import check_writable
-from prep.versions.publishing import logging_failure, publishing
+from prep.versions.publishing import Publisher, logging_failure, publishing
 
 if TYPE_CHECKING:
     from prep.select.selector import SourceShards
@@ -101,37 +101,24 @@ def _build(
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
         context = UnitContext.of(recipe, store, tokenizer, curator, folder.excluded)
-        stage = UnitStage(recipe, context, executor)
-        tasks, cache = stage.tasks, stage.tasks.cache
-        preceding = [each.source for each in earlier]
-        selecting, is_same = checks.selection_key(recipe, stage, preceding, folder.selection)
+        stage, preceding = UnitStage(recipe, context, executor), [each.source for each in earlier]
+        selection_key, is_same = checks.selection_key(recipe, stage, preceding, folder.selection)
 
         with executor.for_one_dataset():
             units = stage.build(listing, options.show_progress)
-            with cache.ending_attempt():
+            with stage.cache.ending_attempt():
                 check_bad_records(units.jobs, recipe.source.max_bad, store)
-                splits, selection = _select(recipe, units, tasks, earlier)
-                splits = _pack(splits, recipe.pack, tasks)
+                splits, selection = _select(recipe, units, stage.tasks, earlier)
+                splits = _pack(splits, recipe.pack, stage.tasks)
                 new = make_manifest(
-                    recipe, tokenizer, units.jobs, splits, selection, units.skipped, cache
+                    recipe, tokenizer, units.jobs, splits, selection, units.skipped, stage.cache
                 )
 
         checks.check_documents(new)
         guard.check_version(new, units.jobs, is_same)
         make_drop_log(units.jobs, selection, preceding).save(store, new.version)
-        # This reads the indexes, and nothing that can fail a build may come after publishing.
-        result = summarize(new, recipe.pack, folder.is_new(new), units, store)
-        version_keys = {"selection": selecting, "cleaning": stage.keys.cleaning}
-        limited = recipe.source.limit is not None
-        status = folder.publish(new, units.results, limited=limited, **version_keys)
-
-        seconds = round(time.monotonic() - started, 2)
-        result = replace(result, status=status, executor=executor.name, seconds=seconds)
-        if status != "unchanged":
-            checks.warn_of_surprises(new, folder.current, recipe, units.jobs, result)
-        facts = run_facts(result, recipe, units, executor.workers)
-        folder.finish(facts | version_keys)  # An earlier release reads the keys from the log.
-        return result, units.jobs
+        made_with = {"selection": selection_key, "cleaning": stage.keys.cleaning}
+        return _publish(folder, new, recipe, units, made_with, executor, started), units.jobs
 
 
 def _dry_run(recipe: Recipe, store: Store, executor: Executor) -> BuildResult:
@@ -180,3 +167,25 @@ def _plan_rows(context: tuple[Store, PackSettings, int], job: Job[Shard]) -> Tas
     lengths, _ = decode_index(read_checked(store, shard, shard.idx), shard.idx)
     plan, rows = packing.plan_shard(lengths, pack, per_document)
     return TaskResult({"planned": [replace(shard, plan=Kind.PLAN.put(store, plan), rows=rows)]})
+
+
+def _publish(
+    folder: Publisher[Manifest],
+    new: Manifest,
+    recipe: Recipe,
+    units: Units,
+    made_with: dict[str, str],
+    executor: Executor,
+    started: float,
+) -> BuildResult:
+    # This reads the indexes, and nothing that can fail a build may come after publishing.
+    result = summarize(new, recipe.pack, folder.is_new(new), units, folder.store)
+    limited = recipe.source.limit is not None
+    status = folder.publish(new, units.results, limited=limited, **made_with)
+    seconds = round(time.monotonic() - started, 2)
+    result = replace(result, status=status, executor=executor.name, seconds=seconds)
+    if status != "unchanged":
+        checks.warn_of_surprises(new, folder.current, recipe, units.jobs, result)
+    # The keys go in the run log too, which is where an earlier release looks for them.
+    folder.finish(run_facts(result, recipe, units, executor.workers) | made_with)
+    return result

@@ -59,8 +59,8 @@ class Units:
 
 class UnitStage:
     def __init__(self, recipe: Recipe, context: UnitContext, executor: Executor) -> None:
-        self._recipe, self._context, self._cache = recipe, context, Cache(context.store)
-        self.tasks = CachedTasks(self._cache, executor, context.shard_format)
+        self._recipe, self._context, self.cache = recipe, context, Cache(context.store)
+        self.tasks = CachedTasks(self.cache, executor, context.shard_format)
         self.keys = RecipeKeys.of(
             recipe.source,
             recipe.shard.unit_bytes,
@@ -95,7 +95,7 @@ class UnitStage:
         for message in planner.skipped.values():
             log.warning("Skipped a damaged file. %s", message)
         paths = {each.file.path for job in jobs for each in job.input.ranges}
-        self._cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later dry run.
+        self.cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later dry run.
         skipped = [file.path for file in planner.skipped]
         return Units(jobs, self._built, sorted(self._engines), planner.listing, skipped)
 
@@ -113,7 +113,7 @@ class UnitStage:
     # Plan
 
     def _planner(self, listing: Listing) -> Planner:
-        return Planner(self._recipe, listing, self.keys.detection, self._cache)
+        return Planner(self._recipe, listing, self.keys.detection, self.cache)
 
     def _in_rounds(self, planner: Planner, results_for: Callable[[list[Unit]], Jobs]) -> Jobs:
         """All the units go in one round, unless there is a limit.
@@ -154,7 +154,7 @@ class UnitStage:
             for job in jobs
             if job.key and job.product and job.product.exclusions_digest != digest
         }
-        self._cache.add(Entries(products=checked))
+        self.cache.add(Entries(products=checked))
         return jobs
 
     def _invalid(self, jobs: Jobs) -> dict[str, str]:
@@ -163,9 +163,9 @@ class UnitStage:
         These two conditions are not part of a unit's key, because a change in either would then
         rebuild every unit, and not just those that it affects.
         """
-        known = self._cache.known.products
+        known = self.cache.known.products
         cached = {job.key: known[job.key] for job in jobs if job.key in known}
-        outdated = outdated_units(self._cache.store, self._context.excluded, cached)
+        outdated = outdated_units(self.cache.store, self._context.excluded, cached)
         invalid = dict.fromkeys(outdated, "clean.exclude changed")
         if self._is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
@@ -174,7 +174,7 @@ class UnitStage:
         return invalid
 
     def _is_distrusted(self) -> bool:
-        return self._context.tokenizer.fingerprint in self._cache.known.distrusted
+        return self._context.tokenizer.fingerprint in self.cache.known.distrusted
 
     def _digests(self, units: list[Unit]) -> dict[str, str]:
         """The hashes of the ranges' content, as far as the look-up needs them.
@@ -182,7 +182,7 @@ class UnitStage:
         A unit's task hashes it while reading. So it is read beforehand only if a cached result
         could match it, or if it may still be changing.
         """
-        known = self._cache.known
+        known = self.cache.known
         if unhashed := [unit for unit in units if not unit.is_hashed(known.digests)]:
             cached = {result.settings_key for result in known.products.values()}
             to_hash = [
@@ -195,11 +195,11 @@ class UnitStage:
                     known.digests.update(digests)
         names = (each.name for unit in units for each in unit.ranges)
         digests = {name: known.digests[name] for name in names if name in known.digests}
-        self._cache.add(Entries(digests=digests))
+        self.cache.add(Entries(digests=digests))
         return digests
 
     def _why(self, job: Job[Unit], invalid: dict[str, str]) -> str:
-        last, topics = self._cache.known, self.keys.by_topic
+        last, topics = self.cache.known, self.keys.by_topic
         changed = [topic for topic, key in topics.items() if last.settings.get(topic) != key]
         if job.key in last.products:
             return invalid.get(job.key, "its shards are missing or damaged")
@@ -247,7 +247,7 @@ class UnitStage:
     def _commit(self, unit: Unit, built: Built, tokenizer: tokenization.Tokenizer) -> Job[Unit]:
         """Keep a unit that was just built, unless one of its files changed meanwhile."""
         for each in unit.ranges:
-            before, after = self._cache.known.digests.get(each.name), built.digests.get(each.name)
+            before, after = self.cache.known.digests.get(each.name), built.digests.get(each.name)
             if (before and after and before != after) or not is_unchanged(each.file):
                 raise SourceChanged(each.file)
         key = unit.key(self.keys.encoding, built.digests)
@@ -257,7 +257,7 @@ class UnitStage:
             settings_key=unit.settings_key(self.keys.encoding),
             by_reference=tokenizer.suspects is None,
         )
-        self._cache.commit(key, product, built.digests)
+        self.cache.commit(key, product, built.digests)
         self._built.append(Job(unit, key, unit.text_bytes, product=product))
         self._engines.add(built.engine)
         return self._built[-1]
@@ -265,10 +265,10 @@ class UnitStage:
     def _note_damage(self, unit: Unit, failed: Failed, listing: Listing) -> None:
         culprit = unit.ranges[failed.range]
         raise_unless_skipped(culprit.file, failed.error, self._recipe.source, listing)
-        self._cache.add(Entries(damaged_sources={culprit.file_key: str(failed.error)}))
+        self.cache.add(Entries(damaged_sources={culprit.file_key: str(failed.error)}))
 
     def _distrust_fast_engine(self, disagreement: tokenization.EnginesDisagree) -> None:
-        self._cache.distrust(self._context.tokenizer.fingerprint)
+        self.cache.distrust(self._context.tokenizer.fingerprint)
         self._built = [job for job in self._built if job.result().by_reference]
         log.warning(
             "%s. It is now off for this dataset and tokenizer, and every unit that it may have "

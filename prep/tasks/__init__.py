@@ -1,1 +1,1 @@
-"""How work gets done: the cache, its keys, and the executor that runs whatever the cache lacks."""
+"""How work gets done: the cache, and the executor that runs whatever the cache lacks."""
