@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--peers", metavar="PYTHON", help="an environment with litdata")
     parser.add_argument("--repeats", type=int, default=3, help="of the race with litdata")
     args = parser.parse_args()
-    CONTEXT.set_forkserver_preload(["trainer.data", "prep.sources.stores", "s3fs"])
+    CONTEXT.set_forkserver_preload(["trainer.data", "prep.store.s3", "s3fs"])
 
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -26,7 +26,6 @@ settings.load_profile("seeded")
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A stand-in Hub that this process talks to, with hardly a pause between attempts."""
-    monkeypatch.setattr("prep.sources.retry.FIRST_WAIT_S", 0.001)
     monkeypatch.setattr("prep.store.remote.FIRST_WAIT_S", 0.001)
     with StandInHub(page_size=7) as hub:
         for name, value in hub.env(tmp_path).items():

@@ -27,7 +27,7 @@ from prep.dataset.batches import (
     read_samples,
     release_shards,
 )
-from prep.dataset.mix import MixedRows
+from prep.dataset.opening import MixedRows
 from prep.dataset.packing.layout import Batch
 
 Tensors = dict[str, Tensor]

@@ -16,8 +16,8 @@ from prep.core.errors import UsageError
 from prep.core.printable import one_line, printable
 from prep.dataset import Dataset, Mix, Split, open_dataset
 from prep.dataset.packing.settings import Mode
-from prep.dataset.remote.urls import is_url
 from prep.export import FORMATS, export
+from prep.store import is_url
 
 if TYPE_CHECKING:
     from prep.report.dropped import Dropped

@@ -6,8 +6,7 @@ from prep.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prep.dataset.batches import Batches, each_row_once
-    from prep.dataset.mix import Mix
-    from prep.dataset.opening import open_dataset
+    from prep.dataset.opening import Mix, open_dataset
     from prep.dataset.reader import Dataset, EncoderDecoderRows, Origin, Rows, Split
 
 __all__ = [
@@ -27,8 +26,7 @@ __getattr__, __dir__ = lazy_names(
     globals(),
     {
         "prep.dataset.batches": ["Batches", "each_row_once"],
-        "prep.dataset.mix": ["Mix"],
-        "prep.dataset.opening": ["open_dataset"],
+        "prep.dataset.opening": ["Mix", "open_dataset"],
         "prep.dataset.reader": ["Dataset", "EncoderDecoderRows", "Origin", "Rows", "Split"],
     },
 )

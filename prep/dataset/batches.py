@@ -10,14 +10,13 @@ import numpy as np
 
 from prep.core.errors import DataError, UsageError
 from prep.core.printable import some_of
-from prep.dataset.mix import MixedRows
+from prep.dataset.ahead import FetchAhead
+from prep.dataset.opening import MixedRows
 from prep.dataset.order import Order, Place, Stage, chain_stages
-from prep.dataset.packing import concat, pairs
+from prep.dataset.packing import concat, padded
 from prep.dataset.packing.layout import Array, Batch, blank_rows, locate
 from prep.dataset.reader import Rows
-from prep.dataset.remote.ahead import FetchAhead
-from prep.dataset.remote.reader import RemoteRows
-from prep.dataset.window import DEFAULT_WINDOW, window_over
+from prep.dataset.shuffle import DEFAULT_WINDOW, window_over
 
 Weights = Sequence[float] | Mapping[str, float]  # By name only for a mix.
 
@@ -140,7 +139,7 @@ def fetch_ahead(
 
 
 def _in_a_store(sources: Sequence[Rows]) -> bool:
-    return any(isinstance(rows, RemoteRows) for rows in sources)
+    return any(rows.split.dataset.cached for rows in sources)
 
 
 def list_sources(rows: Rows | Sequence[Rows] | MixedRows) -> tuple[Rows, ...]:
@@ -292,7 +291,7 @@ def _check_compatible(sources: Sequence[Rows]) -> None:
 def _row_format(rows: Rows) -> str:
     if rows.causal:
         return f"seq_len {rows.pack.seq_len}, ignore {rows.pack.ignore}"
-    return "input_len {}, target_len {}".format(*pairs.limits(rows.pack))
+    return "input_len {}, target_len {}".format(*padded.pair_limits(rows.pack))
 
 
 def check_enough_rows(sources: Sequence[Rows], global_batch: int) -> None:

@@ -76,14 +76,5 @@ def decode_index(
     raise DataError(f"{where} is not a whole index. Run `prep verify`, then build again.")
 
 
-def first_lengths(data: NDArray[np.uint8], count: int) -> NDArray[np.int32]:
-    """The first sequences' lengths, from an index's first `first_lengths_size(count)` bytes."""
-    return np.frombuffer(data, "<i4", count, _HEADER.size)
-
-
-def first_lengths_size(count: int) -> int:
-    return _HEADER.size + 4 * count
-
-
 def index_size(documents: int, per_document: int) -> int:
     return _HEADER.size + 12 * documents * per_document + 8 * (documents + 1)

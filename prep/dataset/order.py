@@ -18,8 +18,7 @@ import numpy as np
 
 from prep.core.errors import UsageError
 from prep.dataset.packing.layout import Array
-from prep.dataset.permutation import shuffled as shuffled
-from prep.dataset.window import Window
+from prep.dataset.shuffle import Window, shuffled
 
 _RAREST = 1_000_000
 

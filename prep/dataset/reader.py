@@ -1,11 +1,15 @@
-"""One version of a dataset, as splits of documents, and as rows through a packing layout."""
+"""One version of a dataset, as splits of documents, and as rows through a packing layout.
+
+    Dataset -> Split (documents, shard by shard) -> Rows (what a model is given)
+
+They are the same wherever the version lies: its `Files` map it from a folder, or through a cache.
+"""
 
 import contextlib
 import functools
 import json
 import logging
 import operator
-import os
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +21,14 @@ from numpy.typing import NDArray
 
 from prep.core.errors import UsageError
 from prep.core.printable import one_line
-from prep.dataset import mapping
-from prep.dataset.index import DOCS, DTYPES
-from prep.dataset.manifest import MANIFEST, Manifest, TokenizerInfo
+from prep.dataset.fetcher import Cached
+from prep.dataset.index import DTYPES
+from prep.dataset.manifest import TokenizerInfo
+from prep.dataset.mapping import Files, Folder
 from prep.dataset.packing import PackSettings, make_plan, needs_plan, unplanned_layout
-from prep.dataset.packing.layout import Array, Batch, Layout
+from prep.dataset.packing.layout import Array, Batch, Layout, locate
 from prep.dataset.packing.plan import Plan, Planned
-from prep.dataset.versions import lock_version
+from prep.store import Disk, Location
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +50,13 @@ class Origin:
 class Dataset:
     """One version of a dataset: its splits, by name."""
 
-    def __init__(self, folder: Path, version: str | None = None) -> None:
-        manifest, lock = lock_version(folder, version, MANIFEST, Manifest.parse)
-        if lock is not None:
-            weakref.finalize(self, lock.close)
-        self.path: Path | str = folder.absolute()  # A string only for a URL.
-        self.manifest: Manifest = manifest
-        self._locked = lock is not None
-        self._check_files()
-        # A rebuilt shard has the damaged one's name, so an old map of it must not be reused.
-        mapping.forget_maps()
-        weakref.finalize(self, mapping.forget_maps)  # A map holds a deleted file's disk space.
+    def __init__(self, files: Files | Path, version: str | None = None) -> None:
+        if isinstance(files, Path):  # FORWARD: use open_dataset; then `version` goes too
+            files = Folder(Disk(Location(str(files), version)))
+        weakref.finalize(self, files.close)
+        self.files, self.store, self.manifest = files, files.store, files.manifest
+        self.cached = files if isinstance(files, Cached) else None
+        self.path: Path | str = self.store.url if self.cached else Path(self.store.url)
 
     @property
     def version(self) -> str:
@@ -64,7 +65,7 @@ class Dataset:
     @property
     def name(self) -> str:
         """The name of its folder."""
-        return Path(self.path).resolve().name
+        return self.store.location.name
 
     @property
     def tokenizer(self) -> TokenizerInfo:
@@ -73,49 +74,35 @@ class Dataset:
     @property
     def tokenizer_path(self) -> Path:
         """A folder for `AutoTokenizer.from_pretrained`."""
-        return Path(self.path, self.tokenizer.path)
+        return self.files.tokenizer_folder()
 
     def __getitem__(self, name: str) -> "Split":
         if name not in self.manifest.splits:
             raise UsageError(f'{self.path} has no split "{name}". Choose {" or ".join(self)}.')
-        return self._split(name)
-
-    def _split(self, name: str) -> "Split":
         return Split(self, name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.manifest.splits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.path, self.version if self._locked else None)
+        return Dataset, (self.files,)
+
+    def __copy__(self) -> "Dataset":
+        return self  # A copy would close the files that they share.
 
     def __repr__(self) -> str:
         return f"<Dataset {self.path}@{self.version}>"
 
     @functools.cached_property
     def _origins(self) -> list[list[tuple[str, int, str]]]:
-        units: list[list[tuple[str, int, str]]] = json.loads(self._read_origins())
+        units: list[list[tuple[str, int, str]]] = json.loads(self.files.origins())
         return units
-
-    def _read_origins(self) -> bytes:
-        return mapping.map_bytes(str(self.path), self.manifest.origins).tobytes()
-
-    def _check_files(self) -> None:
-        for shard in self.manifest.shards():
-            expected = shard.sizes(self.manifest.dtype, 1 + self.manifest.pairs)
-            for name in shard.bin, shard.idx:
-                try:
-                    size = os.stat(f"{self.path}/{name}").st_size
-                except OSError as error:
-                    raise mapping.unreadable(self.path, name, error.strerror) from error
-                mapping.check_size(self.path, name, size, expected[name])
 
 
 class Split:
     """The documents of `train` or `val`, in source order.
 
-    The `shard_*` methods are private: they serve packing, reports and exports. With `head`, the
-    caller reads at most that many of the shard's first tokens, so a store need send no more.
+    The `shard_*` methods are private: they serve packing, reports and exports.
     """
 
     def __init__(self, dataset: Dataset, name: str) -> None:
@@ -123,7 +110,8 @@ class Split:
         info = manifest.splits[name]
         self.dataset = dataset
         self.name = name
-        self._folder = str(dataset.path)
+        self._get = dataset.files.get
+        self.fetcher: Any = dataset.cached and dataset.cached.fetcher  # FORWARD: use cached
         self.tokens = info.tokens
         self.text_bytes = info.text_bytes
         self.shards = info.shards
@@ -163,7 +151,8 @@ class Split:
         return self.with_layout(PackSettings.recorded(self.dataset.manifest.pack).changed(**pack))
 
     def with_layout(self, pack: PackSettings) -> "Rows":
-        return (Rows if is_causal(pack) else EncoderDecoderRows)(self, pack)
+        causal = pack.mode != "pairs" or pack.causal
+        return (Rows if causal else EncoderDecoderRows)(self, pack)
 
     def origin(self, document: int) -> Origin:
         shard, local = self.locate(document)
@@ -183,43 +172,32 @@ class Split:
     def shard_tokens(self, shard: int) -> NDArray[Any]:
         return np.frombuffer(self.shard_bytes(shard), self.dtype)
 
-    def shard_bytes(self, shard: int, head: int | None = None) -> memoryview:
-        folder, name, size, _, _ = self._view_keys[shard]
-        return mapping.map_bytes(folder, name, size)
+    def shard_bytes(self, shard: int) -> memoryview:
+        return self._get(self.name, shard, "bin").data
 
     def shard_index(self, shard: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Each sequence's length in tokens and offset in bytes."""
-        return mapping.map_index(self._folder, self.shards[shard].idx)
+        return self._get(self.name, shard, "idx").index
 
-    def shard_views(self, shard: int, head: int | None = None) -> tuple[memoryview, memoryview]:
+    def shard_views(self, shard: int) -> tuple[memoryview, memoryview]:
         """The shard's bytes, and each document's offset in them."""
-        return mapping.map_views(*self._view_keys[shard])
+        ids, index = self._get(self.name, shard, "bin"), self._get(self.name, shard, "idx")
+        return ids.data, index.offsets[:: self.per_document]
 
-    def shard_mask(self, shard: int, head: int | None = None) -> NDArray[np.uint8]:
+    def shard_mask(self, shard: int) -> NDArray[np.uint8]:
         """A bit for each token, lowest first."""
-        entry = self.shards[shard]
-        data = mapping.map_bytes(self._folder, entry.mask, -(-entry.tokens // 8))
-        return np.frombuffer(data, np.uint8)
-
-    @functools.cached_property
-    def _view_keys(self) -> list[tuple[str, str, int, str, int]]:
-        """Cached, because the loader looks a shard up for every row."""
-        size = self.dtype.itemsize
-        return [
-            (self._folder, s.bin, s.tokens * size, s.idx, self.per_document) for s in self.shards
-        ]
+        return self._get(self.name, shard, "mask").array
 
     def shard_docs(self, shard: int) -> NDArray[Any]:
-        return mapping.map_array(self._folder, self.shards[shard].docs, DOCS)
+        return self._get(self.name, shard, "docs").docs
 
     def shard_origins(self, shard: int) -> list[tuple[str, int, str]]:
         """For each `file` in the shard's `.docs`: its path, first line and kind of line."""
         return self.dataset._origins[self.shards[shard].unit]
 
-    @contextlib.contextmanager
-    def shard_path(self, shard: int) -> Iterator[str]:
+    def shard_path(self, shard: int) -> contextlib.AbstractContextManager[str]:
         """Where the shard's ids are, for a reader that would rather not map them."""
-        yield f"{self._folder}/{self.shards[shard].bin}"
+        return self.dataset.files.path(self.name, shard, "bin")
 
     def has_plans_for(self, pack: PackSettings) -> bool:
         """Whether the build stored every shard's row plan for this layout."""
@@ -228,12 +206,7 @@ class Split:
         return stored and needs_plan(pack) and replace(pack, ignore=built.ignore) == built
 
     def stored_plan(self, shard: int) -> Plan:
-        entry = self.shards[shard]
-        return mapping.map_plan(self._folder, entry.plan, entry.rows)
-
-
-def is_causal(pack: PackSettings) -> bool:
-    return pack.mode != "pairs" or bool(pack.causal)
+        return self._get(self.name, shard, "plan").plan(self.shards[shard].rows or 0)
 
 
 class Rows:
@@ -244,7 +217,13 @@ class Rows:
     def __init__(self, split: Split, pack: PackSettings) -> None:
         self.split = split
         self.pack = pack
-        self._layout = _planned(split, pack) if needs_plan(pack) else unplanned_layout(split, pack)
+        self._stored_plans = split.has_plans_for(pack)
+        self._layout: Layout
+        if self._stored_plans:
+            counts = [shard.rows or 0 for shard in split.shards]
+            self._layout = Planned(split, pack, counts, split.stored_plan)
+        else:
+            self._layout = (_planned_now if needs_plan(pack) else unplanned_layout)(split, pack)
         self._count = len(self._layout)
 
     def __len__(self) -> int:
@@ -271,7 +250,28 @@ class Rows:
 
     def batch(self, indices: Sequence[int] | Array, *, positions: bool = True) -> Batch:
         """These rows, stacked in new arrays. Leaving out the position ids is quicker."""
-        return self._layout.batch(self._checked(indices), positions)
+        rows, cached = self._checked(indices), self.split.dataset.cached
+        if cached is None:
+            return self._layout.batch(rows, positions)
+        shards = locate(self.first_rows, rows)[0]
+        needed = self.split.name, np.unique(shards).tolist(), self.kinds(positions)
+        if cached.has_mapped(*needed):
+            return self._layout.batch(rows, positions)
+        # One shard at a time, so that a batch may span more shards than the cache has room for.
+        batch: Batch = {}
+        with contextlib.closing(cached.in_turn(*needed)) as in_turn:
+            for shard in in_turn:
+                for name, part in self._layout.batch(rows[shards == shard], positions).items():
+                    batch.setdefault(name, np.empty((len(rows), part.shape[1]), part.dtype))
+                    batch[name][shards == shard] = part
+        return batch
+
+    def kinds(self, positions: bool = True) -> list[str]:
+        """Private. Which of a shard's files its rows are read from."""
+        kinds = ["bin", *["mask"] * self.split.masked]
+        if needs_plan(self.pack):
+            return kinds + ["plan"] * self._stored_plans
+        return kinds + ["idx"] * (positions or self.pack.mode != "concat")
 
     def documents(self, row: int) -> list[int]:
         """The numbers, in the split, of the documents that this row holds."""
@@ -294,10 +294,7 @@ class EncoderDecoderRows(Rows):
     causal = False
 
 
-def _planned(split: Split, pack: PackSettings) -> Layout:
-    if split.has_plans_for(pack):
-        return Planned(split, pack, [shard.rows or 0 for shard in split.shards], split.stored_plan)
-
+def _planned_now(split: Split, pack: PackSettings) -> Layout:
     if len(split) >= _MANY_DOCUMENTS:
         log.info(
             "Planning rows for %s documents in memory. Put these settings in the recipe's [pack] "

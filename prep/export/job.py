@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from prep.core.errors import DataError
 from prep.dataset import Dataset, Split
 from prep.dataset.packing.layout import locate
-from prep.dataset.permutation import shuffled
-from prep.dataset.remote.reader import RemoteDataset
+from prep.dataset.shuffle import shuffled
 
 BLOCK_DOCUMENTS = 1 << 18
 CHUNK_TOKENS = 1 << 23
@@ -54,12 +53,11 @@ def files(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Itera
 
 def in_order(job: Job, count: int, places: range, block: int) -> Iterator[NDArray[np.int64]]:
     """The document or row, out of `count`, at each of these places, `block` at a time."""
-    if job.shuffle is not None and isinstance(dataset := job.dataset, RemoteDataset):
+    if job.shuffle is not None and (cached := job.dataset.cached):
         # Each block of a shuffle reads from every shard.
-        manifest = dataset.manifest
-        sizes = (shard.sizes(manifest.dtype, 1 + manifest.pairs) for shard in manifest.shards())
-        size = sum(sum(each.values()) for each in sizes)
-        dataset.fetcher.cache.require(size, f"Shuffling {dataset.path}", ", or leave out --shuffle")
+        size = sum(sum(cached.sizes(shard).values()) for shard in cached.manifest.shards())
+        purpose = f"Shuffling {job.dataset.path}"
+        cached.fetcher.cache.require(size, purpose, ", or leave out --shuffle")
     for start in places[::block]:
         numbers = np.arange(start, min(start + block, places.stop))
         yield numbers if job.shuffle is None else shuffled(numbers, count, job.shuffle)

@@ -22,7 +22,8 @@ from prep.readers.field_names import NO_TEXT
 from prep.readers.ranges import RangeReader, Survey, member_settings
 from prep.readers.text import SmallFiles
 from prep.recipe.settings import SourceSettings
-from prep.sources import SourceFile, archives
+from prep.sources import SourceFile
+from prep.sources.folders import MemberFilter, nested_archive
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
 
 
 def _choose(reader: RangeReader, settings: SourceSettings) -> list[tuple[SourceFile, Member]]:
-    members, chooser = dict[str, Member](), archives.MemberFilter(reader.file, settings)
+    members, chooser = dict[str, Member](), MemberFilter(reader.file, settings)
     name_bytes = 0
     for count, member in enumerate(_MEMBERS[reader.options.format](reader), 1):
         if (
@@ -95,7 +96,7 @@ def _choose(reader: RangeReader, settings: SourceSettings) -> list[tuple[SourceF
 def _survey_member(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Survey:
     head = examine(file, stream, settings)
     if head.options.format in _MEMBERS:
-        raise archives.nested(file)
+        raise nested_archive(file)
     if head.options.format == "csv" and settings.text_field == NO_TEXT:
         # A table's header is found by its text field, and a benchmark names none.
         raise DataError(f"{file.shown} is a table in an archive. Unpack it, and name its files.")

@@ -18,8 +18,8 @@ from prep.core.errors import ShardmillError
 from prep.core.files import write_atomically
 from prep.core.printable import printable, some_of
 from prep.dataset import Dataset, Origin, Split
-from prep.dataset.order import shuffled
 from prep.dataset.packing.layout import Array
+from prep.dataset.shuffle import shuffled
 from prep.report import tables
 from prep.report.lengths import sample_ids, sorted_lengths
 from prep.report.passages import mask_of, sequences

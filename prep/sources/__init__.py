@@ -1,15 +1,18 @@
-"""Where the files are: on this machine, behind URLs, or on the Hugging Face Hub."""
+"""Which files make up each split: on this machine, behind URLs, or in a dataset on the Hub."""
 
+import os
 from dataclasses import replace
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from prep.core.errors import UsageError
+from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
 from prep.recipe.settings import SourceSettings
-from prep.sources import local, paths, suffixes
+from prep.sources import local, paths
 from prep.sources.file import Listing, SourceFile
 from prep.sources.folders import FileFilter
+from prep.store import is_url
 
-__all__ = ["Listing", "SourceFile", "is_unchanged", "list_sources", "open_file"]
+__all__ = ["Listing", "SourceFile", "find_model", "is_unchanged", "list_sources", "open_file"]
 
 
 def list_sources(settings: SourceSettings, exclude: str) -> Listing:
@@ -36,20 +39,38 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
         raise UsageError("There is nothing to read: set source.train or source.hub.")
     paths_read = (file.path for files in listing.splits.values() for file in files)
     # A pattern may be meant for members, which are not listed yet.
-    if settings.exclude and suffixes.ARCHIVES.isdisjoint(map(suffixes.of, paths_read)):
+    if settings.exclude and ARCHIVE_SUFFIXES.isdisjoint(map(suffix_of, paths_read)):
         chooser.warn_of_unused_patterns()
     return replace(listing, passed_over=tuple(chooser.passed_over))
+
+
+def find_model(location: str) -> SourceFile:
+    """The one file that a path, a URL or hf://OWNER/NAME/FILE names."""
+    location = location.removeprefix("file://")
+    if not is_url(location):
+        if not os.path.isfile(location):
+            raise UsageError(
+                f"The model {location} is not a file. Give a path, a URL or hf://OWNER/NAME/FILE."
+            )
+        return local.describe(os.path.abspath(location))
+    from prep.sources import remote
+
+    if location.startswith("hf://") and not location.startswith("hf://datasets/"):
+        return remote.find_model_file(location)
+    _, files = remote.find(location, FileFilter(SourceSettings(), ""))
+    if len(files) != 1:
+        raise UsageError(f"The model's URL names {len(files)} files. It must name one.")
+    return files[0]
 
 
 def open_file(file: SourceFile, end: int | None = None) -> BinaryIO:
     """A seekable stream. A remote one retries, and reads ahead, though not beyond `end`."""
     if not file.remote:
         return local.open_file(file)
-    from prep.sources.stream import RemoteStream
+    from prep.sources import remote
 
-    fetch = paths.module_for(file.url).fetch
-    return cast(BinaryIO, RemoteStream(file, fetch, file.size if end is None else end))
+    return remote.open_file(file, end)
 
 
 def is_unchanged(file: SourceFile) -> bool:
-    return file.pinned or bool(paths.module_for(file.url).is_unchanged(file))
+    return bool(paths.module_for(file.url).is_unchanged(file))

@@ -26,6 +26,10 @@ _EXPORT = "Export the table as plain Parquet, and build from that."
 Read = Callable[[SourceFile], bytes]
 
 
+def is_log(path: str) -> bool:
+    return f"/{LOG}/" in f"/{path}"
+
+
 def log_folders(paths: Iterable[str]) -> set[str]:
     """Where the logs would be if these files were in tables."""
     folders = {posixpath.dirname(path) for path in paths if path.endswith(".parquet")}

@@ -4,7 +4,6 @@ import glob
 import logging
 import os
 import posixpath
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -12,27 +11,23 @@ from types import ModuleType
 
 from prep.core.errors import DataError
 from prep.core.printable import one_line, some_of
-from prep.sources import local, split_names
+from prep.sources import local
 from prep.sources.file import SourceFile
-from prep.sources.folders import FileFilter
+from prep.sources.folders import FileFilter, divide
+from prep.store import is_url
 
 log = logging.getLogger(__name__)
 
 _Found = tuple[str, list[SourceFile]]  # An entry's root, and its files with their full paths.
 
 
-def is_url(entry: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.-]*://", entry) is not None
-
-
 def module_for(entry: str) -> ModuleType:
-    """The module that handles a path or URL. Its `find` gives an entry's root and files."""
+    """The module that has `find` and `is_unchanged` for a path or a URL."""
     if not is_url(entry):
         return local
-    from prep.sources import cloud, hub, web  # Slow to import, so a local build never does.
+    from prep.sources import remote
 
-    scheme = entry.partition("://")[0].lower()
-    return {"http": web, "https": web, "hf": hub}.get(scheme, cloud)
+    return remote
 
 
 def list_split(entries: Sequence[str], chooser: FileFilter) -> list[SourceFile]:
@@ -91,7 +86,7 @@ def list_splits(
         root, files = _find(entry, chooser)
         files = [file for file in files if file.url not in held_out]
         if not _is_match_by_suffix(entry, root):
-            files, val_files = split_names.divide(root, files, chooser, with_val)
+            files, val_files = divide(root, files, chooser, with_val)
             for_val += [(root, val_files)] if val_files else []
         for_train.append((root, files))
     if val and not any(files for _, files in for_train):

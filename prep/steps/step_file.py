@@ -15,9 +15,7 @@ from prep import sources
 from prep.core.errors import DataError, TryLater, UsageError
 from prep.core.files import lock_file
 from prep.core.user_cache import memoized, writable_folder
-from prep.recipe.settings import SourceSettings
-from prep.sources import SourceFile, local, paths
-from prep.sources.folders import FileFilter
+from prep.sources import SourceFile, local
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ class StepFile:
 
     @classmethod
     def model(cls, location: str) -> Self:
-        return cls.of("model", _describe(location.removeprefix("file://")))
+        return cls.of("model", sources.find_model(location))
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -68,24 +66,6 @@ class StepFile:
                 f"The {self.noun} {self.source.shown} changed during the build, or differs "
                 "between nodes. Build again once it is the same everywhere."
             )
-
-
-def _describe(location: str) -> SourceFile:
-    if not paths.is_url(location):
-        if not os.path.isfile(location):
-            raise UsageError(
-                f"The model {location} is not a file. Give a path, a URL or hf://OWNER/NAME/FILE."
-            )
-        return local.describe(os.path.abspath(location))
-    from prep.sources import hub
-
-    if location.startswith("hf://") and not location.startswith("hf://datasets/"):
-        return hub.find_model_file(location)
-    _, files = paths.module_for(location).find(location, FileFilter(SourceSettings(), ""))
-    if len(files) != 1:
-        raise UsageError(f"The model's URL names {len(files)} files. It must name one.")
-    file: SourceFile = files[0]
-    return file
 
 
 def _sha256(source: SourceFile) -> str:

@@ -7,13 +7,12 @@ when a URL is opened.
 from typing import TYPE_CHECKING
 
 from prep.core.errors import UsageError
-from prep.core.files import fsync_path, write_atomically  # FORWARD: use prep.core.files
+from prep.core.files import write_atomically  # FORWARD: use prep.core.files
 from prep.store.base import LOCK_FILE, FileInfo, Store, translate_os_errors
 from prep.store.checked import (
     Checksum,
     Mismatch,
     checked_blocks,
-    content_name,
     put_by_content,
     read_by_content,
 )
@@ -32,8 +31,6 @@ __all__ = [
     "Mismatch",
     "Store",
     "checked_blocks",
-    "content_name",
-    "fsync_path",
     "is_url",
     "open_output",
     "open_remote",

@@ -16,14 +16,14 @@ from typing import Any
 
 import fsspec
 
-from prep.core.errors import DataError, MissingExtra, UsageError, is_temporary
+from prep.core.errors import MissingExtra, UsageError, is_temporary
 from prep.core.interrupts import in_background
 from prep.store.base import FileInfo
 from prep.store.remote import (
     CHUNK_BYTES,
     FEW_ATTEMPTS,
-    MANY_ATTEMPTS,
     Chunks,
+    Refused,
     RemoteStore,
     Transient,
     retried,
@@ -40,12 +40,6 @@ _drivers: dict[tuple[Any, ...], Any] = {}
 
 
 class Bucket(RemoteStore):
-    def stat(self, name: str, patient: bool = False) -> FileInfo | None:
-        with suppress(FileNotFoundError):
-            entry = self._ask("info", name, attempts=MANY_ATTEMPTS if patient else FEW_ATTEMPTS)
-            return _info(self._path(name), entry) if entry["type"] == "file" else None
-        return None
-
     def top_level(self) -> list[str]:
         with suppress(FileNotFoundError):
             return [*filter(None, map(self._name, self._ask("ls", "", detail=False)))]
@@ -77,6 +71,12 @@ class Bucket(RemoteStore):
             with suppress(FileNotFoundError):
                 self._ask("rm_file", name)
 
+    def _stat(self, name: str) -> FileInfo:
+        self._driver().invalidate_cache()
+        if (entry := self._call("info", name))["type"] != "file":
+            raise self.missing(name)
+        return _info(self._path(name), entry)
+
     def _fetch(self, name: str, start: int, end: int | None, known: FileInfo | None) -> Chunks:
         if end is None:
             yield self._call("cat_file", name)
@@ -97,10 +97,10 @@ class Bucket(RemoteStore):
             if len(data) < _REQUEST_BYTES:
                 return
 
-    def _ask(self, method: str, name: str, attempts: int = FEW_ATTEMPTS, **options: Any) -> Any:
+    def _ask(self, method: str, name: str, **options: Any) -> Any:
         """A request that is retried, and is never answered from the driver's memory."""
         self._driver().invalidate_cache()
-        return retried(partial(self._call, method, name, **options), self.shown(name), attempts)
+        return retried(partial(self._call, method, name, **options), self.shown(name), FEW_ATTEMPTS)
 
     def _call(self, method: str, name: str, **options: Any) -> Any:
         driver, path = self._driver(), self._path(name)
@@ -168,20 +168,16 @@ class Bucket(RemoteStore):
         kind = f"HTTP {status}" if status else type(error).__name__
         denied = isinstance(error, PermissionError) or status in (401, 403)
         if denied or "Credential" in kind or kind == "RefreshError":  # The last is Google's.
-            return Denied(
+            return Refused(
                 f"{self.shown(name)}: access is denied ({kind}). Check the credentials in the "
                 "environment; to read a public S3 bucket, set FSSPEC_S3_ANON=true."
             )
         if status and not is_temporary(status):
-            return DataError(
+            return Refused(
                 f"{self.shown(name)}: the store refuses the request ({kind}). Check the URL, the "
                 "endpoint and the credentials."
             )
         return Transient(kind)
-
-
-class Denied(DataError):
-    """The credentials are missing, or do not allow this request."""
 
 
 def http_status(error: Exception) -> int | None:

@@ -63,7 +63,7 @@ def passes(file: BinaryIO, checksum: Checksum) -> bool:
     return True
 
 
-def checked_blocks(store: Store, checksum: Any) -> Iterator[bytes]:  # FORWARD: type as Checksum
+def checked_blocks(store: Store, checksum: Checksum) -> Iterator[bytes]:
     """A file's bytes, followed by `Mismatch` if they were not the right ones."""
     try:
         with store.open(checksum.name) as file:
@@ -78,18 +78,15 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
     return iter(partial(file.read, _BLOCK), b"")
 
 
-def content_name(folder: str, sha256: str, suffix: str) -> str:
-    return f"{folder}/{sha256[:32]}{suffix}"
-
-
+# FORWARD: use prep.dataset.files.Kind.put
 def put_by_content(store: Store, folder: str, suffix: str, data: bytes) -> str:
-    name = content_name(folder, hashlib.sha256(data).hexdigest(), suffix)
+    name = f"{folder}/{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
     store.put(name, data)
     return name
 
 
 def read_by_content(store: Store, name: str) -> bytes:
-    """The bytes that `put_by_content` gave this name."""
+    """A whole file that is named for the hash of its content."""
     if (data := store.read(name)) is None:
         raise Mismatch(name, "it is missing")
     return b"".join(checked([data], Checksum.by_name(name)))

@@ -16,12 +16,12 @@ import requests
 from prep.core.errors import DataError, TryLater, UsageError, is_bad_hub_token
 from prep.store.base import FileInfo
 from prep.store.location import Location
-from prep.store.remote import Transient, retried_briefly
-from prep.store.web import Refused, WebServer, seconds_to_wait
+from prep.store.remote import Refused, Transient, retried_briefly
+from prep.store.web import WebServer, seconds_to_wait
 
 _NO_TOKEN = "HF_HUB_DISABLE_IMPLICIT_TOKEN"
 _PATH = re.compile(
-    r"(?P<datasets>datasets/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?P<datasets>datasets/)?(?P<repository>[^/@]+(/[^/@]+)?)"
     r"(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(/(?P<path>.*))?"
 )
 
@@ -46,6 +46,8 @@ class Hub(WebServer):
 
     @classmethod
     def of_dataset(cls, repository: str, revision: str | None) -> Self:
+        if not re.fullmatch(r"[^/@]+(/[^/@]+)?", repository):
+            raise NoSuchDataset(f"{repository} is not the id of a Hub dataset. Write OWNER/NAME.")
         return cls(Location(f"hf://datasets/{repository}@{quote(revision or 'main', safe='')}"))
 
     @property

@@ -1,7 +1,7 @@
 """What every store behind a network shares: retrying, resuming, and reading ahead.
 
-A kind of store supplies `_fetch`, which is one attempt at a range of bytes, and raises `Transient`
-for a failure that may pass. The rest is built on that:
+A kind of store supplies `_stat` and `_fetch`, which make one attempt each, and raise `Transient`
+for a failure that may pass. The rest is built on those:
 
     read       a small file, fetched again from its start after a failure
     stream     a range, resumed from the byte reached
@@ -17,6 +17,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from typing import BinaryIO, TypeVar, cast
 
 import tenacity
@@ -38,6 +39,7 @@ DEADLINE_S = 20.0
 _LONGEST_WAIT_S = 300  # The Hub's rate limits last five minutes.
 # A server that never answered is given up on in seconds; one that was working gets a minute.
 FEW_ATTEMPTS, MANY_ATTEMPTS = 5, 8
+_HASTY_ATTEMPTS = 3  # At a file that another reader has just failed to get.
 _DOWNLOADS = 3  # Of a file that fails its checksum.
 
 CHUNK_BYTES = 1 << 20
@@ -52,6 +54,10 @@ class Transient(Exception):
     def __init__(self, reason: str, retry_after: float = 0) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+
+
+class Refused(DataError):
+    """An answer that a retry will not change, as to a request without the right credentials."""
 
 
 def retried(action: Callable[[], T], shown: str, attempts: int) -> T:
@@ -100,8 +106,8 @@ def retried_briefly(action: Callable[[], T], shown: str) -> T:
 
 class RemoteStore(Store):
     @abstractmethod
-    def stat(self, name: str, patient: bool = False) -> FileInfo | None:
-        """`patient` is for the middle of a job, which should outlast a short outage."""
+    def _stat(self, name: str) -> FileInfo:
+        """One attempt. Raises FileNotFoundError. The size is -1 if the server does not say."""
 
     @abstractmethod
     def _fetch(self, name: str, start: int, end: int | None, known: FileInfo | None) -> Chunks:
@@ -114,13 +120,25 @@ class RemoteStore(Store):
     def shown(self, name: str) -> str:
         return one_line(super().shown(name))
 
+    def stat(self, name: str) -> FileInfo | None:
+        with suppress(FileNotFoundError):
+            return retried(partial(self._stat, name), self.shown(name), FEW_ATTEMPTS)
+        return None
+
+    def is_unchanged(self, name: str, known: FileInfo) -> bool:
+        """Without a `known` signature, only the size can tell."""
+        with suppress(FileNotFoundError, Refused):
+            now = retried(partial(self._stat, name), self.shown(name), MANY_ATTEMPTS)
+            return now.size in (-1, known.size) and known.signature in (None, now.signature)
+        return False
+
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
             return self._whole(name, FEW_ATTEMPTS)
         return None
 
     def open(self, name: str) -> BinaryIO:
-        if (info := self.stat(name, patient=True)) is None:
+        if (info := self.stat(name)) is None:
             raise self.missing(name)
         return io.BufferedReader(cast(io.RawIOBase, self.open_known(name, info, info.size)))
 
@@ -161,9 +179,10 @@ class RemoteStore(Store):
             if response is not None:
                 response.close()
 
-    def download(self, checksum: Checksum, to: BinaryIO, attempts: int = MANY_ATTEMPTS) -> None:
+    def download(self, checksum: Checksum, to: BinaryIO, patient: bool = True) -> None:
         """Write a file of a dataset. If this returns, all of `to` has passed the checksum."""
         name, size = checksum.name, checksum.size
+        attempts = MANY_ATTEMPTS if patient else _HASTY_ATTEMPTS
         for _ in range(_DOWNLOADS):
             to.seek(0)
             try:

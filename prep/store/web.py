@@ -23,6 +23,7 @@ from prep.store.remote import (
     CHUNK_BYTES,
     MANY_ATTEMPTS,
     Chunks,
+    Refused,
     RemoteStore,
     Transient,
     retried,
@@ -41,10 +42,6 @@ _SIGNING = {
 }
 
 
-class Refused(DataError):
-    """An HTTP error that a retry will not cure."""
-
-
 class WebServer(RemoteStore):
     can_list = False
 
@@ -61,25 +58,24 @@ class WebServer(RemoteStore):
         """It may hold credentials."""
         return self.location.with_credentials(quote(name))
 
-    def stat(self, name: str, patient: bool = False) -> FileInfo | None:
-        url, shown = self.request_url(name), self.shown(name)
-
-        def look() -> FileInfo:
-            with self._get(url, name, _range(0, 1)) as response:  # A presigned URL refuses HEAD.
-                size, seekable = _size(response), response.status_code == 206
-                signature = _signature(url, response)
-                return FileInfo(-1 if size is None else size, signature, _date(response), seekable)
-
+    def stat(self, name: str) -> FileInfo | None:
         def count_bytes() -> int:
-            with self._get(url, name, _range(0, 1)) as response:
+            with self._get(self.request_url(name), name, _range(0, 1)) as response:
                 return sum(map(len, response.raw.stream(CHUNK_BYTES, decode_content=False)))
 
         with suppress(FileNotFoundError):
-            info = retried(look, shown, MANY_ATTEMPTS) if patient else retried_briefly(look, shown)
-            if info.size < 0:  # The server does not say.
-                return info._replace(size=retried(count_bytes, shown, MANY_ATTEMPTS))
+            info = retried_briefly(lambda: self._stat(name), self.shown(name))
+            if info.size < 0:
+                return info._replace(size=retried(count_bytes, self.shown(name), MANY_ATTEMPTS))
             return info
         return None
+
+    def _stat(self, name: str) -> FileInfo:
+        url = self.request_url(name)
+        with self._get(url, name, _range(0, 1)) as response:  # A presigned URL refuses HEAD.
+            size, seekable = _size(response), response.status_code == 206
+            signature = _signature(url, response)
+            return FileInfo(-1 if size is None else size, signature, _date(response), seekable)
 
     def _fetch(self, name: str, start: int, end: int | None, known: FileInfo | None) -> Chunks:
         url = self.request_url(name)

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import prep
-from prep.dataset.mix import is_mix
 from tests.support.paths import ROOT
 
 
@@ -18,8 +17,8 @@ def folder(tmp_path):
 def test_the_version_is_the_hash_of_the_file(folder):
     data, version = (folder / "mix.json").read_bytes(), prep.open_dataset(folder).version
     assert hashlib.sha256(data.replace(version.encode(), b"")).hexdigest()[:16] == version
-    assert is_mix(f"{folder}@{version[:4]}")
-    assert not is_mix(folder / "notes")
+    assert isinstance(prep.open_dataset(f"{folder}@{version[:4]}"), prep.Mix)
+    assert isinstance(prep.open_dataset(folder / "notes"), prep.Dataset)
 
 
 def test_a_mix_names_its_versions_whatever_is_current_in_a_source(folder):

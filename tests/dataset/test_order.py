@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prep import UsageError
-from prep.dataset.order import Interleave, Order, Place, chain_stages, shuffled
+from prep.dataset.order import Interleave, Order, Place, chain_stages
+from prep.dataset.shuffle import shuffled
 from tests.support.plain_rows import mixed_draws, shuffled_row, staged_draws
 
 NEAR_POWERS_OF_TWO = [2**bits + step for bits in range(7, 18) for step in (-1, 0, 1)]

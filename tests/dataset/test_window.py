@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import prep
-from prep.dataset.window import Window
+from prep.dataset.shuffle import Window
 from tests.support.plain_rows import (
     epoch_key,
     numbered,

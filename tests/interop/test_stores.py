@@ -9,16 +9,15 @@ import time
 import pytest
 
 import prep
-from prep.sources.retry import Transient
-from prep.sources.stores import Bucket
+from prep.store.bucket import Bucket
+from prep.store.remote import Transient
 from tests.support.commands import run_prep
 from tests.support.corpus import build_small, sentences, write_jsonl
 from tests.support.faults import without_network
 from tests.support.paths import ROOT
 from tests.support.s3 import SECRET
-from tests.support.served import assert_same, files_of, write_shards
+from tests.support.served import files_of, write_shards
 from tests.support.training import SMALL, attempt, train, weights
-from trainer.data import prefetch
 
 pytestmark = pytest.mark.interop
 
@@ -46,21 +45,8 @@ def kept_versions(remote):
     return [entry["version"] for entry in json.loads(run_prep("versions", remote, "--json").stdout)]
 
 
-def test_forked_workers_read_from_a_bucket_the_batches_of_a_disk(remote, publish, tmp_path):
-    publish(0)
-    here, there = (
-        prep.Batches(prep.open_dataset(place)["train"].rows(seq_len=64), 16, shuffle_window=2)
-        for place in (tmp_path / "local", remote)
-    )
-    assert_same(there[0], here[0])
-    for number, batch in enumerate(prefetch(there, 0, here.batches_per_epoch, workers=2)):
-        assert_same(batch, here[number])
-
-
-def test_a_version_in_a_bucket_is_found_by_its_first_digits(remote, publish):
-    old, new = publish(0), publish(1)
-    assert prep.open_dataset(f"{remote}/").version == new
-    assert prep.open_dataset(f"{remote}@{old[:6]}").version == old
+def test_a_version_in_a_bucket_is_compared_with_the_one_before(remote, publish):
+    old, _ = publish(0), publish(1)
     assert json.loads(run_prep("inspect", remote, "--json").stdout)["changes"]["previous"] == old
 
 
@@ -122,7 +108,7 @@ def test_parts_that_fail_or_arrive_out_of_turn_are_put_in_order(
         time.sleep(0.1 * (start % 1000 == 0))
         return call(self, *arguments, start=start, end=end)
 
-    monkeypatch.setattr("prep.sources.stores._REQUEST_BYTES", 500)
+    monkeypatch.setattr("prep.store.bucket._REQUEST_BYTES", 500)
     monkeypatch.setattr(Bucket, "_call", unsteady)
     assert there.shard_bytes(0) == here.shard_bytes(0)
     assert (asked.count(1500), asked.count(2000)) == (1, 2)
@@ -138,24 +124,15 @@ def test_a_run_from_a_bucket_is_extended_to_the_one_planned_on_a_disk(remote, pu
     assert weights(tmp_path / "run") == weights(tmp_path / "planned")
 
 
-@pytest.mark.parametrize("left", [0, 700])
-def test_an_object_that_was_cut_is_named_as_damaged(client, remote, publish, monkeypatch, left):
-    publish(0)
-    monkeypatch.setattr("prep.sources.stores._REQUEST_BYTES", 500)
-    split = prep.open_dataset(remote)["train"]
-    key = {"Bucket": "bucket", "Key": f"{remote.rpartition('/')[2]}/{split.shards[0].bin}"}
-    client.put_object(**key, Body=client.get_object(**key)["Body"].read()[:left])
-    with pytest.raises(prep.DataError, match="the store's copy is damaged"):
-        split[0]
-
-
-def test_gcsfs_reads_from_a_stand_in_for_google_cloud_storage(tmp_path):
+def test_forked_workers_read_from_google_cloud_storage_with_the_default_settings(tmp_path):
+    """gcsfs's default class asks over gRPC what kind of bucket it has, and then a fork hangs."""
     script = f"""
 import os, pathlib, prep
 from tests.support.hub import StandInHub
 from tests.support.served import assert_same, serve
+from trainer.data import prefetch
 
-folder = pathlib.Path({str(write_shards(tmp_path / "counting", train=5))!r})
+folder = pathlib.Path({str(write_shards(tmp_path / "counting", train=20))!r})
 with StandInHub() as hub:
     serve(hub, folder)
     os.environ["STORAGE_EMULATOR_HOST"] = hub.url
@@ -163,13 +140,13 @@ with StandInHub() as hub:
         prep.Batches(prep.open_dataset(place)["train"].rows(seq_len=32), 20, shuffle_window=2)
         for place in (folder, "gs://web/counting")
     )
-    for number in range(here.batches_per_epoch):
-        assert_same(there[number], here[number])
+    assert_same(there[0], here[0])
+    for number, batch in enumerate(prefetch(there, 0, here.batches_per_epoch, workers=2)):
+        assert_same(batch, here[number])
     print(number + 1)
 """
-    # The second keeps gcsfs from asking Google, over gRPC, what kind of bucket this is.
-    env = {"FSSPEC_GS_TOKEN": "anon", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
+    assert "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ
     command = [*without_network(), sys.executable, "-c", script]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 10

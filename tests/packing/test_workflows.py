@@ -12,7 +12,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 import prep
-from prep.recipe.loading import load_recipe
+from prep.recipe.mix import load_any_recipe
 from tests.support.commands import build, spawn_prep
 from tests.support.hub import StandInHub, parquet
 from tests.support.paths import shared
@@ -71,7 +71,7 @@ def build_with_gpt2(hub, tmp_path, monkeypatch):
     folder = tokenizer_files(GPT2)[0].parent
 
     def run(recipe, *args):
-        assert load_recipe([recipe], {}).tokenizer.name == GPT2
+        assert load_any_recipe([recipe], {}).tokenizer.name == GPT2
         with monkeypatch.context() as patch:
             for key, value in hub.env(tmp_path).items():
                 patch.setenv(key, value)

@@ -10,7 +10,7 @@ import pytest
 from prep.core.errors import DataError, UsageError
 from prep.recipe.settings import SourceSettings
 from prep.sources import list_sources
-from prep.sources.split_names import splits_of
+from prep.sources.folders import splits_of
 from tests.support.commands import build, run_prep
 from tests.support.hub import parquet
 from tests.support.reading import built_texts, jsonl, listed, write

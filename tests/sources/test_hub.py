@@ -9,8 +9,7 @@ import pytest
 import prep
 from prep.core.errors import DataError, TryLater, UsageError
 from prep.recipe.settings import SourceSettings
-from prep.sources import list_sources
-from prep.sources.hub import find_model_file
+from prep.sources import find_model, list_sources
 from tests.support.commands import build, run_prep
 from tests.support.hub import StandInHub, card, parquet
 from tests.support.paths import ROOT
@@ -195,7 +194,7 @@ def test_the_token_is_not_sent_on_to_the_file_store(hub, monkeypatch):
 def test_an_unreachable_hub_names_the_ways_out(hub, options, monkeypatch, pattern, fault):
     hub.add_tinystories(TRAIN, VAL)
     splits(STORIES)
-    monkeypatch.setattr("prep.sources.retry.DEADLINE_S", 0.3)
+    monkeypatch.setattr("prep.store.remote.DEADLINE_S", 0.3)
     hub.fail(pattern, fault, times=99)
     done = run_prep("build", "tinystories", *options)
     assert done.returncode == 75
@@ -318,7 +317,7 @@ def test_a_revoked_token_is_not_taken_for_a_missing_model(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     hub.fail("", 401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
     with pytest.raises(UsageError, match="refuses your token"):
-        find_model_file("hf://o/model/model.bin")
+        find_model("hf://o/model/model.bin")
 
 
 def test_the_token_is_not_sent_when_its_implicit_use_is_disabled(hub, monkeypatch):
@@ -332,7 +331,7 @@ def test_the_token_is_not_sent_when_its_implicit_use_is_disabled(hub, monkeypatc
 
 def test_a_rate_limit_is_waited_out_past_the_deadline_and_named(hub, monkeypatch):
     hub.add("o/data", {"a.jsonl": jsonl(VAL)})
-    monkeypatch.setattr("prep.sources.retry.DEADLINE_S", 1.5)
+    monkeypatch.setattr("prep.store.remote.DEADLINE_S", 1.5)
     hub.fail("/tree/", 429, headers={"RateLimit": '"api";r=0;t=2'})
     assert len(listed("hf://datasets/o/data")) == 1
     hub.fail("/tree/", 429, times=99)

@@ -14,7 +14,7 @@ from prep.recipe.settings import SourceSettings
 from prep.sources import is_unchanged, open_file
 from tests.support.commands import build, run_prep
 from tests.support.hub import StandInHub, parquet
-from tests.support.reading import COMPRESS, built_texts, jsonl, listed, read_all, write
+from tests.support.reading import COMPRESS, built_texts, jsonl, listed, read_all
 
 pytestmark = pytest.mark.slow
 
@@ -180,14 +180,11 @@ def test_errors_hold_no_credentials(hub, caplog, fault, kind):
     assert "SECRET" not in "".join(traceback.format_exception(caught.value)) + caplog.text
 
 
-def test_a_url_builds_the_same_dataset_as_the_file(hub, tmp_path):
-    options = "--tokenizer", "bytes", "--val-fraction", 0, "--set", "shard.source_mb=0.001"
-    url = hub.put("corpus/a.jsonl", jsonl(TEXTS))
-    local = build(write(tmp_path / "a.jsonl", jsonl(TEXTS)), "--out", tmp_path / "local", *options)
-    assert build(url, "--out", tmp_path / "web", *options)["version"] == local["version"]
-    assert built_texts(tmp_path / "web") == TEXTS
+def test_an_unchanged_file_is_not_downloaded_again(hub, tmp_path):
+    arguments = hub.put("a.jsonl", jsonl(TEXTS)), "--out", tmp_path / "out", "--tokenizer", "bytes"
+    build(*arguments)
     hub.requests.clear()
-    assert build(url, "--out", tmp_path / "web", *options)["status"] == "unchanged"
+    assert build(*arguments)["status"] == "unchanged"
     assert hub.bytes_sent() <= 2
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from prep import DataError, UsageError
 from prep.dataset.mapping import map_file
-from prep.dataset.remote.cache import Cache, NoRoom, gigabytes
+from prep.store.cache import Cache, NoRoom, gigabytes
 from tests.support.faults import small_disk
 
 KB = 1e-6  # In gigabytes.

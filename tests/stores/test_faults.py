@@ -10,7 +10,7 @@ import pytest
 
 import prep
 from prep.core.errors import TryLater
-from prep.dataset.remote import fetcher
+from prep.dataset import fetcher
 from tests.support.corpus import manifest_of
 from tests.support.plain_rows import epoch_key, windowed_epoch
 from tests.support.served import assert_same, bins, cached_bytes, downloads, serve
@@ -35,14 +35,14 @@ def test_passing_failures_of_any_request_are_retried(hub, url, folder, how):
 
 
 def test_a_dropped_download_goes_on_from_where_it_was(hub, url, folder, monkeypatch):
-    monkeypatch.setattr("prep.sources.stores.CHUNK_BYTES", 100)
+    monkeypatch.setattr("prep.store.web.CHUNK_BYTES", 100)
     hub.fail(r"\.bin", "drop", times=2)
     assert first_document(url) == first_document(folder)
     assert hub.bytes_sent(r"\.bin") < (folder / bins(folder)[0]).stat().st_size + 200
 
 
 def test_a_request_that_gets_no_answer_is_made_again(hub, url, folder, monkeypatch):
-    monkeypatch.setattr("prep.sources.web._TIMEOUTS_S", (5, 0.3))
+    monkeypatch.setattr("prep.store.web._TIMEOUTS_S", (5, 0.3))
     hub.fail(r"\.bin", "hang")
     assert first_document(url) == first_document(folder)
 
@@ -57,7 +57,7 @@ def test_a_store_that_stays_down_says_to_try_later_and_a_later_read_works(hub, u
 
 
 def test_readers_do_not_each_wait_out_a_dead_store_in_turn(hub, url, monkeypatch):
-    monkeypatch.setattr("prep.sources.retry.FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr("prep.store.remote.FIRST_WAIT_S", 0.01)
     splits = [prep.open_dataset(url)["train"] for _ in range(4)]
     hub.requests.clear()
     hub.fail("", 503, times=1000)
@@ -99,6 +99,19 @@ def test_a_damaged_file_is_named_and_never_cached(hub, url, folder, kind, change
         split[0], split.origin(0)
     serve(hub, folder)
     assert (split[0].tolist(), split.origin(0).number) == (first_document(folder), 1)
+
+
+@pytest.mark.parametrize("kind", ["bin", "idx"])
+def test_a_maintenance_page_never_becomes_the_end_of_a_row(hub, url, folder, kind):
+    """The last `concat` row of a shard reads a few tokens of the next."""
+    shards = manifest_of(folder)["splits"]["train"]["shards"]
+    last = shards[0]["tokens"] // 32
+    assert shards[0]["tokens"] % 32
+    damage(hub, shards[1][kind], lambda data: b"<html>Back soon</html>" * 500)
+    with pytest.raises(prep.DataError, match=f"{shards[1][kind]} failed its checksum"):
+        prep.open_dataset(url)["train"].rows(seq_len=32)[last]
+    serve(hub, folder)
+    assert_same(*(prep.open_dataset(at)["train"].rows(seq_len=32)[last] for at in (url, folder)))
 
 
 def test_a_download_that_was_damaged_on_its_way_is_fetched_again(hub, url, folder):

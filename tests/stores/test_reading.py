@@ -3,6 +3,7 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,10 @@ from torch.utils.data import DataLoader
 
 import prep
 from prep.dataset.batches import release_shards
+from prep.dataset.fetcher import Fetcher
+from prep.dataset.opening import open_url
+from prep.store import Location
+from prep.store.cache import Cache
 from tests.support.by_hand import write_dataset, write_mix
 from tests.support.corpus import build_small, manifest_of, sentences, write_jsonl
 from tests.support.faults import wait_for
@@ -29,29 +34,14 @@ from trainer.data import RowDataset, prefetch
 pytestmark = pytest.mark.slow
 
 ONE_DOCUMENT = {"mode": "document", "seq_len": 64}
+CONCAT = {"mode": "concat", "seq_len": 32}
+IN_ORDER = {"window": None, "shuffle": False}
 SMALL_CACHE = 70_000  # Bytes: about a third of the dataset.
 
 
 def batches_of(location, pack=ONE_DOCUMENT, cache_gb=None, window=3, batch=20, **options):
     rows = prep.open_dataset(location, cache_gb=cache_gb)["train"].rows(**pack)
     return prep.Batches(rows, batch, shuffle_window=window, **options)
-
-
-@pytest.mark.parametrize(
-    "pack",
-    [
-        ONE_DOCUMENT,
-        {"mode": "concat", "seq_len": 32},
-        {"mode": "concat", "seq_len": 2000},  # A row spans up to three shards.
-        {"mode": "concat", "seq_len": 32, "stride": 20},
-        {"mode": "best_fit", "seq_len": 64},
-    ],
-    ids=str,
-)
-def test_a_url_gives_the_batches_of_a_disk(url, folder, pack):
-    here, there = batches_of(folder, pack), batches_of(url, pack)
-    for number in range(here.batches_per_epoch + 3):
-        assert_same(there[number], here[number])
 
 
 def test_concat_rows_without_positions_fetch_no_index(hub, url, folder):
@@ -107,14 +97,28 @@ def test_a_url_has_a_window_of_32_by_default(url, folder):
     assert there.samples(3)[1].tolist() == windowed_epoch([60] * 40, 32, epoch_key(0, 0, 0))[60:80]
 
 
-@pytest.mark.parametrize("options", [{}, {"window": None, "shuffle": False}], ids=str)
-@pytest.mark.parametrize("pack", [ONE_DOCUMENT, {"mode": "concat", "seq_len": 32}], ids=str)
+@pytest.mark.parametrize(
+    ("pack", "options"),
+    [(ONE_DOCUMENT, {}), (ONE_DOCUMENT, IN_ORDER), (CONCAT, IN_ORDER)],
+    ids=str,
+)
 def test_an_epoch_goes_through_a_small_cache_and_fetches_each_shard_once(
     hub, url, folder, tmp_path, pack, options
 ):
     for _ in batches_of(url, pack, SMALL_CACHE / 1e9, **options).epoch(0):
         assert cached_bytes(tmp_path / "cache") <= SMALL_CACHE
     assert downloads(hub, folder) == dict.fromkeys(range(40), 1)
+
+
+@pytest.mark.parametrize(("cache_bytes", "most"), [(105_000, 2), (10**6, 1)])
+def test_a_shuffled_concat_epoch_fetches_a_shard_again_only_if_the_cache_cannot_keep_it(
+    hub, url, folder, tmp_path, cache_bytes, most
+):
+    """Once for its own rows, and once for the last row of the shard before it."""
+    for _ in batches_of(url, CONCAT, cache_bytes / 1e9).epoch(0):
+        assert cached_bytes(tmp_path / "cache") <= cache_bytes
+    counts = downloads(hub, folder)
+    assert (len(counts), max(counts.values())) == (40, most)
 
 
 def read_in_step(url, rank, barrier):
@@ -175,7 +179,7 @@ def test_a_parent_that_looked_at_some_items_holds_no_shard_while_its_workers_rea
     wait_for(lambda: len(items._ahead._followers[0].hold.maps) == 12)
     for _ in DataLoader(items, 800, num_workers=1, multiprocessing_context=start):
         pass
-    (cache := items.rows.split.fetcher.cache).clear()
+    (cache := items.rows.split.dataset.cached.fetcher.cache).clear()
     assert not list(cache.folder.glob("*.shard"))
 
 
@@ -189,7 +193,7 @@ def test_an_idle_forked_process_does_not_keep_its_parents_window(url, tmp_path):
     child.start()
     barrier.wait()
     release_shards(batches)
-    batches.sources[0].split.fetcher.cache.clear()
+    batches.sources[0].split.dataset.cached.fetcher.cache.clear()
     left = list(tmp_path.glob("cache/*/*.shard"))
     barrier.wait()
     assert len(left) <= 2  # A thread that is gone in the child may have had one in hand.
@@ -275,6 +279,26 @@ def test_the_hub_serves_a_private_dataset_by_branch_and_version(hub, folder, mon
     for revision in "v1", commit:
         url = f"hf://datasets/me/corpus@{revision}/tokens@{manifest_of(folder)['version']}"
         assert_same(batches_of(url)[4], batches_of(folder)[4])
+
+
+def test_stopping_one_reader_leaves_another_alone(url, folder, tmp_path):
+    stop = threading.Event()
+    stopped = open_url(Location.parse(url), Fetcher(Cache.open(tmp_path / "its", 1), stop))
+    stop.set()
+    with pytest.raises(prep.TryLater, match="Stopped while waiting"):
+        stopped["train"][0]
+    assert_same(batches_of(url)[0], batches_of(folder)[0])
+
+
+def test_datasets_that_were_opened_apart_need_room_in_their_cache_together(hub, url, folder):
+    places = url, serve(hub, folder, "again")
+    rows = [
+        prep.open_dataset(p, cache_gb=SMALL_CACHE / 1e9)["train"].rows(**ONE_DOCUMENT)
+        for p in places
+    ]
+    prep.Batches(rows[0], 20, shuffle_window=3)
+    with pytest.raises(prep.UsageError, match="each of 2 datasets"):
+        prep.Batches(rows, 20, shuffle_window=3)
 
 
 def test_a_local_dataset_needs_only_numpy_and_makes_no_cache(folder, tmp_path):

@@ -1,12 +1,14 @@
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
 
 import pytest
 
-from prep.dataset.remote import cache
+from prep import UsageError
+from prep.store import cache
 from tests.support.by_hand import write_mix
 from tests.support.corpus import build_small, sentences, write_jsonl
 from tests.support.faults import small_disk
@@ -26,6 +28,7 @@ from tests.support.training import (
 from trainer import show
 from trainer.loop import Step
 from trainer.run.checkpoint import saved_steps
+from trainer.run.datasets import newest_dataset
 
 pytestmark = pytest.mark.slow
 
@@ -227,7 +230,7 @@ def test_a_signal_saves_a_checkpoint_without_waiting_for_a_stalled_download(
 
 
 def test_a_cache_disk_that_fills_up_ends_in_a_checkpoint(command, on_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr("prep.dataset.remote.fetcher.WAIT_FOR_ROOM_S", 0.2)
+    monkeypatch.setattr("prep.dataset.fetcher.WAIT_FOR_ROOM_S", 0.2)
     out = tmp_path / "run"
     with small_disk(tmp_path / "disk") as (disk, remount):
         remount("size=1m")
@@ -259,3 +262,14 @@ def test_credentials_reach_neither_the_run_nor_the_log(hub, url, tmp_path):
     assert (done[-1].returncode, hub.requests[-1].path[-11:]) == (0, "?sig=SECRET")
     assert "SECRET" not in "".join(each.stdout + each.stderr for each in done)
     assert [name for name, data in files_of(tmp_path / "run").items() if b"SECRET" in data] == []
+
+
+def test_a_bare_shards_passes_over_trials(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "demo", "news-first-100":
+        write_shards(tmp_path / "data" / name, train=1)
+    with pytest.raises(UsageError, match="--shards data/news-first-100"):
+        newest_dataset()
+    write_shards(tmp_path / "data/news", train=1)
+    os.utime(tmp_path / "data/news/manifest.json", (0, 0))
+    assert newest_dataset().name == "news"

@@ -10,9 +10,8 @@ from pathlib import Path
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.dataset import Dataset, Mix, Rows, open_dataset
 from prep.dataset.manifest import MANIFEST, MIX, version_path
-from prep.dataset.remote.opening import current_version, has_version
-from prep.dataset.remote.urls import Url, is_url
-from prep.dataset.versions import split_version
+from prep.dataset.versions import current_version, has_version
+from prep.store import Location, is_url
 from trainer.cli import display_path
 from trainer.model.base import IGNORE
 from trainer.run import stores
@@ -38,12 +37,12 @@ class DatasetRef:
 
     def open_dataset_or_mix(self) -> Dataset | Mix:
         if is_url(self.path):
-            return stores.current.open(self.path, self.version)
+            return stores.current().open(self.path, self.version)
         return open_dataset(f"{self.path}@{self.version}" if self.version else self.path)
 
     def exists(self) -> bool:
         if is_url(self.path):
-            return has_version(stores.current.url(self.path, self.version))
+            return has_version(stores.current().store(self.path), self.version)
         return Path(self.path, version_path(self.version)).exists() or (
             self.current_version() == self.version
         )
@@ -52,7 +51,7 @@ class DatasetRef:
         """The version that the folder serves now. None if it holds no readable dataset."""
         try:
             if is_url(self.path):
-                return current_version(stores.current.url(self.path))
+                return current_version(stores.current().store(self.path))
             return open_dataset(self.path).version
         except ShardmillError:
             return None
@@ -72,22 +71,23 @@ def parse_shards(arguments: Sequence[str]) -> list[DatasetRef]:
 
 
 def _parse_ref(text: str) -> DatasetRef:
+    text = text.removeprefix("file://")
     if is_url(text):
         url, weight = _parse_url(text)
         return DatasetRef(url.address, url.version or "", weight, url.name)
     location, weight = text, None
-    if "=" in text and not Path(split_version(text)[0]).is_dir():
+    if "=" in text and not Path(Location.parse(text).address).is_dir():
         location, _, number = text.rpartition("=")
         weight = _parse_weight(number, text)
-    folder, version = split_version(location)
-    path = str(Path(folder).resolve())
-    return DatasetRef(path, version or "", weight, Path(os.path.abspath(folder)).name)
+    folder = Location.parse(location)
+    path, name = str(Path(folder.address).resolve()), Path(os.path.abspath(folder.address)).name
+    return DatasetRef(path, folder.version or "", weight, name)
 
 
-def _parse_url(text: str) -> tuple[Url, float | None]:
+def _parse_url(text: str) -> tuple[Location, float | None]:
     """A query's last key has an `=` of its own, and so may a folder such as `lang=en`."""
     found = re.fullmatch(r"([^?]*|.*[?&][^&=]*=[^&]*)=([-+]?[\d.,]+(?:e[-+]?\d+)?%?)", text)
-    url = Url.parse(found[1] if found else text)
+    url = Location.parse(found[1] if found else text)
     return url, _parse_weight(found[2], url.address) if found else None
 
 
@@ -100,7 +100,7 @@ def _parse_weight(number: str, shown: str) -> float:
     return weight
 
 
-def typed_urls(arguments: Sequence[str]) -> list[Url]:
+def typed_urls(arguments: Sequence[str]) -> list[Location]:
     return [_parse_url(text)[0] for text in arguments if is_url(text)]
 
 
@@ -153,12 +153,23 @@ def source_names(datasets: Sequence[DatasetRef]) -> list[str]:
 
 
 def newest_dataset() -> DatasetRef:
-    """The dataset or mix under data/ that was built last. The demo is the last resort."""
+    """The dataset or mix under data/ that was built last. The demo is the last resort.
+
+    A trial, built with --limit, is only ever trained on by name.
+    """
     manifests = [path for name in (MANIFEST, MIX) for path in Path("data").glob(f"*/{name}")]
     if not manifests:
         raise UsageError(
             "There is no dataset under data/. Build one with `make shards DATASET=tinystories`, "
             "or name its folder: --shards DIR."
+        )
+    trials = [path for path in manifests if re.fullmatch(r".+-first-\d+", path.parent.name)]
+    manifests = [path for path in manifests if path not in trials]
+    if trials and all(path.parent.name == "demo" for path in manifests):
+        trial = max(trials, key=lambda path: path.stat().st_mtime_ns).parent
+        raise UsageError(
+            f"{trial} is a trial, built with --limit, and data/ has no full dataset. Build that, "
+            f"or train on the trial: --shards {trial}."
         )
     newest = max(manifests, key=lambda m: (m.parent.name != "demo", m.stat().st_mtime_ns)).parent
     log.info(f"Using {newest}, the newest dataset under data/.")

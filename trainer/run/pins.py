@@ -4,9 +4,9 @@ import logging
 import uuid
 from pathlib import Path
 
-from prep.dataset.remote.opening import open_store
-from prep.dataset.remote.urls import is_url
+from prep.core.errors import ShardmillError
 from prep.dataset.versions import pin, pin_name, pin_record, unpin
+from prep.store import is_url
 from trainer.run import stores
 from trainer.run.folder import RUN, write_text
 from trainer.run.record import Run, read_run
@@ -42,5 +42,14 @@ def unpin_all(out: Path, versions: set[tuple[str, str]]) -> None:
 
 
 def _write_pin(address: str, version: str, out: Path, record: bytes | None) -> bool:
+    """Create a pin in a store, or with None delete it. False if that cannot be done."""
     name = pin_name(version, out, (out / _RUN_ID).read_bytes())
-    return open_store(stores.current.url(address)).write(name, record)
+    try:
+        store = stores.current().store(address)
+        if record is None:
+            store.delete([name])
+        else:
+            store.put(name, record)
+    except (ShardmillError, FileNotFoundError):
+        return False
+    return True

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from prep.core.errors import UsageError
-from prep.dataset.packing import best_fit, concat, document, pairs
+from prep.dataset.packing import concat, padded
 from prep.dataset.packing.layout import Array, Layout, PackingStats, SplitShards, document_lengths
-from prep.dataset.packing.plan import Plan, piece_lengths
+from prep.dataset.packing.plan import Plan, best_fit, one_piece_a_row, piece_lengths
 from prep.dataset.packing.settings import PackSettings
 
 __all__ = [
@@ -18,11 +18,11 @@ __all__ = [
     "unplanned_layout",
 ]
 
-_PLANNERS = {"best_fit": best_fit.plan, "document": document.plan}
+_PLANNERS = {"best_fit": best_fit, "document": one_piece_a_row}
 _UNPLANNED: dict[str, Callable[[SplitShards, PackSettings], Layout]] = {
     "concat": concat.Concat,
-    "document": document.Truncated,
-    "pairs": pairs.Pairs,
+    "document": padded.Truncated,
+    "pairs": padded.Pairs,
 }
 
 
@@ -59,9 +59,9 @@ def measure(
 
 def _measure_shard(lengths: Array, pack: PackSettings, per_document: int) -> PackingStats:
     if pack.mode == "pairs":
-        return pairs.measure(lengths, pack)
+        return padded.measure_pairs(lengths, pack)
     if not needs_plan(pack):
-        return document.measure_truncated(document_lengths(lengths, per_document), pack)
+        return padded.measure_truncated(document_lengths(lengths, per_document), pack)
     plan = make_plan(lengths, pack, per_document)
     tokens = int(piece_lengths(plan.pieces, pack).sum())
     return PackingStats(len(plan), tokens, len(plan) * pack.seq_len - tokens)

@@ -77,12 +77,12 @@ class Concat:
         split, runs = self.split, []
         shards, starts = locate(split.first_tokens, firsts)
         for shard, start in zip(shards.tolist(), starts.tolist(), strict=True):
-            missing, head = width, None
+            missing = width
             while missing:
                 tokens = int(split.first_tokens[shard + 1] - split.first_tokens[shard])
                 count = min(missing, tokens - start)
-                runs.append(unpack_mask(split.shard_mask(shard, head), start, count))
-                shard, start, missing, head = shard + 1, 0, missing - count, width
+                runs.append(unpack_mask(split.shard_mask(shard), start, count))
+                shard, start, missing = shard + 1, 0, missing - count
         return np.concatenate(runs).reshape(-1, width)
 
     def _read(self, firsts: Array, width: int) -> Array:
@@ -97,7 +97,7 @@ class Concat:
             for row, shard in enumerate(numbers):
                 while missing := wanted - len(views[row]):  # The window ends in a later shard.
                     shard += 1
-                    head = split.shard_bytes(shard, width)[:missing]
+                    head = split.shard_bytes(shard)[:missing]
                     views[row] = memoryview(b"".join((views[row], head)))
             joined = b"".join(views)
         return np.frombuffer(joined, split.dtype).reshape(-1, width)
@@ -109,9 +109,9 @@ class Concat:
         views = []
         borders = [0]
         for shard, start in zip(shards.tolist(), (starts * size).tolist(), strict=True):
-            missing, head = width * size, None
+            missing = width * size
             while missing:
-                data, offsets = split.shard_views(shard, head)
+                data, offsets = split.shard_views(shard)
                 view = data[start : start + missing]
                 shift, stop = borders[-1] - start, start + len(view)
                 for offset in offsets[bisect_right(offsets, start) :]:
@@ -120,7 +120,7 @@ class Concat:
                     borders.append(offset + shift)
                 borders.append(stop + shift)
                 views.append(view)
-                shard, start, missing, head = shard + 1, 0, missing - len(view), width
+                shard, start, missing = shard + 1, 0, missing - len(view)
         places = np.array(borders, np.int64) // size
         windows = np.frombuffer(b"".join(views), split.dtype).reshape(-1, width)
         return windows, places[1:] - places[:-1]

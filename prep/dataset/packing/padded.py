@@ -1,4 +1,8 @@
-"""`pairs`: an input and a target, side by side for an encoder-decoder or in one causal row."""
+"""The layouts in which row n is document n, padded or cut short, so that nothing is planned.
+
+`document` has a text in each row. `pairs` has an input and a target: side by side for an
+encoder-decoder, or one after the other in a causal row.
+"""
 
 from dataclasses import dataclass
 
@@ -12,24 +16,14 @@ from prep.dataset.packing.layout import (
     causal_rows,
     find_sequences,
     gather_truncated,
+    learned_targets,
     length_mask,
 )
 from prep.dataset.packing.settings import PackSettings
 
 
-def limits(pack: PackSettings) -> tuple[int, int]:
-    return pack.input_len or pack.seq_len, pack.target_len or pack.seq_len
-
-
-def measure(lengths: Array, pack: PackSettings) -> PackingStats:
-    pairs = lengths.reshape(-1, 2).astype(np.int64)
-    rows, kept = len(pairs), int(_kept(pairs, pack).sum())
-    width = pack.seq_len if pack.causal else sum(limits(pack))
-    return PackingStats(rows, kept, rows * width - kept, int(pairs.sum()) - kept)
-
-
 @dataclass(frozen=True)
-class Pairs:
+class _RowPerDocument:
     split: SplitShards
     pack: PackSettings
 
@@ -40,6 +34,30 @@ class Pairs:
     def first_rows(self) -> Array:
         return self.split.first_documents
 
+    def documents(self, row: int) -> list[int]:
+        return [row]
+
+
+class Truncated(_RowPerDocument):
+    def batch(self, rows: Array, positions: bool) -> Batch:
+        split, pack = self.split, self.pack
+        shards, starts, sequences = find_sequences(split, rows)
+        lengths = sequences.sum(axis=1)
+        kept = np.minimum(lengths, pack.seq_len)
+        ids = gather_truncated(split, shards, starts, lengths, kept)
+        mask = length_mask(kept, pack.seq_len)
+        learned = learned_targets(split, shards, starts, kept)
+        return causal_rows(
+            ids, kept, pack.ignore, mask, split.pad_id, pack.ignore, positions, learned
+        )
+
+
+def measure_truncated(lengths: Array, pack: PackSettings) -> PackingStats:
+    rows, kept = len(lengths), int(np.minimum(lengths, pack.seq_len).sum())
+    return PackingStats(rows, kept, rows * pack.seq_len - kept, int(lengths.sum()) - kept)
+
+
+class Pairs(_RowPerDocument):
     def batch(self, rows: Array, positions: bool) -> Batch:
         shards, starts, lengths = find_sequences(self.split, rows)
         starts = np.stack([starts, starts + lengths[:, 0]], axis=1)
@@ -50,9 +68,6 @@ class Pairs:
         if self.pack.causal:
             return self._causal(ids, kept, positions)
         return self._encoder_decoder(ids, kept)
-
-    def documents(self, row: int) -> list[int]:
-        return [row]
 
     def _causal(self, ids: Array, kept: Array, positions: bool) -> Batch:
         pack, lengths = self.pack, kept.sum(axis=1)
@@ -68,16 +83,27 @@ class Pairs:
         sides = np.repeat(np.arange(kept.size) % 2, kept.ravel())
         batch: Batch = {}
         for side, name in enumerate(("inputs", "targets")):
-            mask = length_mask(kept[:, side], limits(self.pack)[side])
+            mask = length_mask(kept[:, side], pair_limits(self.pack)[side])
             batch[name] = np.full(mask.shape, self.split.pad_id, np.int32)
             batch[name][mask] = ids[sides == side]
             batch[f"{name}_mask"] = mask
         return batch
 
 
+def pair_limits(pack: PackSettings) -> tuple[int, int]:
+    return pack.input_len or pack.seq_len, pack.target_len or pack.seq_len
+
+
+def measure_pairs(lengths: Array, pack: PackSettings) -> PackingStats:
+    pairs = lengths.reshape(-1, 2).astype(np.int64)
+    rows, kept = len(pairs), int(_kept(pairs, pack).sum())
+    width = pack.seq_len if pack.causal else sum(pair_limits(pack))
+    return PackingStats(rows, kept, rows * width - kept, int(pairs.sum()) - kept)
+
+
 def _kept(lengths: Array, pack: PackSettings) -> Array:
     """How much of each input and target stays. A causal row cuts the longer one first."""
-    inputs, targets = np.minimum(lengths, limits(pack)).T
+    inputs, targets = np.minimum(lengths, pair_limits(pack)).T
     if pack.causal:
         targets = np.minimum(targets, np.maximum(pack.seq_len - inputs, pack.seq_len // 2))
         inputs = np.minimum(inputs, pack.seq_len - targets)
