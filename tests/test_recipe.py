@@ -1,7 +1,7 @@
 import pytest
 
 from prep.core.errors import UsageError
-from prep.recipe.loading import load_recipe, parse_setting, shipped_recipes
+from prep.recipe.loading import parse_setting, shipped_recipes
 from prep.recipe.mix import load_any_recipe
 from tests.support.commands import run_prep
 
@@ -20,7 +20,7 @@ def recipe_file(tmp_path, text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_paths_start_at_the_recipe_and_overrides_at_the_current_folder(tmp_path, encoding):
     text = '[source]\ntrain = "../raw/*.gz"\nval = ["v.txt"]\n[tokenizer]\nname = "sp.model"\n'
-    recipe = load_recipe([recipe_file(tmp_path, text, encoding)], {"source.val": "mine.txt"})
+    recipe = load_any_recipe([recipe_file(tmp_path, text, encoding)], {"source.val": "mine.txt"})
     assert recipe.source.train == (f"{tmp_path}/raw/*.gz",)
     assert recipe.source.val == (f"{tmp_path}/mine.txt",)
     assert recipe.tokenizer.name == f"{tmp_path}/recipes/sp.model"
@@ -63,14 +63,42 @@ def test_set_reads_a_value_as_its_key_needs(text, value):
     assert parse_setting(text) == (text.partition("=")[0], value)
 
 
+@pytest.mark.parametrize(
+    ("key", "values", "allowed"),
+    [
+        ("source.format", ["'tar'", "'jsonlx'"], "one of jsonl, json, parquet"),
+        ("source.val_fraction", [-0.1, 1, "nan"], "at least 0 and below 1"),
+        ("source.max_record_mb", [0, 2001], "above 0, up to 2,000"),
+        ("source.max_bad", [-1, "'1%%'"], "a count such as 10 or a share such as 0.1%"),
+        ("source.limit", [0], "1 or more"),
+        ("clean.minhash.ngram", [0, 101], "from 1 to 100"),
+        ("clean.minhash.bands", [0, 501], "from 1 to 500"),
+        ("clean.minhash.rows", [0, 10**6], "from 1 to 100"),
+        ("clean.function", ["'mine.py'"], 'written as "file.py:name"'),
+        ("clean.template", ["'{txt}'"], "a text with {text}"),
+        ("shard.source_mb", [0, "inf"], "above 0"),
+    ],
+)
+def test_a_value_out_of_range_is_refused_with_what_is_allowed(key, values, allowed):
+    for value in values:
+        done = run_prep("build", "demo", "--set", f"{key}={value}")
+        assert done.returncode == 2
+        assert f"{key} is {value}; it must be {allowed}" in done.stderr
+
+
+def test_an_empty_name_for_the_messages_is_refused():
+    with pytest.raises(UsageError, match="messages_field is ''; it must be a field's name"):
+        load_any_recipe(["demo"], {"source.messages_field": ""})
+
+
 def test_a_flag_displaces_the_recipe_key_that_it_contradicts():
-    assert load_recipe(["tinystories"], {"source.val_fraction": 0.1}).source.val == ()
-    assert load_recipe(["demo"], {"tokenizer.name": "bytes"}).tokenizer.train is None
+    assert load_any_recipe(["tinystories"], {"source.val_fraction": 0.1}).source.val == ()
+    assert load_any_recipe(["demo"], {"tokenizer.name": "bytes"}).tokenizer.train is None
 
 
 def test_another_mode_drops_the_keys_of_the_recipes_own(tmp_path):
     file = recipe_file(tmp_path, 'source.train = "x"\npack = {seq_len = 8, stride = 4}')
-    pack = load_recipe([file], {"pack.mode": "best_fit"}).pack
+    pack = load_any_recipe([file], {"pack.mode": "best_fit"}).pack
     assert (pack.mode, pack.seq_len, pack.stride) == ("best_fit", 8, None)
 
 
@@ -90,20 +118,20 @@ def test_another_mode_drops_the_keys_of_the_recipes_own(tmp_path):
 def test_a_target_is_a_hub_id_only_if_it_cannot_be_a_path(tmp_path, target, hub, out):
     (tmp_path / "corpus").mkdir()
     (tmp_path / "data/news").mkdir(parents=True)
-    recipe = load_recipe([target], {})
+    recipe = load_any_recipe([target], {})
     assert (recipe.source.hub, recipe.out) == (hub, f"{tmp_path}/data/{out}")
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tgz", "tar.lz4", "ZIP", "warc", "pq", "jsonl.zstd"])
 def test_a_missing_file_of_any_format_is_reported_as_missing(suffix):
-    assert load_recipe([f"dumps/a.{suffix}"], {}).source.hub is None
+    assert load_any_recipe([f"dumps/a.{suffix}"], {}).source.hub is None
     done = run_prep("build", f"dumps/a.{suffix}", "--tokenizer", "bytes")
     assert f"dumps/a.{suffix} does not exist" in done.stderr
 
 
 def test_a_misspelt_recipe_suggests_the_nearest():
     with pytest.raises(UsageError, match="Did you mean tinystories"):
-        load_recipe(["tinystorys"], {})
+        load_any_recipe(["tinystorys"], {})
 
 
 def test_every_shipped_recipe_loads_and_is_listed():

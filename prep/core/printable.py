@@ -26,6 +26,8 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to add to an error, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1)
+    """A sentence to add to an error, or nothing. A dotted name may just be in the wrong table."""
+    names, last = list(known), word.rpartition(".")[2]
+    misplaced = [name for name in names if name != word and name.rpartition(".")[2] == last]
+    close = misplaced or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {close[0]}?" if close else ""

@@ -6,9 +6,10 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import msgspec
 
@@ -22,6 +23,7 @@ from prep.recipe.settings import (
     ShardSettings,
     SourceSettings,
     TokenizerSettings,
+    convert,
 )
 
 _PACKAGE = Path(__file__).parents[1]
@@ -97,7 +99,7 @@ def is_recipe(target: str) -> bool:
 
 
 def load_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Recipe:
-    """`overrides` has dotted keys. Its paths start at the current folder; None unsets a key."""
+    # FORWARD: use prep.recipe.mix.load_any_recipe
     name, file, values = read_targets(targets, overrides)
     return make_recipe(Recipe, resolve_keys(name, file, values, overrides), file)
 
@@ -126,7 +128,7 @@ def resolve_keys(
     """The keys that hold in the end, each of its own type, with paths absolute and `out` set."""
     folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
     values = {k: value for k, value in overridden(values, overrides).items() if value is not None}
-    values = {key: _convert(key, value) for key, value in values.items()}
+    values = {key: convert(key, value, _TYPES[key]) for key, value in values.items()}
     if "source.messages_field" in values and "pack.mode" not in values:
         values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
     if overrides.keys() & {"pack.mode", "pack.overflow"}:
@@ -168,11 +170,15 @@ def parse_setting(text: str) -> tuple[str, Any]:
         raise UsageError(f"--set takes KEY=VALUE, such as pack.seq_len=2048, not {text!r}.")
     _check_keys({key: raw}, "")
     try:
-        return key, _convert(split_key(key)[1], _parse_toml(f"value = {raw}")["value"])
+        value = _parse_toml(f"value = {raw}")["value"]
+        for reading in value, raw:
+            with suppress(UsageError):
+                return key, convert(key, reading, _TYPES[split_key(key)[1]])
     except RecursionError:
         raise UsageError(f"--set {key} is nested too deeply. If it is text, quote it.") from None
-    except (ValueError, UsageError):
+    except ValueError:
         return key, raw or None
+    return key, value  # It is refused with the rest of the recipe, where its source is known.
 
 
 def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, Any]]:
@@ -249,37 +255,16 @@ _TYPES = dict(_key_types(Recipe)) | {WEIGHT: float}
 
 def _check_keys(values: Mapping[str, Any], where: str) -> None:
     for key in values:
-        if split_key(key)[1] not in _TYPES:
-            if key.startswith("sources"):
-                raise UsageError(f"{where}unknown key {key}.{_hint_for_source(key)}")
-            misplaced = [k for k in _TYPES if k.split(".")[-1] == key.split(".")[-1]]
-            hint = f" Did you mean {misplaced[0]}?" if misplaced else did_you_mean(key, _TYPES)
-            raise UsageError(f"{where}unknown key {key}.{hint or ' See docs/recipes.md.'}")
-
-
-def _hint_for_source(key: str) -> str:
-    own = [k.removeprefix("source.") for k in _TYPES if k.startswith(("source.", "clean."))]
-    rest = key.split(".", 2)[-1]
-    hint = f" Did you mean clean.{rest}?" * (f"clean.{rest}" in own)
-    return (hint or did_you_mean(rest, [*own, "weight"])) + (
-        " A [sources.NAME] table holds a weight, the keys of [source], and those of [clean] as "
-        "clean.KEY. All sources share the other tables."
-    )
-
-
-def _convert(key: str, value: Any) -> Any:
-    if isinstance(value, str | os.PathLike):
-        value = [value] if get_origin(_TYPES[key]) is tuple else os.fspath(value)
-    if isinstance(value, list | tuple):
-        value = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
-    try:
-        return msgspec.convert(value, _TYPES[key])
-    except msgspec.ValidationError as error:
-        kinds = (_TYPES[key], *get_args(_TYPES[key]))
-        choices = [choice for kind in kinds for choice in get_args(kind) if isinstance(choice, str)]
-        choices += ["true", "false"] if choices and bool in kinds else []
-        problem = f"Choose from {', '.join(choices)}" if choices else error
-        raise UsageError(f"{key} cannot be {value!r}. {problem}.") from None
+        if split_key(key)[1] in _TYPES:
+            continue
+        hint = did_you_mean(key, _TYPES) or " See docs/recipes.md."
+        if key.startswith("sources"):
+            own = [k.removeprefix("source.") for k in _TYPES if k.startswith(("source.", "clean."))]
+            hint = did_you_mean(key.split(".", 2)[-1], [*own, "weight"]) + (
+                " A [sources.NAME] table holds a weight, the keys of [source], and those of "
+                "[clean] as clean.KEY. All sources share the other tables."
+            )
+        raise UsageError(f"{where}unknown key {key}.{hint}")
 
 
 def _anchor(key: str, value: Any, folder: str, on_hub: bool) -> Any:

@@ -55,7 +55,10 @@ class MixRecipe:
 
 
 def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Recipe | MixRecipe:
-    """As `load_recipe`. A flag comes before the file, and a source's own key before the rest."""
+    """`overrides` has dotted keys. Its paths start at the current folder; None unsets a key.
+
+    An override comes before the file, and a source's own key before the shared one.
+    """
     stem, file, values = read_targets(targets, overrides)
     (shared, own), (shared_flags, own_flags) = _by_source(values), _by_source(overrides)
     for name in own_flags.keys() - own.keys():

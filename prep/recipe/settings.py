@@ -1,14 +1,63 @@
-"""The tables of a recipe, as frozen values. `loading.py` fills them from TOML and flags."""
+"""The tables of a recipe, as frozen values. `loading.py` fills them from TOML and flags.
 
-import re
+A key's annotation says which values it takes, and `convert` holds each given value against that.
+`__post_init__` has only the rules that involve two keys.
+"""
+
+import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta
 
 from prep.core.errors import UsageError
 from prep.core.formats import RECORD_FORMATS
 
 MB = 1_000_000
 CHATML = "chatml"  # The name of the built-in chat template.
+
+
+def between(least: int, most: int) -> Meta:
+    """A description ends the error's sentence "it must be ..."."""
+    return Meta(ge=least, le=most, description=f"from {least:,} to {most:,}")
+
+
+def _matching(pattern: str, description: str) -> Meta:
+    return Meta(pattern=rf"\A(?:{pattern})\Z", description=description)
+
+
+_Format = Annotated[str, _matching("|".join(RECORD_FORMATS), f"one of {', '.join(RECORD_FORMATS)}")]
+_Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+_CountOrShare = (
+    Annotated[int, Meta(ge=0)]
+    | Annotated[str, _matching(r"\d+|\d*\.?\d+%", "a count such as 10 or a share such as 0.1%")]
+)
+
+
+def convert(key: str, value: Any, kind: Any) -> Any:
+    """A setting's value as this type. One text or path may stand for a list of one."""
+    plain = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(given, str) and get_origin(plain) is tuple:
+        given = [given]
+    elif isinstance(given, list | tuple):
+        given = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in given]
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        parts = [kind, *get_args(kind), *(x for part in get_args(kind) for x in get_args(part))]
+        allowed = [
+            part.description for part in parts if isinstance(part, Meta) and part.description
+        ]
+        choices = [part for part in parts if isinstance(part, str)]
+        if choices:
+            problem = f"Choose from {', '.join(choices + ['true', 'false'] * (bool in parts))}"
+        elif allowed and ", got `" not in str(error):  # Otherwise its type is wrong.
+            raise UsageError(f"{key} is {value!r}; it must be {allowed[0]}.") from None
+        else:
+            problem = str(error)
+        raise UsageError(f"{key} cannot be {value!r}. {problem}.") from None
 
 
 def _require(holds: object, message: str) -> None:
@@ -26,22 +75,23 @@ class SourceSettings:
     train: tuple[str, ...] = ()  # Hub splits; without `hub`, paths, globs or URLs.
     val: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()  # Patterns of files to leave out.
-    val_fraction: float | None = None  # Unset: the source's own validation split, else 0.01.
+    val_fraction: _Fraction | None = None  # Unset: the source's own validation split, else 0.01.
     text_field: str = "text"
     target_field: str | None = None
-    format: str | None = None
+    format: _Format | None = None
     text_mode: Literal["line", "paragraph", "file"] | None = None
     separator: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
-    max_record_mb: float = 64
-    max_bad: int | str = 0
+    max_record_mb: Annotated[float, Meta(gt=0, le=2000, description="above 0, up to 2,000")] = 64
+    max_bad: _CountOrShare = 0
     skip_damaged: bool = False
-    limit: int | None = None
+    limit: Annotated[int, Meta(ge=1, description="1 or more")] | None = None
     quoting: Literal["double", "backslash", "none"] | None = None
     columns: tuple[str, ...] = ()  # Of a table with no header.
     records: str | None = None  # The key of the list that holds a JSON object's records.
-    messages_field: str | None = None  # In place of `text_field`, for conversations.
+    # In place of `text_field`, for conversations.
+    messages_field: Annotated[str, Meta(min_length=1, description="a field's name")] | None = None
 
     @property
     def fields(self) -> dict[str, str]:
@@ -64,14 +114,6 @@ class SourceSettings:
 
     def __post_init__(self) -> None:
         _require(
-            self.format in (None, *RECORD_FORMATS),
-            f"source.format cannot be {self.format!r}. Choose from {', '.join(RECORD_FORMATS)}.",
-        )
-        _require(
-            self.val_fraction is None or 0 <= self.val_fraction < 1,
-            f"source.val_fraction is {self.val_fraction}; it must be at least 0 and below 1.",
-        )
-        _require(
             not (self.val and self.val_fraction),
             "source.val and source.val_fraction are both set. Keep one.",
         )
@@ -83,40 +125,30 @@ class SourceSettings:
             self.messages_field is None or (self.text_field, self.target_field) == ("text", None),
             "source.messages_field is set along with a text_field or target_field. Keep one.",
         )
-        _require(self.messages_field != "", "source.messages_field is empty. Name the field.")
-        _require(
-            re.fullmatch(r"\d+|\d*\.?\d+%", str(self.max_bad)),
-            f"source.max_bad is {self.max_bad!r}; give a count such as 10 or a share such as 0.1%.",
-        )
-        _require(0 < self.max_record_mb <= 2000, "source.max_record_mb must be from 0 to 2000.")
-        _require(self.limit is None or self.limit > 0, "source.limit must be 1 or more.")
 
 
 @dataclass(frozen=True)
 class MinHashSettings:
-    ngram: int = 5  # Words.
-    bands: int = 14
-    rows: int = 8  # Hash functions in each band.
+    ngram: Annotated[int, between(1, 100)] = 5  # Words.
+    bands: Annotated[int, between(1, 500)] = 14
+    rows: Annotated[int, between(1, 100)] = 8  # Hash functions in each band.
 
     FROZEN_FIELDS = "ngram bands rows"
 
-    def __post_init__(self) -> None:
-        for key, most in ("ngram", 100), ("bands", 500), ("rows", 100):
-            value = getattr(self, key)
-            _require(
-                1 <= value <= most, f"clean.minhash.{key} is {value}; it must be from 1 to {most}."
-            )
+    def __post_init__(self) -> None:  # FORWARD: use load_any_recipe, in test_minhash.py
+        for key, kind in self.__annotations__.items():
+            convert(f"clean.minhash.{key}", getattr(self, key), kind)
 
 
 @dataclass(frozen=True)
 class CleanSettings:
-    function: str | None = None  # "file.py:name"
+    function: Annotated[str, _matching(r".+\.py:\w+", 'written as "file.py:name"')] | None = None
     normalize: Literal["NFC", "NFKC", "NFD", "NFKD"] | None = None
     lowercase: bool = False
     strip: bool = False
     min_chars: int | None = None
     max_chars: int | None = None
-    template: str | None = None
+    template: Annotated[str, _matching(r"(?s:.*\{text}.*)", "a text with {text}")] | None = None
     dedup: bool | Literal["near"] = False
     minhash: MinHashSettings = MinHashSettings()  # For dedup = "near".
     exclude: str | None = None  # A file of document hashes.
@@ -127,14 +159,6 @@ class CleanSettings:
         _require(
             self.dedup == "near" or self.minhash == MinHashSettings(),
             'clean.minhash is set, but it applies only with clean.dedup = "near".',
-        )
-        _require(
-            self.template is None or "{text}" in self.template,
-            f"clean.template is {self.template!r}; it must hold {{text}}.",
-        )
-        _require(
-            self.function is None or re.fullmatch(r".+\.py:\w+", self.function),
-            f'clean.function is {self.function!r}; write it as "file.py:name".',
         )
         _require(
             self.max_chars is None or self.max_chars >= (self.min_chars or 1),
@@ -173,10 +197,7 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class ShardSettings:
-    source_mb: float = 128
-
-    def __post_init__(self) -> None:
-        _require(0 < self.source_mb < 1e6, "shard.source_mb must be a size in MB, above 0.")
+    source_mb: Annotated[float, Meta(gt=0, lt=1e6, description="above 0 and below 1e6")] = 128
 
     @property
     def unit_bytes(self) -> int:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+from msgspec import Meta
 
 from prep.core.documents import ORIGIN, Documents
 from prep.core.errors import MissingExtra, UsageError
@@ -16,8 +17,15 @@ from prep.core.ragged import Mask, Texts
 from prep.steps.kernels import cache_folder
 from prep.steps.step import Step
 
-_LARGEST_SETTING = 10**18  # Kernels count in 64 bits.
-MIN_EXCERPT_BYTES = 100
+# The types of steps' settings. Kernels count in 64 bits.
+_NOT_NEGATIVE = Meta(ge=0, le=10**18, description="from 0 to 10^18")
+Count = Annotated[int, _NOT_NEGATIVE]
+Number = Annotated[float, _NOT_NEGATIVE]
+Share = Annotated[float, Meta(ge=0, le=1, description="a share from 0 to 1")]
+ExcerptBytes = Annotated[int, Meta(ge=100, le=10**18, description="from 100 to 10^18")]
+Name = Annotated[str, Meta(min_length=1)]
+Names = Annotated[tuple[Name, ...], Meta(min_length=1, description="one name or more, none empty")]
+
 _WINDOWS = 4
 
 
@@ -27,15 +35,6 @@ class BuiltinStep(Step):
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     library: ClassVar[str | None] = None  # The module that it needs from the extra `curate`.
-    shares: ClassVar[tuple[str, ...]] = ()  # The settings that lie between 0 and 1.
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name in self.shares:
-                self.require(0 <= value <= 1, field.name, "be a share from 0 to 1")
-            elif isinstance(value, int | float):
-                self.require(0 <= value <= _LARGEST_SETTING, field.name, "be from 0 to 10^18")
 
     def require(self, holds: bool, key: str, must: str) -> None:
         if not holds:
@@ -51,7 +50,9 @@ class BuiltinStep(Step):
     def load(self) -> Self:
         if self.library and not find_spec(self.library):
             raise MissingExtra(f"Step {self.name}", "curate")
-        return self
+        loaded = replace(self)  # A copy looks at its files anew.
+        loaded.key()
+        return loaded
 
     def prepare(self) -> None:
         """An empty batch is enough to compile any kernels and to check the settings."""

@@ -9,6 +9,7 @@ import msgspec
 
 from prep.core.errors import UsageError
 from prep.core.printable import did_you_mean
+from prep.recipe.settings import convert
 from prep.steps.step import Step
 
 _CLASSES = {
@@ -39,8 +40,7 @@ def parse_step(entry: str | Mapping[str, Any]) -> Step:
         if key not in types:
             hint = did_you_mean(key, types) or f" It has {', '.join(types)}."
             raise UsageError(f"Step {name} has no setting {key!r}.{hint}")
-        if isinstance(value, str) and types[key] == tuple[str, ...]:
-            table[key] = [value]
+        table[key] = convert(f"Step {name}: {key}", value, types[key])
     try:
         step: Step = msgspec.convert(table, kind)
     except msgspec.ValidationError as error:

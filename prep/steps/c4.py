@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 
 from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep
+from prep.steps.builtin import CompiledStep, Count
 
 
 @dataclass(frozen=True)
 class C4(CompiledStep):
-    min_line_words: int = 3
-    max_word_chars: int = 1000
+    min_line_words: Count = 3
+    max_word_chars: Count = 1000
     citations: bool = True
     terminal_punctuation: bool = True
     lorem_ipsum: bool = True
     javascript: bool = True
     curly_bracket: bool = True
     policy: bool = True
-    min_sentences: int = 5
+    min_sentences: Count = 5
 
     FROZEN_FIELDS = """min_line_words max_word_chars citations terminal_punctuation lorem_ipsum
         javascript curly_bracket policy min_sentences"""

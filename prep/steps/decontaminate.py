@@ -1,9 +1,9 @@
 """Drops documents that share a run of words with a benchmark, as GPT-3 (Brown et al., 2020) did."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,15 @@ from prep.core.errors import DataError
 from prep.core.ragged import Texts
 from prep.readers import field_names
 from prep.readers.field_names import FieldPath
+from prep.recipe.settings import between
 from prep.steps import benchmark_files
-from prep.steps.builtin import BuiltinStep
+from prep.steps.builtin import BuiltinStep, Names
 from prep.steps.step_file import StepFile
 
 if TYPE_CHECKING:
     from prep.steps.kernels.ngrams import NgramIndex
 
 log = logging.getLogger(__name__)
-
-_LONGEST_NGRAM = 100
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ class _Index:
 
 @dataclass(frozen=True)
 class Decontaminate(BuiltinStep):
-    against: tuple[str, ...]
-    ngram: int = 13
+    against: Names
+    ngram: Annotated[int, between(1, 100)] = 13
     fields: tuple[str, ...] = ()  # Unset: all of them.
 
     FROZEN_FIELDS = "against ngram fields"
@@ -50,19 +49,9 @@ class Decontaminate(BuiltinStep):
     library = "numba"
     cost = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(bool(self.against) and all(self.against), "against", "name benchmark files")
-        self.require(1 <= self.ngram <= _LONGEST_NGRAM, "ngram", f"be from 1 to {_LONGEST_NGRAM}")
-
     @cached_property
     def _files(self) -> list[tuple[str, StepFile]]:
         return benchmark_files.find(self.against)
-
-    def load(self) -> Self:
-        loaded = replace(super().load())  # A copy looks at the files anew.
-        loaded.key()
-        return loaded
 
     def key(self) -> dict[str, object]:
         against = [(name, file.sha256) for name, file in self._files]

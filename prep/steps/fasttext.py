@@ -5,16 +5,23 @@ import mmap
 import os
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
 from prep.core.printable import some_of
-from prep.steps.builtin import MIN_EXCERPT_BYTES, BuiltinStep, excerpts
+from prep.steps.builtin import (
+    BuiltinStep,
+    ExcerptBytes,
+    Name,
+    Names,
+    Share,
+    excerpts,
+)
 from prep.steps.step_file import StepFile
 
 _PREFIX = "__label__"
@@ -23,23 +30,18 @@ _PREFIX = "__label__"
 @dataclass(frozen=True)
 class FastText(BuiltinStep):
     model: str
-    label: str | tuple[str, ...]
-    min_score: float = 0.5
-    max_score: float = 1.0
-    excerpt_bytes: int = 1_000_000
+    label: Name | Names
+    min_score: Share = 0.5
+    max_score: Share = 1.0
+    excerpt_bytes: ExcerptBytes = 1_000_000
 
     FROZEN_FIELDS = "model label min_score max_score excerpt_bytes"
     name = "fasttext"
     library = "fasttext"
-    shares = ("min_score", "max_score")
     cost = 20  # From 7 without subwords to 40 with them.
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(bool(self.label), "label", "name one of the model's labels")
         self.require_order("min_score", "max_score")
-        enough = self.excerpt_bytes >= MIN_EXCERPT_BYTES
-        self.require(enough, "excerpt_bytes", f"be {MIN_EXCERPT_BYTES} or more")
 
     @functools.cached_property
     def _file(self) -> StepFile:
@@ -50,11 +52,6 @@ class FastText(BuiltinStep):
     def _labels(self) -> set[str]:
         labels = [self.label] if isinstance(self.label, str) else self.label
         return {label.removeprefix(_PREFIX) for label in labels}
-
-    def load(self) -> Self:
-        loaded = replace(super().load())  # A copy looks at the file anew.
-        loaded.key()
-        return loaded
 
     def key(self) -> dict[str, object]:
         return super().key() | {"model": self._file.sha256}

@@ -3,21 +3,20 @@
 from dataclasses import dataclass
 
 from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep
+from prep.steps.builtin import CompiledStep, Count, Number, Share
 
 
 @dataclass(frozen=True)
 class FineWeb(CompiledStep):
-    min_punctuated_lines: float = 0.12
-    max_short_lines: float = 0.67
-    short_line_chars: int = 30
-    max_repeated_line_chars: float = 0.01
-    max_newlines_per_word: float = 0.3
+    min_punctuated_lines: Share = 0.12
+    max_short_lines: Share = 0.67
+    short_line_chars: Count = 30
+    max_repeated_line_chars: Share = 0.01
+    max_newlines_per_word: Number = 0.3
 
     FROZEN_FIELDS = """min_punctuated_lines max_short_lines short_line_chars
         max_repeated_line_chars max_newlines_per_word"""
     name = "fineweb"
-    shares = ("min_punctuated_lines", "max_short_lines", "max_repeated_line_chars")
     cost = 0.4
 
     def apply(self, documents: Documents) -> Documents:

@@ -5,32 +5,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep
+from prep.steps.builtin import CompiledStep, Count, Number, Share
 
 
 @dataclass(frozen=True)
 class GopherQuality(CompiledStep):
-    min_words: int = 50
-    max_words: int = 100_000
-    min_mean_word_chars: float = 3.0
-    max_mean_word_chars: float = 10.0
-    max_hashes_per_word: float = 0.1
-    max_ellipses_per_word: float = 0.1
-    max_bullet_lines: float = 0.9
-    max_ellipsis_lines: float = 0.3
-    min_alphabetic_words: float = 0.8
-    min_stop_words: int = 2
+    min_words: Count = 50
+    max_words: Count = 100_000
+    min_mean_word_chars: Number = 3.0
+    max_mean_word_chars: Number = 10.0
+    max_hashes_per_word: Number = 0.1
+    max_ellipses_per_word: Number = 0.1
+    max_bullet_lines: Share = 0.9
+    max_ellipsis_lines: Share = 0.3
+    min_alphabetic_words: Share = 0.8
+    min_stop_words: Count = 2
     stop_words: tuple[str, ...] = ("the", "be", "to", "of", "and", "that", "have", "with")
 
     FROZEN_FIELDS = """min_words max_words min_mean_word_chars max_mean_word_chars
         max_hashes_per_word max_ellipses_per_word max_bullet_lines max_ellipsis_lines
         min_alphabetic_words min_stop_words stop_words"""
     name = "gopher_quality"
-    shares = ("max_bullet_lines", "max_ellipsis_lines", "min_alphabetic_words")
     cost = 1
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.require_order("min_words", "max_words")
         self.require_order("min_mean_word_chars", "max_mean_word_chars")
         listed = len(set(self.stop_words))

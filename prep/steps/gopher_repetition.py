@@ -1,23 +1,27 @@
 """Drops text that repeats itself, by the rules of Gopher (Rae et al., 2021, table A1)."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
 from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep
+from prep.recipe.settings import between
+from prep.steps.builtin import CompiledStep, Share
 
-NgramLimits = tuple[tuple[int, float], ...]  # Pairs of n and a share of the characters.
-
-_LONGEST_NGRAM = 32
+NgramLimits = Annotated[
+    tuple[tuple[Annotated[int, between(2, 32)], Share], ...],
+    Meta(description="pairs of an n from 2 to 32 and a share of the characters from 0 to 1"),
+]
 
 
 @dataclass(frozen=True)
 class GopherRepetition(CompiledStep):
-    max_repeated_paragraphs: float = 0.3
-    max_repeated_paragraph_chars: float = 0.2
-    max_repeated_lines: float = 0.3
-    max_repeated_line_chars: float = 0.2
+    max_repeated_paragraphs: Share = 0.3
+    max_repeated_paragraph_chars: Share = 0.2
+    max_repeated_lines: Share = 0.3
+    max_repeated_line_chars: Share = 0.2
     max_top_ngram_chars: NgramLimits = ((2, 0.2), (3, 0.18), (4, 0.16))
     max_repeated_ngram_chars: NgramLimits = (
         *((5, 0.15), (6, 0.14), (7, 0.13)),
@@ -27,21 +31,12 @@ class GopherRepetition(CompiledStep):
     FROZEN_FIELDS = """max_repeated_paragraphs max_repeated_paragraph_chars max_repeated_lines
         max_repeated_line_chars max_top_ngram_chars max_repeated_ngram_chars"""
     name = "gopher_repetition"
-    shares = (
-        "max_repeated_paragraphs",
-        "max_repeated_paragraph_chars",
-        "max_repeated_lines",
-        "max_repeated_line_chars",
-    )
     cost = 1.5
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         for key in "max_top_ngram_chars", "max_repeated_ngram_chars":
             pairs = getattr(self, key)
-            in_range = all(2 <= n <= _LONGEST_NGRAM and 0 <= share <= 1 for n, share in pairs)
-            must = f"pair each n from 2 to {_LONGEST_NGRAM} with one share from 0 to 1"
-            self.require(in_range and len(dict(pairs)) == len(pairs), key, must)
+            self.require(len(dict(pairs)) == len(pairs), key, "have one share for each n")
 
     def apply(self, documents: Documents) -> Documents:
         from prep.steps.kernels import repetition

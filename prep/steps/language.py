@@ -10,7 +10,13 @@ import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
-from prep.steps.builtin import MIN_EXCERPT_BYTES, BuiltinStep, excerpts
+from prep.steps.builtin import (
+    BuiltinStep,
+    ExcerptBytes,
+    Names,
+    Share,
+    excerpts,
+)
 
 _UNKNOWN = "un"
 _LANGUAGES_FOUND = 3  # In every text. CLD2 fills the list up with "un".
@@ -22,22 +28,15 @@ _REFUSED = re.compile(f"[\x00-\x1f\x7f-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
 
 @dataclass(frozen=True)
 class Language(BuiltinStep):
-    keep: tuple[str, ...] = ("en",)
-    min_score: float = 0.65
-    excerpt_bytes: int = 1024
+    keep: Names = ("en",)
+    min_score: Share = 0.65
+    excerpt_bytes: ExcerptBytes = 1024
 
     FROZEN_FIELDS = "keep min_score excerpt_bytes"
     name = "language"
     library = "pycld2"
-    shares = ("min_score",)
     cost = 3
     thread_safe = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require(bool(self.keep), "keep", "name a language")
-        enough = self.excerpt_bytes >= MIN_EXCERPT_BYTES
-        self.require(enough, "excerpt_bytes", f"be {MIN_EXCERPT_BYTES} or more")
 
     def prepare(self) -> None:
         import pycld2

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.core.errors import DataError, TryLater, UsageError
+from prep.steps.by_name import parse_step
 from prep.steps.decontaminate import Decontaminate
 from prep.steps.kernels import ngrams
 from prep.steps.kernels.ngrams import WORDS_AT_ONCE
@@ -231,14 +232,14 @@ def test_one_bad_file_among_good_ones_is_an_error(tmp_path, name, content, field
 @pytest.mark.parametrize(
     ("against", "ngram", "message"),
     [
-        ([], 13, "against must name benchmark files"),
+        ([], 13, r"against is \[\]; it must be one name or more"),
         (["gone/*.jsonl"], 13, "matches no file"),
-        (["a.jsonl"], 0, "ngram must be from 1 to 100"),
+        (["a.jsonl"], 0, "ngram is 0; it must be from 1 to 100"),
     ],
 )
 def test_wrong_settings_are_refused(against, ngram, message):
     with pytest.raises(UsageError, match=message):
-        prepared(*against, ngram=ngram)
+        parse_step({"step": "decontaminate", "against": against, "ngram": ngram}).load()
 
 
 def test_a_benchmark_with_no_ngram_stops_the_build_and_the_advice_works(tmp_path):

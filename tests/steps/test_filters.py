@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from prep.core.errors import UsageError
+from prep.steps.by_name import parse_step
 from prep.steps.c4 import C4
 from prep.steps.fineweb import FineWeb
 from prep.steps.gopher_quality import GopherQuality
@@ -144,8 +145,9 @@ def test_the_key_holds_every_setting_as_a_recipe_would(step):
     ],
 )
 def test_a_setting_out_of_range_is_refused_by_name(kind, key, value):
-    with pytest.raises(UsageError, match=f"{kind.name}: {key} must"):
-        kind(**{key: value})
+    with pytest.raises(UsageError, match=f"{kind.name}: {key} .*must") as refusal:
+        parse_step({"step": kind.name, key: value})
+    assert repr(value) in str(refusal.value)
 
 
 @pytest.mark.slow
