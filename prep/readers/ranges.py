@@ -49,9 +49,6 @@ _NOT_FOR_MEMBERS = (
 class ReadOptions:
     """With a file's bytes, this decides its records. It is part of the cache key."""
 
-    FROZEN_FIELDS = """format max_record_bytes compression encoding cr_ends_lines fields text_mode
-        separator refuse_marker array delimiter quoted padded header header_line columns"""
-
     format: str
     max_record_bytes: int
     compression: Compression | None = None

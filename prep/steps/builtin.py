@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 from msgspec import Meta
 
+from prep.core import keys
 from prep.core.documents import ORIGIN, Documents
 from prep.core.errors import MissingExtra, UsageError
-from prep.core.frozen import to_table
 from prep.core.ragged import Mask, Texts
 from prep.steps.kernels import cache_folder
 from prep.steps.step import Step
@@ -45,7 +45,7 @@ class BuiltinStep(Step):
         self.require(getattr(self, lower) <= limit, lower, f"be at most {upper} ({limit})")
 
     def key(self) -> dict[str, object]:
-        return to_table(self)
+        return keys.step_settings(self.name, self)
 
     def load(self) -> Self:
         if self.library and not find_spec(self.library):

@@ -18,8 +18,6 @@ class C4(CompiledStep):
     policy: bool = True
     min_sentences: Count = 5
 
-    FROZEN_FIELDS = """min_line_words max_word_chars citations terminal_punctuation lorem_ipsum
-        javascript curly_bracket policy min_sentences"""
     name = "c4"
     cost = 0.7
 

@@ -44,7 +44,6 @@ class Decontaminate(BuiltinStep):
     ngram: Annotated[int, between(1, 100)] = 13
     fields: tuple[str, ...] = ()  # Unset: all of them.
 
-    FROZEN_FIELDS = "against ngram fields"
     name = "decontaminate"
     library = "numba"
     cost = 1

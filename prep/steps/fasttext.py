@@ -35,7 +35,6 @@ class FastText(BuiltinStep):
     max_score: Share = 1.0
     excerpt_bytes: ExcerptBytes = 1_000_000
 
-    FROZEN_FIELDS = "model label min_score max_score excerpt_bytes"
     name = "fasttext"
     library = "fasttext"
     cost = 20  # From 7 without subwords to 40 with them.

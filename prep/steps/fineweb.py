@@ -14,8 +14,6 @@ class FineWeb(CompiledStep):
     max_repeated_line_chars: Share = 0.01
     max_newlines_per_word: Number = 0.3
 
-    FROZEN_FIELDS = """min_punctuated_lines max_short_lines short_line_chars
-        max_repeated_line_chars max_newlines_per_word"""
     name = "fineweb"
     cost = 0.4
 

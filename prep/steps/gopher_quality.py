@@ -22,9 +22,6 @@ class GopherQuality(CompiledStep):
     min_stop_words: Count = 2
     stop_words: tuple[str, ...] = ("the", "be", "to", "of", "and", "that", "have", "with")
 
-    FROZEN_FIELDS = """min_words max_words min_mean_word_chars max_mean_word_chars
-        max_hashes_per_word max_ellipses_per_word max_bullet_lines max_ellipsis_lines
-        min_alphabetic_words min_stop_words stop_words"""
     name = "gopher_quality"
     cost = 1
 

@@ -28,8 +28,6 @@ class GopherRepetition(CompiledStep):
         *((8, 0.12), (9, 0.11), (10, 0.1)),
     )
 
-    FROZEN_FIELDS = """max_repeated_paragraphs max_repeated_paragraph_chars max_repeated_lines
-        max_repeated_line_chars max_top_ngram_chars max_repeated_ngram_chars"""
     name = "gopher_repetition"
     cost = 1.5
 

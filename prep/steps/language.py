@@ -32,7 +32,6 @@ class Language(BuiltinStep):
     min_score: Share = 0.65
     excerpt_bytes: ExcerptBytes = 1024
 
-    FROZEN_FIELDS = "keep min_score excerpt_bytes"
     name = "language"
     library = "pycld2"
     cost = 3

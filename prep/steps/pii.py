@@ -64,7 +64,6 @@ class Pii(BuiltinStep):
     email_replacement: str = "email@example.com"
     ip_replacement: str = "192.0.2.1"
 
-    FROZEN_FIELDS = "emails ips email_replacement ip_replacement"
     name = "pii"
     cost = 0.4
     thread_safe = True

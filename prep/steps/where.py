@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prep.core import keys
 from prep.core.documents import MISSING, Documents, Drops
 from prep.core.errors import UsageError
 from prep.steps.step import Step
@@ -51,8 +52,7 @@ class Where(Step):
         return tuple(condition.field for group in self.groups for condition in group)
 
     def key(self) -> dict[str, object]:
-        # JSON alone would not tell a date from its spelling.
-        return {"groups": [[(*c, _kind(c).__name__) for c in group] for group in self.groups]}
+        return keys.where(self.groups)
 
     def apply(self, documents: Documents) -> Documents:
         passed, problems = np.zeros(len(documents), bool), dict[int, str]()

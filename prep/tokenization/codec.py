@@ -10,20 +10,13 @@ from typing import SupportsInt
 import numpy as np
 
 from prep.core.errors import DataError
+from prep.core.keys import PROBE
 from prep.core.user_cache import memoized
 from prep.tokenization.definition import bytes_of_token, ordinary_added_tokens, outline
 from prep.tokenization.engines import compiled, failing_as, load_reference
 from prep.tokenization.tokenizer import DEFINITION, MODEL, Library
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
-
-# Editing this changes every fingerprint, and so rebuilds every dataset.
-PROBE = (
-    "The quick brown fox doesn't jump; she'LL pay $1,234.56 (or 100%) on 2024-02-29!\r\n\n"
-    "def f(x):\n\treturn {'a': x ** 2}  # <b>&amp;</b>\n        pass   \n"
-    "Übergrößen façade naïve cafe\u0301 ﬁ ½ Ｗ\u00a0“quoted” — Привет, κόσμε! "
-    "你好，世界。こんにちは 한국어 مرحبا नमस्ते ไทย 🙂👍🏽 \u200b\x07 end "
-)
 
 # By its name in the warning: a text, and the part of it that must survive encoding and decoding.
 _ROUND_TRIPS = {

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from prep.core import keys
 from prep.core.errors import UsageError
 from prep.dataset.manifest import TokenizerInfo
 from prep.recipe.settings import CHATML, TokenizerSettings
@@ -97,7 +98,9 @@ def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
     return Tokenizer(
         info=info,
         files=files,
-        fingerprint=_digest([_encoding_rules(loaded), prefix, suffix, needs_int32, probed.ids]),
+        fingerprint=keys.tokenizer(
+            _encoding_rules(loaded), prefix, suffix, needs_int32, probed.ids
+        ),
         dtype="int32" if needs_int32 else "uint16",
         prefix=prefix,
         suffix=suffix,
@@ -114,24 +117,20 @@ def _load(name: str, revision: str | None, with_template: bool) -> _Loaded:
     found = locate(name, revision, with_template)
     data = read(found.path)
     check_format(found.path, data, name)
+    config, files = found.config, {}
     if found.path.suffix == ".json" or data.startswith(b"{"):
-        return _Loaded(
-            found.name, "tokenizers", definitions.parse(data), found.config, {}, found.folder
-        )
-
-    from prep.tokenization import conversion
-
-    if found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
+        definition = definitions.parse(data)
+    elif found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
         # This is a dataset's own tokenizer folder. Its tokenizer.json has the added tokens.
-        definition = definitions.parse(read(beside))
-        return _Loaded(
-            found.name, "sentencepiece", definition, found.config, {MODEL: data}, found.folder
-        )
-    model = conversion.parse(data)
-    config = conversion.config(model) | found.config
-    return _Loaded(
-        found.name, "sentencepiece", conversion.convert(model), config, {MODEL: data}, found.folder
-    )
+        definition, files = definitions.parse(read(beside)), {MODEL: data}
+    else:
+        from prep.tokenization import conversion
+
+        model = conversion.parse(data)
+        definition, files = conversion.convert(model), {MODEL: data}
+        config = conversion.config(model) | config
+    library: Library = "sentencepiece" if files else "tokenizers"
+    return _Loaded(found.name, library, definition, config, files, found.folder)
 
 
 def _with_template(

@@ -14,10 +14,11 @@ from itertools import chain
 
 import numpy as np
 
+from prep.core.keys import PROBE
 from prep.core.user_cache import memoized
 from prep.recipe.settings import MB
 from prep.tokenization import definition as definitions
-from prep.tokenization.codec import PROBE, code_stamp
+from prep.tokenization.codec import code_stamp
 from prep.tokenization.definition import (
     BYTE_ALPHABET,
     Definition,
