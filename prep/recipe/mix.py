@@ -11,7 +11,7 @@ from typing import Any
 from prep.core.alerts import prefixed
 from prep.core.errors import DataError, MissingExtra, ShardmillError, TryLater, UsageError
 from prep.core.printable import did_you_mean
-from prep.dataset.mix_manifest import SOURCE_NAME
+from prep.dataset.manifest import SOURCE_NAME
 from prep.recipe.loading import (
     WEIGHT,
     Recipe,
