@@ -133,12 +133,6 @@ class MinHashSettings:
     bands: Annotated[int, between(1, 500)] = 14
     rows: Annotated[int, between(1, 100)] = 8  # Hash functions in each band.
 
-    FROZEN_FIELDS = "ngram bands rows"
-
-    def __post_init__(self) -> None:  # FORWARD: use load_any_recipe, in test_minhash.py
-        for key, kind in self.__annotations__.items():
-            convert(f"clean.minhash.{key}", getattr(self, key), kind)
-
 
 @dataclass(frozen=True)
 class CleanSettings:

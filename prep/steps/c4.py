@@ -19,7 +19,6 @@ class C4(CompiledStep):
     min_sentences: Count = 5
 
     name = "c4"
-    cost = 0.7
 
     def apply(self, documents: Documents) -> Documents:
         from prep.steps.kernels import boilerplate

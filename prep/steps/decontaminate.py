@@ -46,7 +46,6 @@ class Decontaminate(BuiltinStep):
 
     name = "decontaminate"
     library = "numba"
-    cost = 1
 
     @cached_property
     def _files(self) -> list[tuple[str, StepFile]]:

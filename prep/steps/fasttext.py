@@ -37,7 +37,6 @@ class FastText(BuiltinStep):
 
     name = "fasttext"
     library = "fasttext"
-    cost = 20  # From 7 without subwords to 40 with them.
 
     def __post_init__(self) -> None:
         self.require_order("min_score", "max_score")

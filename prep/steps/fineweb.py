@@ -15,7 +15,6 @@ class FineWeb(CompiledStep):
     max_newlines_per_word: Number = 0.3
 
     name = "fineweb"
-    cost = 0.4
 
     def apply(self, documents: Documents) -> Documents:
         from prep.steps.kernels import quality

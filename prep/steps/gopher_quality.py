@@ -23,7 +23,6 @@ class GopherQuality(CompiledStep):
     stop_words: tuple[str, ...] = ("the", "be", "to", "of", "and", "that", "have", "with")
 
     name = "gopher_quality"
-    cost = 1
 
     def __post_init__(self) -> None:
         self.require_order("min_words", "max_words")

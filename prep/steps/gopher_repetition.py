@@ -29,7 +29,6 @@ class GopherRepetition(CompiledStep):
     )
 
     name = "gopher_repetition"
-    cost = 1.5
 
     def __post_init__(self) -> None:
         for key in "max_top_ngram_chars", "max_repeated_ngram_chars":

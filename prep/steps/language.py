@@ -34,7 +34,6 @@ class Language(BuiltinStep):
 
     name = "language"
     library = "pycld2"
-    cost = 3
     thread_safe = True
 
     def prepare(self) -> None:

@@ -65,7 +65,6 @@ class Pii(BuiltinStep):
     ip_replacement: str = "192.0.2.1"
 
     name = "pii"
-    cost = 0.4
     thread_safe = True
 
     def apply(self, documents: Documents) -> Documents:

@@ -40,7 +40,6 @@ class Where(Step):
     groups: tuple[tuple[Condition, ...], ...]
 
     name = "where"
-    cost = 1
 
     @classmethod
     def parse(cls, filters: Sequence[Any]) -> "Where":

@@ -6,7 +6,6 @@ import sys
 from dataclasses import fields, replace
 
 import msgspec
-import numpy as np
 import pytest
 
 from prep.core.errors import UsageError
@@ -17,7 +16,7 @@ from prep.steps.gopher_quality import GopherQuality
 from prep.steps.gopher_repetition import GopherRepetition
 from prep.steps.language import Language
 from prep.steps.pii import Pii
-from tests.support.steps import as_documents, as_texts, kept, outcomes, reason
+from tests.support.steps import as_documents, as_pairs, kept, outcomes, reason
 
 LINES = [
     "The ferry leaves the harbour shortly after seven each morning.",
@@ -103,11 +102,7 @@ def test_c4_removes_citation_marks():
 @pytest.mark.parametrize("step", [*FILTERS, Language()], ids=lambda step: step.name)
 def test_a_pair_is_judged_by_its_input_and_dropped_whole(step):
     junk = "\n".join(["# 1"] * 9)
-    pairs = replace(
-        as_documents(["first", "second"]),
-        segments=as_texts([junk, PAGE, PAGE, junk]),
-        segment_counts=np.array([2, 2]),
-    )
+    pairs = as_pairs([(junk, PAGE), (PAGE, junk)])
     left = step.apply(pairs)
     assert list(map(bytes.decode, left.segments)) == [PAGE, junk]
     assert [drops.origins["line"].tolist() for drops in left.drops] == [[0]]

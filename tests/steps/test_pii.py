@@ -1,12 +1,11 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.steps.pii import Pii
-from tests.support.steps import as_documents, as_texts, kept, outcomes
+from tests.support.steps import as_pairs, kept, outcomes
 
 MARKED = Pii(email_replacement="<E>", ip_replacement="<IP>")
 
@@ -56,11 +55,7 @@ def test_each_kind_can_be_left_alone():
 
 
 def test_both_sides_of_a_pair_are_masked():
-    pair = replace(
-        as_documents(["x"]),
-        segments=as_texts(["a@b.io?", "8.8.8.8!"]),
-        segment_counts=np.array([2]),
-    )
+    pair = as_pairs([("a@b.io?", "8.8.8.8!")])
     assert list(MARKED.apply(pair).segments) == [b"<E>?", b"<IP>!"]
 
 

@@ -12,17 +12,7 @@ def as_texts(texts):
 
 def as_documents(texts):
     origins = np.array([(0, line) for line in range(len(texts))], ORIGIN)
-    return _Replaceable(as_texts(texts), np.ones(len(texts), np.int64), origins)
-
-
-class _Replaceable:  # FORWARD: use as_pairs, in place of replace(as_documents(...), ...)
-    def __new__(cls, *args):
-        class Made(Documents):
-            def __new__(cls, *args, **given):
-                paired = 2 in given.get("segment_counts", ())
-                return Pairs(**given) if paired else super().__new__(cls)
-
-        return Made(*args)
+    return Documents(as_texts(texts), np.ones(len(texts), np.int64), origins)
 
 
 def as_pairs(pairs):

@@ -1,2 +1,0 @@
-# FORWARD: use prep.steps.kernels.ngrams
-from prep.steps.kernels.ngrams import band_hashes as band_hashes
