@@ -67,16 +67,16 @@ def test_set_reads_a_value_as_its_key_needs(text, value):
     ("key", "values", "allowed"),
     [
         ("source.format", ["'tar'", "'jsonlx'"], "one of jsonl, json, parquet"),
-        ("source.val_fraction", [-0.1, 1, "nan"], "at least 0 and below 1"),
-        ("source.max_record_mb", [0, 2001], "above 0, up to 2,000"),
+        ("source.val_fraction", [-0.1, 1, "nan"], "a number, at least 0 and below 1"),
+        ("source.max_record_mb", [0, 2001], "a size in MB, above 0 and up to 2,000"),
         ("source.max_bad", [-1, "'1%%'"], "a count such as 10 or a share such as 0.1%"),
-        ("source.limit", [0], "1 or more"),
-        ("clean.minhash.ngram", [0, 101], "from 1 to 100"),
-        ("clean.minhash.bands", [0, 501], "from 1 to 500"),
-        ("clean.minhash.rows", [0, 10**6], "from 1 to 100"),
+        ("source.limit", [0, 1.5, "'all'"], "a whole number, 1 or more"),
+        ("clean.minhash.ngram", [0, 101], "a whole number from 1 to 100"),
+        ("clean.minhash.bands", [0, 501], "a whole number from 1 to 500"),
+        ("clean.minhash.rows", [0, 10**6], "a whole number from 1 to 100"),
         ("clean.function", ["'mine.py'"], 'written as "file.py:name"'),
         ("clean.template", ["'{txt}'"], "a text with {text}"),
-        ("shard.source_mb", [0, "inf"], "above 0"),
+        ("shard.source_mb", [0, "inf"], "a size in MB, above 0"),
     ],
 )
 def test_a_value_out_of_range_is_refused_with_what_is_allowed(key, values, allowed):

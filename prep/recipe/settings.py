@@ -1,10 +1,12 @@
 """The tables of a recipe, as frozen values. `loading.py` fills them from TOML and flags.
 
 A key's annotation says which values it takes, and `convert` holds each given value against that.
-`__post_init__` has only the rules that involve two keys.
+A `description` ends the error's sentence "it must be ...". `__post_init__` has only the rules that
+involve two keys.
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -19,8 +21,7 @@ CHATML = "chatml"  # The name of the built-in chat template.
 
 
 def between(least: int, most: int) -> Meta:
-    """A description ends the error's sentence "it must be ..."."""
-    return Meta(ge=least, le=most, description=f"from {least:,} to {most:,}")
+    return Meta(ge=least, le=most, description=f"a whole number from {least:,} to {most:,}")
 
 
 def _matching(pattern: str, description: str) -> Meta:
@@ -28,7 +29,15 @@ def _matching(pattern: str, description: str) -> Meta:
 
 
 _Format = Annotated[str, _matching("|".join(RECORD_FORMATS), f"one of {', '.join(RECORD_FORMATS)}")]
-_Fraction = Annotated[float, Meta(ge=0, lt=1, description="at least 0 and below 1")]
+_Fraction = Annotated[float, Meta(ge=0, lt=1, description="a number, at least 0 and below 1")]
+_RecordMB = Annotated[
+    float, Meta(gt=0, le=2000, description="a size in MB, above 0 and up to 2,000")
+]
+_Limit = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
+_UnitMB = Annotated[float, Meta(gt=0, lt=1e6, description="a size in MB, above 0 and below 1e6")]
+_FieldName = Annotated[str, Meta(min_length=1, description="a field's name")]
+_Function = Annotated[str, _matching(r".+\.py:\w+", 'written as "file.py:name"')]
+_Template = Annotated[str, _matching(r"(?s:.*\{text}.*)", "a text with {text}")]
 _CountOrShare = (
     Annotated[int, Meta(ge=0)]
     | Annotated[str, _matching(r"\d+|\d*\.?\d+%", "a count such as 10 or a share such as 0.1%")]
@@ -46,18 +55,21 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
-        parts = [kind, *get_args(kind), *(x for part in get_args(kind) for x in get_args(part))]
-        allowed = [
-            part.description for part in parts if isinstance(part, Meta) and part.description
-        ]
+        parts = list(_parts(kind))
+        for meta in parts:
+            if isinstance(meta, Meta) and meta.description:
+                raise UsageError(f"{key} is {value!r}; it must be {meta.description}.") from None
         choices = [part for part in parts if isinstance(part, str)]
-        if choices:
-            problem = f"Choose from {', '.join(choices + ['true', 'false'] * (bool in parts))}"
-        elif allowed and ", got `" not in str(error):  # Otherwise its type is wrong.
-            raise UsageError(f"{key} is {value!r}; it must be {allowed[0]}.") from None
-        else:
-            problem = str(error)
+        choices += ["true", "false"] if choices and bool in parts else []
+        problem = f"Choose from {', '.join(choices)}" if choices else error
         raise UsageError(f"{key} cannot be {value!r}. {problem}.") from None
+
+
+def _parts(kind: Any) -> Iterator[Any]:
+    """The types, literals and constraints in an annotation, the outer ones first."""
+    yield from get_args(kind)
+    for part in get_args(kind):
+        yield from _parts(part)
 
 
 def _require(holds: object, message: str) -> None:
@@ -83,15 +95,14 @@ class SourceSettings:
     separator: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
-    max_record_mb: Annotated[float, Meta(gt=0, le=2000, description="above 0, up to 2,000")] = 64
+    max_record_mb: _RecordMB = 64
     max_bad: _CountOrShare = 0
     skip_damaged: bool = False
-    limit: Annotated[int, Meta(ge=1, description="1 or more")] | None = None
+    limit: _Limit | None = None
     quoting: Literal["double", "backslash", "none"] | None = None
     columns: tuple[str, ...] = ()  # Of a table with no header.
     records: str | None = None  # The key of the list that holds a JSON object's records.
-    # In place of `text_field`, for conversations.
-    messages_field: Annotated[str, Meta(min_length=1, description="a field's name")] | None = None
+    messages_field: _FieldName | None = None  # In place of `text_field`, for conversations.
 
     @property
     def fields(self) -> dict[str, str]:
@@ -136,13 +147,13 @@ class MinHashSettings:
 
 @dataclass(frozen=True)
 class CleanSettings:
-    function: Annotated[str, _matching(r".+\.py:\w+", 'written as "file.py:name"')] | None = None
+    function: _Function | None = None
     normalize: Literal["NFC", "NFKC", "NFD", "NFKD"] | None = None
     lowercase: bool = False
     strip: bool = False
     min_chars: int | None = None
     max_chars: int | None = None
-    template: Annotated[str, _matching(r"(?s:.*\{text}.*)", "a text with {text}")] | None = None
+    template: _Template | None = None
     dedup: bool | Literal["near"] = False
     minhash: MinHashSettings = MinHashSettings()  # For dedup = "near".
     exclude: str | None = None  # A file of document hashes.
@@ -191,7 +202,7 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class ShardSettings:
-    source_mb: Annotated[float, Meta(gt=0, lt=1e6, description="above 0 and below 1e6")] = 128
+    source_mb: _UnitMB = 128
 
     @property
     def unit_bytes(self) -> int:

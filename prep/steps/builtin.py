@@ -18,11 +18,10 @@ from prep.steps.kernels import cache_folder
 from prep.steps.step import Step
 
 # The types of steps' settings. Kernels count in 64 bits.
-_NOT_NEGATIVE = Meta(ge=0, le=10**18, description="from 0 to 10^18")
-Count = Annotated[int, _NOT_NEGATIVE]
-Number = Annotated[float, _NOT_NEGATIVE]
+Count = Annotated[int, Meta(ge=0, le=10**18, description="a whole number from 0 to 10^18")]
+Number = Annotated[float, Meta(ge=0, le=10**18, description="a number from 0 to 10^18")]
 Share = Annotated[float, Meta(ge=0, le=1, description="a share from 0 to 1")]
-ExcerptBytes = Annotated[int, Meta(ge=100, le=10**18, description="from 100 to 10^18")]
+ExcerptBytes = Annotated[int, Meta(ge=100, le=10**18, description="a whole number, 100 or more")]
 Name = Annotated[str, Meta(min_length=1)]
 Names = Annotated[tuple[Name, ...], Meta(min_length=1, description="one name or more, none empty")]
 

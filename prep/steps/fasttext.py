@@ -14,14 +14,7 @@ import numpy as np
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
 from prep.core.printable import some_of
-from prep.steps.builtin import (
-    BuiltinStep,
-    ExcerptBytes,
-    Name,
-    Names,
-    Share,
-    excerpts,
-)
+from prep.steps.builtin import BuiltinStep, ExcerptBytes, Name, Names, Share, excerpts
 from prep.steps.step_file import StepFile
 
 _PREFIX = "__label__"

@@ -10,13 +10,7 @@ import numpy as np
 
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
-from prep.steps.builtin import (
-    BuiltinStep,
-    ExcerptBytes,
-    Names,
-    Share,
-    excerpts,
-)
+from prep.steps.builtin import BuiltinStep, ExcerptBytes, Names, Share, excerpts
 
 _UNKNOWN = "un"
 _LANGUAGES_FOUND = 3  # In every text. CLD2 fills the list up with "un".

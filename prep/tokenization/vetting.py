@@ -19,12 +19,7 @@ from prep.core.user_cache import memoized
 from prep.recipe.settings import MB
 from prep.tokenization import definition as definitions
 from prep.tokenization.codec import code_stamp
-from prep.tokenization.definition import (
-    BYTE_ALPHABET,
-    Definition,
-    is_byte_level,
-    model_vocabulary,
-)
+from prep.tokenization.definition import BYTE_ALPHABET, Definition, is_byte_level, model_vocabulary
 from prep.tokenization.engines import Engine, has_tokenizers_1, load_reference
 from prep.tokenization.fast import Refused, SuspectFinder, check_kind, load_fast
 from prep.tokenization.tokenizer import DEFINITION, Ranges, Tokenizer

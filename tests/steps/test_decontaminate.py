@@ -234,7 +234,7 @@ def test_one_bad_file_among_good_ones_is_an_error(tmp_path, name, content, field
     [
         ([], 13, r"against is \[\]; it must be one name or more"),
         (["gone/*.jsonl"], 13, "matches no file"),
-        (["a.jsonl"], 0, "ngram is 0; it must be from 1 to 100"),
+        (["a.jsonl"], 0, "ngram is 0; it must be a whole number from 1 to 100"),
     ],
 )
 def test_wrong_settings_are_refused(against, ngram, message):
