@@ -98,12 +98,6 @@ def is_recipe(target: str) -> bool:
     return target.lower().endswith(".toml") or target in shipped_recipes()
 
 
-def load_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Recipe:
-    # FORWARD: use prep.recipe.mix.load_any_recipe
-    name, file, values = read_targets(targets, overrides)
-    return make_recipe(Recipe, resolve_keys(name, file, values, overrides), file)
-
-
 def read_targets(
     targets: Sequence[str], overrides: Mapping[str, Any]
 ) -> tuple[str, str | None, dict[str, Any]]:
