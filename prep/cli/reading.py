@@ -82,8 +82,7 @@ def add_parsers(commands: Commands) -> None:
 
 
 def _add_dataset(parser: argparse.ArgumentParser, cached: bool = True) -> None:
-    places = "a URL" if cached else "s3://..."
-    parser.add_argument("dataset", metavar="DIR[@VERSION]", help=f"a folder or {places}")
+    parser.add_argument("dataset", metavar="DIR[@VERSION]", help="a folder or a URL")
     parser.add_argument("--source", metavar="NAME", help="only this source of a mix")
     if cached:
         parser.add_argument("--cache-dir", metavar="DIR", help="for a URL: where to keep its files")
@@ -94,6 +93,7 @@ def _open(args: argparse.Namespace) -> Dataset | Mix:
     from prep.versions.version import check_source, open_version
 
     if args.source is not None and not is_url(args.dataset):
+        # Alone, since opening the whole mix would fail if another source had lost a file.
         with open_version(args.dataset) as version:
             store, manifest = version.datasets(args.source)[args.source]
             return open_dataset(f"{store.url}@{manifest.version}")

@@ -1,4 +1,8 @@
-"""Choosing a version, and keeping `prep gc` away from it."""
+"""How a reader finds a version, and keeps `prep gc` away from it.
+
+On a disk it locks the version's manifest for as long as it reads. A training run also writes a pin,
+which outlasts its process. At a URL the manifest is fetched, and checked against its version.
+"""
 
 import contextlib
 import hashlib
@@ -12,11 +16,11 @@ from typing import BinaryIO, Protocol, TypeVar
 
 from prep.core.errors import DataError, UsageError
 from prep.core.files import lock_file
-from prep.dataset.manifest import MANIFEST, MIX, stated_version, version_of, version_path
-from prep.store import Store
+from prep.dataset.manifest import MANIFEST, MIX, VERSION, stated_version, version_of, version_path
+from prep.store import FileInfo, Store
 
 PINS = "pins"
-_VERSION_DIGITS = 16
+HISTORY = "history.json"  # A reader looks in it only where it cannot list `versions/`.
 _ATTEMPTS = 3
 
 
@@ -144,22 +148,45 @@ def _fetch_current(store: Store) -> tuple[str, bytes] | None:
 
 
 def _fetch_version(store: Store, prefix: str) -> tuple[str, bytes] | None:
-    name = version_path(prefix)
-    if len(prefix) == _VERSION_DIGITS:
-        with contextlib.suppress(DataError):  # If access is denied, it is denied below too.
-            if (data := store.read(name)) is not None:
-                return name, data
-    elif store.can_list:
-        kept = re.findall(r"(?m)([0-9a-f]{16})\.json$", "\n".join(store.list("versions")))
-        if kept:
-            return _fetch_version(store, match_version(prefix, kept, store.url))
+    kept: Iterable[str] | None = [prefix]
+    if not VERSION.fullmatch(prefix) and (kept := stored_versions(store)) is None:
+        history = (read_optional(store, HISTORY) or b"").decode(errors="replace")
+        kept = set(re.findall(rf'"version":\s*"({VERSION.pattern})"', history)) or None
+    if kept:
+        name = version_path(match_version(prefix, kept, store.url))
+        if (data := read_optional(store, name)) is not None:  # Any refusal comes again below.
+            return name, data
     # The dataset may have been copied without `versions/`.
     current = _fetch_current(store)
     if current and (stated_version(current[1]) or "").startswith(prefix):
         return current
-    if current and len(prefix) < _VERSION_DIGITS and not store.can_list:
+    if current and kept is None:
         raise UsageError(
-            f"{prefix} is not the current version of {store.url}, and a web server cannot list the "
-            f"others. Give all {_VERSION_DIGITS} digits."
+            f"{prefix} is not the current version of {store.url}, which has no {HISTORY} and "
+            "cannot list the others. Give all 16 digits."
         )
     return None
+
+
+def stored_versions(store: Store) -> dict[str, float] | None:
+    """Each version in `versions/`, with its file's time. None if the store cannot be listed."""
+    if (files := try_listing(store, "versions")) is None:
+        return None
+    found = (re.fullmatch(rf"versions/({VERSION.pattern})\.json", name) for name in files)
+    return {match[1]: files[match[0]].modified for match in found if match}
+
+
+def read_optional(store: Store, name: str) -> bytes | None:
+    """A file that need not exist. A server that may not be listed denies what it does not have."""
+    try:
+        return store.read(name)
+    except DataError:
+        return None
+
+
+def try_listing(store: Store, folder: str) -> dict[str, FileInfo] | None:
+    """None on a web server, or in a bucket that this user may read but not list."""
+    try:
+        return store.list(folder) if store.can_list else None
+    except DataError:
+        return None

@@ -12,11 +12,12 @@ from typing import Any
 
 from prep.core.errors import ShardmillError
 from prep.dataset import Dataset, Split
-from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerInfo, version_path
+from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerInfo
 from prep.dataset.packing import PackSettings
 from prep.report.lengths import LayoutCost, Lengths, compare_layouts, count_longer, describe_lengths
-from prep.store import Store, open_store
+from prep.store import Store, read_by_content
 from prep.versions.history import History
+from prep.versions.version import load_dataset
 
 log = logging.getLogger(__name__)
 
@@ -118,24 +119,19 @@ class Changes:
 
 
 def find_changes(dataset: Dataset) -> Changes | None:
-    if isinstance(dataset.path, str) and not dataset.path.startswith("s3://"):
-        return None  # Nothing builds there, so it is a copy of one version.
     try:
-        store = open_store(str(dataset.path))
-        previous = _previous_version(dataset, store)
-        if previous is None:
+        if (previous := _previous_version(dataset)) is None:
             return None
-        name = version_path(previous)
-        old = Manifest.parse(_read(store, name), f"{store.url}/{name}")
-        return _compare(old, dataset.manifest, store)
-    except (OSError, ValueError, ShardmillError) as error:
+        return _compare(load_dataset(dataset.store, previous)[0], dataset.manifest, dataset.store)
+    except (OSError, ShardmillError) as error:
         # gc may be removing it just now, and the rest of the report holds without it.
         log.warning(f"Cannot compare with the previous version: {error}")
         return None
 
 
-def _previous_version(dataset: Dataset, store: Store) -> str | None:
-    history = History(store)
+def _previous_version(dataset: Dataset) -> str | None:
+    """A version with no date has only a guessed place in the history, and does not count."""
+    history = History(dataset.store)
     earlier = history.before(dataset.version) if history[dataset.version].made else []
     return next((entry.version for entry in earlier if entry.made), None)
 
@@ -172,13 +168,8 @@ def _compare_split(old: SplitInfo, new: SplitInfo) -> SplitChange:
     )
 
 
-def _read(store: Store, name: str) -> bytes:
-    with store.open(name) as file:
-        return file.read()
-
-
 def _source_files(manifest: Manifest, store: Store) -> set[str]:
-    units = json.loads(_read(store, manifest.origins))
+    units = json.loads(read_by_content(store, manifest.origins))
     return {path for unit in units for path, _, _ in unit}
 
 

@@ -15,27 +15,12 @@ from prep.dataset.manifest import (
     NewerFormat,
     stated_version,
 )
-from prep.store import LOCK_FILE, FileInfo, Store, translate_os_errors
+from prep.dataset.versions import read_optional
+from prep.store import LOCK_FILE, Store, translate_os_errors
 
 HOLD = "hold"  # While it exists, builds leave the current version alone.
 
 M = TypeVar("M", bound=AnyManifest)
-
-
-def read_optional(store: Store, name: str) -> bytes | None:
-    """A file that need not exist. A server that may not be listed denies what it does not have."""
-    try:
-        return store.read(name)
-    except DataError:
-        return None
-
-
-def try_listing(store: Store, folder: str) -> dict[str, FileInfo] | None:
-    """None on a web server, or in a bucket that this user may read but not list."""
-    try:
-        return store.list(folder) if store.can_list else None
-    except DataError:
-        return None
 
 
 def current_file(store: Store) -> str:

@@ -18,7 +18,7 @@ from prep.core.alerts import alerts
 from prep.core.files import lock_file
 from prep.core.printable import one_line, some_of
 from prep.dataset.files import build_outputs
-from prep.dataset.manifest import AnyManifest, version_path
+from prep.dataset.manifest import version_path
 from prep.select.drop_log import drop_files
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
@@ -68,8 +68,10 @@ def collect(store: Store, keep: int | None, purge: bool = False) -> dict[str | N
         return {None: own, **{n: _collect_folder(s, keep, found[n]) for n, s in sources.items()}}
 
 
-def warn_of_old_versions(store: Store, current: AnyManifest, top_folder: str) -> None:
-    sizes, needed = store.sizes(), _files_of(Version(store, current, b""))
+def warn_of_old_versions(current: Version, top_folder: str) -> None:
+    """`top_folder` is the one to run gc on: for a source of a mix, the mix's."""
+    store = current.store
+    sizes, needed = store.sizes(), _files_of(current)
 
     def weigh() -> tuple[int, int]:
         return sum(_unneeded(sizes, needed).values()), sum(sizes.get(name, 0) for name in needed)

@@ -19,13 +19,13 @@ from msgspec.structs import replace
 from prep.core.errors import DataError
 from prep.core.printable import one_line
 from prep.dataset.manifest import VERSION, check_format, version_path
+from prep.dataset.versions import HISTORY, read_optional, stored_versions
 from prep.store import Store
 from prep.versions import runlog
-from prep.versions.folder import current_id, read_optional, try_listing
+from prep.versions.folder import current_id
 
 log = logging.getLogger(__name__)
 
-HISTORY = "history.json"
 _FORMAT = 1
 
 
@@ -109,7 +109,7 @@ class History:
 
     def _fit_to_folder(self, current: str | None) -> None:
         """Leave an entry for each kept version, and no other."""
-        entries, listed = self._entries, _list_versions(self._store)
+        entries, listed = self._entries, stored_versions(self._store)
         if not entries or (listed and listed.keys() - entries.keys()):
             entries |= {v: e for v, e in _from_run_log(self._store).items() if v not in entries}
         if current:
@@ -120,15 +120,6 @@ class History:
         unknown = sorted(listed.keys() - entries.keys(), key=lambda each: (listed[each], each))
         self._entries = {version: Entry(version) for version in unknown}
         self._entries |= {version: entry for version, entry in entries.items() if version in listed}
-
-
-def _list_versions(store: Store) -> dict[str, float] | None:
-    """Each version in `versions/`, with the time at which its file was written."""
-    if (files := try_listing(store, "versions")) is None:
-        return None
-    names = {name.removeprefix("versions/").removesuffix(".json") for name in files}
-    kept = (name for name in names if VERSION.fullmatch(name) and version_path(name) in files)
-    return {version: files[version_path(version)].modified for version in kept}
 
 
 def _exists(store: Store, version: str) -> bool:

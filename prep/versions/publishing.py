@@ -125,7 +125,7 @@ class Publisher(Generic[M]):
                     gc.collect(self.store, self._keep)
                 else:
                     top = self.store.url.rpartition("/")[0] if self._in_mix else self.store.url
-                    gc.warn_of_old_versions(self.store, self._new.manifest, top)
+                    gc.warn_of_old_versions(self._new, top)
 
     def _report_takedowns(
         self, before: ExclusionRecord, units: Collection[TaskResult], limited: bool

@@ -6,8 +6,8 @@ import platform
 from datetime import UTC, datetime
 from typing import Any
 
+from prep.dataset.versions import read_optional
 from prep.store import Store
-from prep.versions.folder import read_optional
 
 RUN_LOG = "runs.jsonl"
 _LIBRARIES = ("shardmill", "tokenizers", "sentencepiece", "gigatoken")

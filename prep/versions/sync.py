@@ -15,11 +15,12 @@ from prep.core.errors import DataError
 from prep.core.interrupts import thread_pool
 from prep.core.printable import some_of
 from prep.dataset.manifest import version_of
+from prep.dataset.versions import read_optional
 from prep.store import Checksum, Mismatch, Store, checked_blocks, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.versions import runlog
 from prep.versions.exclusions import RECORD, ExclusionRecord, in_force
-from prep.versions.folder import read_current, read_optional, write_lock
+from prep.versions.folder import read_current, write_lock
 from prep.versions.history import History
 from prep.versions.pins import pin_for_mix
 from prep.versions.publishing import Status, log_run, make_current

@@ -23,10 +23,11 @@ from prep.dataset.manifest import (
     version_of,
     version_path,
 )
+from prep.dataset.versions import read_optional, try_listing
 from prep.store import Checksum, Mismatch, Store, checked_blocks
 from prep.tasks.cache import FOLDER as CACHE
 from prep.tasks.cache import Cache, report_damage, reported_damage
-from prep.versions.folder import current_id, read_optional, try_listing
+from prep.versions.folder import current_id
 from prep.versions.version import Version, open_version
 
 

@@ -13,7 +13,6 @@ from prep.core.errors import DataError, UsageError
 from prep.core.printable import did_you_mean
 from prep.dataset.files import checksums
 from prep.dataset.manifest import (
-    VERSION,
     AnyManifest,
     Manifest,
     Member,
@@ -21,10 +20,10 @@ from prep.dataset.manifest import (
     parse_manifest,
     version_path,
 )
-from prep.dataset.versions import lock_version, match_version
+from prep.dataset.versions import find_manifest, lock_version
 from prep.store import Checksum, Disk, Location, Store, open_store, translate_os_errors
 from prep.tasks.cache import reported_damage
-from prep.versions.folder import current_file, current_id
+from prep.versions.folder import current_file
 from prep.versions.history import History
 
 
@@ -39,7 +38,7 @@ class Version:
         """A kept version, named in full, or the current one."""
         name = version_path(version) if version else current_file(store)
         data = _read(store, name)
-        return cls(store, parse_manifest(data, f"{store.url}/{name}"), data)
+        return cls(store, parse_manifest(data, store.shown(name)), data)
 
     @property
     def id(self) -> str:
@@ -93,27 +92,27 @@ class Version:
 def open_version(location: str) -> Iterator[Version]:
     """`DIR` or `DIR@VERSION`. On a disk, gc spares it and its children while it is open."""
     store = open_store(Location.parse(location))
-    with translate_os_errors(store.url), contextlib.ExitStack() as stack:
-        wanted = store.location.version
-        if isinstance(store, Disk):
-            locked, lock = lock_version(store.root, wanted, current_file(store), parse_manifest)
-            stack.enter_context(lock or contextlib.nullcontext())
-            wanted = wanted and locked.version
-            if current_id(store) != locked.version:  # A build may have replaced it meanwhile.
-                wanted = locked.version
-        elif wanted and not VERSION.fullmatch(wanted):
-            wanted = match_version(wanted, History(store).versions, store.url)
-        yield Version.load(store, wanted)
+    if not isinstance(store, Disk):
+        name, data = find_manifest(store)
+        yield Version(store, parse_manifest(data, store.shown(name)), data)
+        return
+    wanted = store.location.version
+    with translate_os_errors(store.url):
+        locked, lock = lock_version(store.root, wanted, current_file(store), parse_manifest)
+        with lock or contextlib.nullcontext():
+            version = Version.load(store, wanted and locked.version)
+            if version.id != locked.version:  # A build has replaced the current one meanwhile.
+                version = Version.load(store, locked.version)
+            yield version
 
 
 def kept_versions(store: Store) -> Iterator[Version]:
     """Oldest first, without those whose manifest is damaged."""
-    for name in History(store).versions:
+    # The current one comes twice, since its copy in `versions/` may be missing or damaged.
+    for name in [*map(version_path, History(store).versions), current_file(store)]:
+        data = store.read(name) or b""  # A refusal is no damage: gc would remove what it names.
         with unless_damaged():
-            yield Version.load(store, name)
-    with unless_damaged():
-        # Someone may have copied the folder without `versions/`, or the copy there is damaged.
-        yield Version.load(store)
+            yield Version(store, parse_manifest(data, store.shown(name)), data)
 
 
 @contextlib.contextmanager
@@ -130,7 +129,7 @@ def unless_damaged() -> Iterator[None]:
 def load_dataset(store: Store, version: str) -> tuple[Manifest, bytes]:
     """A kept version of what must be a single dataset: its manifest, parsed and raw."""
     data = _read(store, name := version_path(version))
-    return Manifest.parse(data, f"{store.url}/{name}"), data
+    return Manifest.parse(data, store.shown(name)), data
 
 
 def check_source(name: str | None, sources: Collection[str], where: object) -> None:

@@ -1,9 +1,14 @@
-"""Whatever has happened to a corpus and its dataset, a build gives a clean build's bytes."""
+"""Whatever has happened to a corpus and its dataset, a build gives a clean build's bytes.
+
+After gc, the folder then holds just a clean build's files. The same goes for chats and for a mix.
+"""
 
 import contextlib
 import gzip
 import itertools
+import json
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,8 +23,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 import prep
 from prep.sources import local
 from prep.versions.verify import verify
+from tests.support.chats import chat, ids_and_masks
 from tests.support.commands import run_prep
 from tests.support.corpus import files_holding, jsonl, published, sentences, texts_of
+from tests.support.nightly import kept, rotate_logs
+from tests.support.served import files_of
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +69,16 @@ def crashing_after(calls, name):
         yield
 
 
+def lasting_files(folder):
+    """Every file by name, with its bytes unless those tell of earlier runs."""
+    passing = re.compile(r"(.*/)?(cache/.*|runs\.jsonl|displaced\.txt)")
+    return {
+        name: None if name.endswith(("history.json", "exclusions")) else data
+        for name, data in files_of(folder).items()
+        if not passing.fullmatch(name)
+    }
+
+
 class History(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -77,10 +95,11 @@ class History(RuleBasedStateMachine):
         self.keys["clean.exclude"] = self.root / "takedowns.txt"
         self.exclude(set())
         self.write("base.jsonl", POOL[:20])
+        self.recipe = self.root / "in"
 
     def teardown(self):
         try:
-            self.build()
+            self.build_and_collect_garbage()
         finally:
             self.stack.close()
 
@@ -89,7 +108,8 @@ class History(RuleBasedStateMachine):
         self.files[name] = texts
         path = self.root / "in" / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(gzip.compress(jsonl(texts)) if name.endswith(".gz") else jsonl(texts))
+        data = jsonl(map(self._record, texts))
+        path.write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
 
     @rule(name=NAMES, texts=TEXTS, at=st.integers(0, 60))
     def insert(self, name, texts, at):
@@ -126,7 +146,7 @@ class History(RuleBasedStateMachine):
     @rule(numbers=st.sets(st.sampled_from([0, 7, 19, 39, 60])))
     def exclude(self, numbers):
         self.excluded = [POOL[number] + end for number in numbers for end in ("", "\n")]
-        hashes = (xxhash.xxh3_128_hexdigest(text.encode()) for text in self.excluded)
+        hashes = (xxhash.xxh3_128_hexdigest(self._hashed(text)) for text in self.excluded)
         (self.root / "takedowns.txt").write_text("\n".join(hashes))
 
     @rule(steps=st.integers(0, 25))
@@ -134,7 +154,7 @@ class History(RuleBasedStateMachine):
         """With a purge that is killed, and run again."""
         self.exclude({steps})
         self._build(self.out)
-        self.whole = published(self.out)
+        self.whole = self._published(self.out)
         with crashing_after(steps, "unlink"):
             run_prep("gc", self.out, "--purge")
         assert run_prep("gc", self.out, "--purge").returncode == 0
@@ -143,8 +163,11 @@ class History(RuleBasedStateMachine):
     @rule()
     def roll_back(self):
         if self.out.exists() and run_prep("rollback", self.out).returncode == 0:
-            assert not set(self.excluded) & {*texts_of(self.out), *texts_of(self.out, "val")}
-            self.whole = published(self.out)
+            opened = prep.open_dataset(self.out)
+            for dataset in getattr(opened, "sources", {"": opened}).values():
+                ids = (each for split in dataset for each in dataset[split])
+                assert not set(self.excluded) & set(map(self._text, ids))
+            self.whole = self._published(self.out)
             run_prep("rollback", self.out, "--release")
 
     @rule()
@@ -152,9 +175,24 @@ class History(RuleBasedStateMachine):
         if self.out.exists():
             assert run_prep("gc", self.out, "--keep", 1).returncode == 0
 
+    @rule()
+    def build_and_collect_garbage(self):
+        self.build()
+        self.collect_garbage()
+        assert lasting_files(self.out) == lasting_files(self.root / "clean")
+
+    @rule()
+    def rotate_the_logs(self):
+        if self.whole:
+            before = kept(self.out)
+            rotate_logs(self.out)
+            for path in self.out.glob("versions/*"):
+                os.utime(path, (0, 0))
+            assert kept(self.out) == before
+
     @rule(which=st.integers(0, 99))
     def lose_a_file(self, which):
-        if files := sorted(self.out.glob("s[hi]*/*")) + sorted(self.out.glob("drops/*")):
+        if files := sorted([*self.out.glob("**/s[hi]*/*"), *self.out.glob("**/drops/*")]):
             files[which % len(files)].unlink()
             self.whole = {}
 
@@ -162,35 +200,44 @@ class History(RuleBasedStateMachine):
     def interrupted_build(self, writes):
         with crashing_after(writes, "replace"):
             self._build(self.out)
-            self.whole = published(self.out)
+            self.whole = self._published(self.out)
+        if self.whole and self._published(self.out) != self.whole:  # Killed after publishing.
+            self.whole = self._clean_build()
 
     @rule()
     def build(self):
         self._build(self.out)
-        shutil.rmtree(self.root / "clean", ignore_errors=True)
-        self._build(self.root / "clean")
-        self.whole = published(self.out)
-        assert self.whole == published(self.root / "clean")
-        texts = [text for name in sorted(self.files) for text in self.files[name]]
-        read, blocked = len(texts), (self.root / "blocked.txt").read_text()
-        for step in self.steps:
-            texts = [text for text in texts if STEPS[step](text, blocked)]
-        texts = [text for text in texts if text not in self.excluded]
-        val = texts_of(self.out, "val")
-        if dedup := self.keys.get("clean.dedup"):
-            texts, firsts = list(dict.fromkeys(texts)), {}
-        if dedup == "near":
-            for text in val + texts:
-                firsts.setdefault(text.rstrip(), text)
-            texts = [text for text in texts if text in firsts.values()]
-        assert texts_of(self.out) == [text for text in texts if text not in val]
-        assert val == [text for text in texts if text in val]
-        assert len(run_prep("dropped", self.out, "--json").stdout.splitlines()) == read - len(texts)
+        self.whole = self._published(self.out)
+        assert self.whole == self._clean_build()
+        dropped, firsts = 0, {}
+        for folder, names in self._datasets().items():
+            texts = [text for name in sorted(names) for text in self.files[name]]
+            val = self._texts(folder, "val")
+            expected = self._deduplicated(self._filtered(texts), val, firsts)
+            assert self._texts(folder, "train") == [text for text in expected if text not in val]
+            assert val == [text for text in expected if text in val]
+            dropped += len(texts) - len(expected)
+        assert len(run_prep("dropped", self.out, "--json").stdout.splitlines()) == dropped
         assert verify(str(self.out)).faults == {}
 
     @invariant()
     def the_last_version_stands(self):
-        assert not self.whole or published(self.out) == self.whole
+        assert not self.whole or self._published(self.out) == self.whole
+
+    def _filtered(self, texts):
+        blocked = (self.root / "blocked.txt").read_text()
+        for step in self.steps:
+            texts = [text for text in texts if STEPS[step](text, blocked)]
+        return [text for text in texts if text not in self.excluded]
+
+    def _deduplicated(self, texts, val, firsts):
+        """`firsts` has the first text of each cluster, and gains those of this dataset."""
+        if not (dedup := self.keys.get("clean.dedup")):
+            return texts
+        earlier = set(firsts.values())
+        for text in val + texts:
+            firsts.setdefault(text.rstrip() if dedup == "near" else text, text)
+        return [text for text in dict.fromkeys(texts) if text in set(firsts.values()) - earlier]
 
     def _step(self, name):
         if name == "gopher_quality":
@@ -202,8 +249,91 @@ class History(RuleBasedStateMachine):
         return {"step": name, **paths}
 
     def _build(self, out):
-        prep.build(self.root / "in", out, set=self.keys, allow_shrink=True)
+        prep.build(self.recipe, out, set=self.keys, allow_shrink=True)
+
+    def _clean_build(self):
+        shutil.rmtree(self.root / "clean", ignore_errors=True)
+        self._build(self.root / "clean")
+        return self._published(self.root / "clean")
+
+    # What differs for chats or for a mix.
+
+    _published, _texts = staticmethod(published), staticmethod(texts_of)
+
+    def _datasets(self):
+        """Each one's folder, and the files that it reads."""
+        return {self.out: self.files}
+
+    def _record(self, text):
+        return text
+
+    def _hashed(self, text):
+        return text.encode()
+
+    def _text(self, ids):
+        return bytes(ids[:-1].tolist()).decode()
+
+
+class ChatHistory(History):
+    """Each text is the answer to the same question."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys["source.messages_field"] = "messages"
+
+    @rule(dedup=st.sampled_from([False, True, "near"]), length=st.sampled_from([256, 512]))
+    def change_settings(self, dedup, length):
+        self.keys |= {"clean.dedup": dedup, "pack.seq_len": length}
+
+    @rule(steps=st.sampled_from([[], ["decontaminate"]]))
+    def change_steps(self, steps):
+        super().change_steps(steps=steps)
+
+    def _record(self, text):
+        return {"messages": chat("?", text)}
+
+    def _hashed(self, text):
+        options = {"sort_keys": True, "separators": (",", ":"), "ensure_ascii": False}
+        return json.dumps([chat("?", text), None], **options).encode()
+
+    def _text(self, ids):
+        spelled = bytes(min(token, 255) for token in ids)  # No text has that byte.
+        return spelled.partition(b"assistant\n")[2].partition(b"\xff")[0].decode()
+
+    def _texts(self, folder, split):
+        return [self._text(ids) for ids, _ in ids_and_masks(folder, split)]
+
+
+class MixHistory(History):
+    """The files in `c/` are the second source."""
+
+    def __init__(self):
+        super().__init__()
+        self.write("c/base.jsonl", sentences(20, seed=1))
+        self.recipe = self.root / "mix.toml"
+        self.recipe.write_text(
+            'sources.one = { train = ["in/*.jsonl*"], weight = 1 }\n'
+            'sources.two = { train = ["in/c"], weight = 1 }\n'
+        )
+
+    def _datasets(self):
+        two = {name for name in self.files if name.startswith("c/")}
+        return {self.out / "one": self.files.keys() - two, self.out / "two": two}
+
+    def _published(self, folder):
+        mix = (folder / "mix.json").read_bytes()
+        files = {"mix.json": mix}
+        for source in json.loads(mix)["sources"]:
+            dataset = folder / source["name"]  # Whose own current version may be another.
+            manifest = (dataset / f"versions/{source['version']}.json").read_text()
+            names = re.findall(r'"((?:shards|plans|origins)/[^"]+)"', manifest)
+            files[source["name"]] = manifest, [(dataset / name).read_bytes() for name in names]
+        return files
 
 
 TestAnyHistory = History.TestCase
 TestAnyHistory.settings = settings(max_examples=30, stateful_step_count=25)
+TestAnyHistoryOfChats = ChatHistory.TestCase
+TestAnyHistoryOfChats.settings = settings(max_examples=10, stateful_step_count=25)
+TestAnyHistoryOfAMix = MixHistory.TestCase
+TestAnyHistoryOfAMix.settings = settings(max_examples=10, stateful_step_count=25)

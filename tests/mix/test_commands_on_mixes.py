@@ -1,14 +1,15 @@
+"""What only a mix has. tests/versions runs on mixes too, for all that they share with datasets."""
+
 import json
 import shutil
 
-import numpy as np
 import pytest
 import xxhash
 
 import prep
 from tests.builder.test_near_duplicates import page
 from tests.support.commands import run_prep
-from tests.support.corpus import sentences
+from tests.support.corpus import files_holding, sentences
 
 WEB, CODE = sentences(120, seed=1), sentences(40, seed=2)
 SECRET = "The key is under the third pot."
@@ -16,11 +17,6 @@ SECRET = "The key is under the third pot."
 
 def hash_of(text):
     return xxhash.xxh3_128_hexdigest(text.encode())
-
-
-def holding(folder, text):
-    tokens = np.array([*text.encode()], "<u2").tobytes()
-    return [path for path in folder.rglob("*") if path.is_file() and tokens in path.read_bytes()]
 
 
 def exclude(project, *texts):
@@ -113,19 +109,6 @@ def test_an_export_holds_each_sources_own_export(project, tmp_path, format):
     assert json.loads((tmp_path / "all/weights.json").read_text()) == {"web": 3, "code": 1}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("pattern", ["code/shards/*.bin", "code/versions/*", "versions/*"])
-def test_verify_names_the_damage_and_a_build_mends_it(project, pattern):
-    project.build()
-    assert project.run("verify").returncode == 0
-    (file,) = project.out.glob(pattern)
-    file.unlink()
-    done = project.run("verify")
-    assert (done.returncode, f"  {file.relative_to(project.out)}: " in done.stderr) == (1, True)
-    project.build()
-    assert project.run("verify").returncode == 0
-
-
 def test_verify_notices_an_edited_weight(project):
     project.build()
     file = project.out / "mix.json"
@@ -135,22 +118,11 @@ def test_verify_notices_an_edited_weight(project):
     assert prep.open_dataset(project.out).weights["web"] == 3
 
 
-@pytest.mark.slow
-def test_a_rollback_holds_the_whole_mix_through_builds_and_gc(project):
-    first = project.build()["version"]
+def test_a_source_is_not_rolled_back_alone(project):
+    project.build()
     project.write("web", WEB[1:])
-    second = project.build()["version"]
+    project.build()
     assert "Roll back the mix's folder" in run_prep("rollback", project.out / "web").stderr
-    assert project.run("rollback").returncode == 0
-    (versions,) = project.json_lines("versions")
-    listed = [(each["version"], each["documents"], each["held"]) for each in versions]
-    assert listed == [(first, 160, True), (second, 159, False)]
-    project.write("web", WEB[2:])
-    assert project.build("--keep", 1)["status"] == "held"
-    assert project.texts()["web"] == WEB
-    project.run("rollback", "--release")
-    assert project.build()["status"] == "built"
-    assert project.texts()["web"] == WEB[2:]
 
 
 def test_a_rollback_to_a_mix_that_has_lost_a_file_is_refused(project):
@@ -163,17 +135,6 @@ def test_a_rollback_to_a_mix_that_has_lost_a_file_is_refused(project):
     assert project.run("rollback").returncode == 1
     assert "damaged" in project.run("versions").stdout
     assert list(project.texts()) == ["web"]
-
-
-def test_gc_spares_a_mix_that_is_open(project):
-    project.build()
-    mix = prep.open_dataset(project.out)
-    project.write("web", WEB[1:])
-    project.build("--keep", 1)
-    assert project.texts(location=f"{project.out}@{mix.version}")["web"] == WEB
-    del mix
-    project.run("gc", "--keep", 1)
-    assert holding(project.out, WEB[0]) == []
 
 
 def test_sync_copies_what_is_missing_and_pins_it(project, tmp_path):
@@ -208,7 +169,7 @@ def test_one_list_excludes_from_every_source_and_a_purge_erases_it(project):
     alone = run_prep("gc", project.out / "web", "--purge")
     assert (alone.returncode, "purge the mix's folder" in alone.stderr) == (1, True)
     assert project.run("gc", "--purge").returncode == 0
-    assert holding(project.out, SECRET) == []
+    assert files_holding(project.out, SECRET) == []
     assert project.run("verify").returncode == 0
 
 
@@ -223,17 +184,17 @@ def test_a_takedown_reaches_a_source_that_has_left_the_recipe(project):
     assert (done.returncode, f"delete {project.out}/code." in done.stderr) == (1, True)
     shutil.rmtree(project.out / "code")
     assert project.run("gc", "--purge").returncode == 0
-    assert holding(project.out, SECRET) == []
+    assert files_holding(project.out, SECRET) == []
 
 
-def test_a_held_mix_stands_in_the_way_of_a_purge(project):
-    first = project.build()["version"]
-    project.run("rollback", first)
+def test_a_copy_bars_a_version_whose_excluded_source_has_left_the_recipe(project, tmp_path):
+    project.build()
+    project.run("sync", tmp_path / "copy")
+    project.sources.pop("code")
     exclude(project, CODE[0])
-    assert f"prep rollback {project.out} --release" in project.try_build("--quiet").stderr
-    done = project.run("gc", "--purge")
-    assert (done.returncode, f"Version {first} of the mix holds" in done.stderr) == (1, True)
-    assert project.texts()["code"] == CODE
+    project.build()
+    project.run("sync", tmp_path / "copy")
+    assert "holds the excluded document" in run_prep("rollback", tmp_path / "copy").stderr
 
 
 def test_a_takedown_names_the_near_duplicates_in_later_sources(empty):
@@ -256,4 +217,4 @@ def test_a_purge_reaches_a_mix_whose_first_build_never_finished(project):
     exclude(project, SECRET)
     assert project.try_build().returncode == 1
     assert project.run("gc", "--purge").returncode == 0
-    assert holding(project.out, SECRET) == []
+    assert files_holding(project.out, SECRET) == []

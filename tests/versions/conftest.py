@@ -1,19 +1,15 @@
+"""The tests here run on a dataset and on a mix, unless they set `kind` themselves."""
+
 import pytest
 
-from tests.support.corpus import build_small, sentences, write_jsonl
+from tests.support.nightly import KINDS, Nightly
 
 
-class Nightly:
-    """A dataset whose one source file is rewritten before each build."""
-
-    def __init__(self, folder):
-        self.source, self.out = folder / "in.jsonl", folder / "out"
-
-    def build(self, night, *args):
-        write_jsonl(self.source, sentences(100, seed=night))
-        return build_small(self.source, self.out, "--val-fraction", 0, *args)
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
 
 
 @pytest.fixture
-def nightly(tmp_path):
-    return Nightly(tmp_path)
+def nightly(tmp_path, kind):
+    return Nightly(tmp_path, kind)

@@ -14,15 +14,13 @@ from prep.sources import local
 from prep.versions import exclusions
 from tests.support.commands import run_prep
 from tests.support.corpus import (
-    SMALL_UNITS,
     build_small,
     files_holding,
     manifest_of,
-    published,
     sentences,
-    texts_of,
     write_jsonl,
 )
+from tests.support.nightly import Nightly, rotate_logs
 
 SECRET = "Jane lives at 12 Kettle Road, and her boat is the red one by the third lamp at the quay"
 TEXTS = [*sentences(100), SECRET, *sentences(100, 1)]
@@ -32,29 +30,29 @@ def hash_of(text):
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-class Site:
-    """A corpus, a list of hashes and a dataset."""
+class Site(Nightly):
+    """A corpus, a list of hashes and what is built from them."""
 
-    def __init__(self, folder):
-        self.source, self.list, self.out = folder / "in", folder / "takedowns.txt", folder / "out"
-        self.flags = ("--val-fraction", 0, "--set", f"clean.exclude={self.list}")
-        write_jsonl(self.source / "a.jsonl", TEXTS)
+    def __init__(self, folder, kind):
+        super().__init__(folder, kind)
+        self.list = folder / "takedowns.txt"
+        self.where = ", in the source web" * self.is_mix  # As a purge names a finding.
+        self.write(TEXTS)
         self.exclude()
 
     def exclude(self, *texts):
         self.list.write_text("".join(f"{hash_of(text)}\n" for text in texts))
 
-    def build(self, *flags):
-        return build_small(self.source, self.out, *self.flags, *flags)
-
     def run(self, *flags):
-        return run_prep("build", self.source, "--out", self.out, *SMALL_UNITS, *self.flags, *flags)
+        return super().run("--set", f"clean.exclude={self.list}", *flags)
+
+    build = Nightly.rebuild
 
     def clean_build(self, *flags):
         clean = self.out.with_name("clean")
         shutil.rmtree(clean, ignore_errors=True)
-        build_small(self.source, clean, *self.flags, *flags)
-        return published(clean)
+        self.build(*flags, "--out", clean)
+        return self.published(clean)
 
     def take_down(self, *flags):
         """The versions before and after."""
@@ -64,9 +62,13 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(local, "_SETTLING_NS", 0)  # --limit reuses nothing from a fresh file.
-    return Site(tmp_path)
+    return Site(tmp_path, kind)
+
+
+# For what a unit's task does, or the list's parser: neither knows of mixes.
+only_a_dataset = pytest.mark.parametrize("kind", ["dataset"])
 
 
 def test_what_search_prints_takes_a_document_and_its_copies_out(site):
@@ -76,8 +78,8 @@ def test_what_search_prints_takes_a_document_and_its_copies_out(site):
     pending = site.build("--dry-run")["pending"]
     assert [unit["reason"] for unit in pending] == ["clean.exclude changed"] * 2
     assert site.build()["units"] == {"built": 2, "reused": units - 2}
-    assert texts_of(site.out) == [*sentences(100), *sentences(100, 1), "other"]
-    assert manifest_of(site.out)["records"]["dropped"]["excluded"] == 2
+    assert site.texts() == [*sentences(100), *sentences(100, 1), "other"]
+    assert manifest_of(site.data)["records"]["dropped"]["excluded"] == 2
     dropped = run_prep("dropped", site.out, "--reason", "excluded", "--json").stdout.splitlines()
     assert [json.loads(line)["origin"]["number"] for line in dropped] == [101, 2]
 
@@ -86,14 +88,15 @@ def test_what_search_prints_takes_a_document_and_its_copies_out(site):
 @pytest.mark.parametrize(
     "flags", [(), ("--limit", 150), ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit")]
 )
+@only_a_dataset
 def test_a_rebuild_equals_a_clean_build_as_hashes_come_and_go(site, flags):
     site.build(*flags)
-    without_a_list = published(site.out)
+    without_a_list = site.published()
     for listed in [SECRET], [SECRET, TEXTS[0]], [TEXTS[0]], []:
         site.exclude(*listed)
         assert site.build(*flags)["units"]["built"] == 1
-        assert published(site.out) == site.clean_build(*flags)
-    assert published(site.out) == without_a_list
+        assert site.published() == site.clean_build(*flags)
+    assert site.published() == without_a_list
 
 
 def test_an_unchanged_list_is_not_held_against_the_shards_again(site, monkeypatch):
@@ -102,16 +105,18 @@ def test_an_unchanged_list_is_not_held_against_the_shards_again(site, monkeypatc
     assert site.build()["status"] == "unchanged"
 
 
+@only_a_dataset
 def test_a_pair_is_excluded_by_the_hash_of_both_halves(site):
-    write_jsonl(site.source / "a.jsonl", [{"text": "q", "a": answer} for answer in "xy"])
+    site.write([{"text": "q", "a": answer} for answer in "xy"])
     site.list.write_text(xxhash.xxh3_128_hexdigest(b"q\xffx"))
     site.build("--target-field", "a")
     assert [ids.tolist() for ids in prep.open_dataset(site.out)["train"]] == [[113, 256, 121, 256]]
 
 
+@only_a_dataset
 def test_the_funnel_has_a_stage_for_it(site):
     site.take_down("--set", 'clean.where=[["text", "!=", ""]]')
-    *_, before, stage = manifest_of(site.out)["records"]["funnel"]
+    *_, before, stage = manifest_of(site.data)["records"]["funnel"]
     assert stage == {
         "step": "exclude",
         "documents": 200,
@@ -120,8 +125,9 @@ def test_the_funnel_has_a_stage_for_it(site):
     }
 
 
+@only_a_dataset
 def test_a_trained_tokenizer_never_sees_an_excluded_document(site):
-    write_jsonl(site.source / "a.jsonl", [*sentences(300), "Ω" * 400])
+    site.write([*sentences(300), "Ω" * 400])
     keys = {"tokenizer.train.vocab_size": 320, "clean.exclude": site.list}
     for name, listed in ("with", []), ("without", ["Ω" * 400]):
         site.exclude(*listed)
@@ -158,7 +164,7 @@ def test_excluding_most_of_a_corpus_is_published_with_a_warning(site):
     site.build()
     site.exclude(*TEXTS[1:])
     assert "200 are dropped as excluded" in site.run("--quiet").stderr
-    assert texts_of(site.out) == TEXTS[:1]
+    assert site.texts() == TEXTS[:1]
 
 
 @pytest.mark.slow
@@ -167,13 +173,14 @@ def test_the_near_duplicates_that_it_had_displaced_are_named(site):
     write_jsonl(site.source / "b.jsonl", [TEXTS[0].upper(), copies[0], SECRET, copies[1]])
     site.build(*near)
     site.exclude(SECRET)
-    named = [f"{hash_of(t)}  # b.jsonl, line {n}" for t, n in zip(copies, (2, 4), strict=True)]
+    lines = zip(copies, (2, 4), strict=True)
+    named = [f"{hash_of(t)}  # b.jsonl, line {n}" + " in web" * site.is_mix for t, n in lines]
     assert site.run("--quiet", *near).stderr.splitlines()[1:-1] == [f"  {line}" for line in named]
-    assert copies[0] in texts_of(site.out)
+    assert copies[0] in site.texts()
 
     site.list.write_text(site.list.read_text() + (site.out / "displaced.txt").read_text())
     assert site.run("--quiet", *near).stderr == ""
-    assert not {SECRET, *copies} & set(texts_of(site.out))
+    assert not {SECRET, *copies} & set(site.texts())
 
 
 ONE, TWO = hash_of(SECRET), hash_of(TEXTS[0])
@@ -190,15 +197,17 @@ ONE, TWO = hash_of(SECRET), hash_of(TEXTS[0])
         f"{ONE} # Zoë\n{TWO}\n".encode("cp1252"),
     ],
 )
+@only_a_dataset
 def test_the_list_is_read_as_people_type_it(site, typed):
     site.list.write_bytes(typed)
     site.build()
-    assert texts_of(site.out) == [text for text in TEXTS[1:] if text != SECRET]
+    assert site.texts() == [text for text in TEXTS[1:] if text != SECRET]
 
 
 @pytest.mark.parametrize(
     "line", [ONE[:-1], ONE + "0", f"{ONE} {TWO}", "Jane", f"# Jane{ONE}  # train document 1: a"]
 )
+@only_a_dataset
 def test_a_malformed_line_is_an_error_with_its_number(site, line):
     site.list.write_text(f"# Requests\n\n{line}\n")
     done = site.run()
@@ -206,12 +215,13 @@ def test_a_malformed_line_is_an_error_with_its_number(site, line):
     assert not (site.out / "manifest.json").exists()
 
 
+@only_a_dataset
 def test_the_list_lies_beside_the_recipe_and_must_exist(site, tmp_path):
     recipe = tmp_path / "r.toml"
     recipe.write_text('source.train = ["in"]\nclean.exclude = "takedowns.txt"\n')
     site.exclude(SECRET)
     build_small(recipe, site.out, "--val-fraction", 0)
-    assert SECRET not in texts_of(site.out)
+    assert SECRET not in site.texts()
     site.list.unlink()
     assert f"Cannot read {site.list}" in site.run().stderr
 
@@ -226,15 +236,15 @@ def test_hashes_that_end_in_zero_bytes_or_share_a_half_are_told_apart():
 
 
 def test_rollback_refuses_a_version_that_holds_it_but_not_an_earlier_one(site):
-    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    site.write(TEXTS[:100])
     earlier = site.build()["version"]
-    write_jsonl(site.source / "a.jsonl", TEXTS)
+    site.write(TEXTS)
     before, after = site.take_down()
     site.list.unlink()  # The folder remembers.
     done = run_prep("rollback", site.out)
     assert done.returncode == 1
     assert f"Version {before} holds the excluded document {ONE}" in done.stderr
-    assert manifest_of(site.out)["version"] == after
+    assert prep.open_dataset(site.out).version == after
     assert not (site.out / "hold").exists()
     assert run_prep("rollback", site.out, earlier).returncode == 0
 
@@ -250,7 +260,10 @@ def test_a_hash_counts_before_any_build_has_succeeded_with_it(site):
     site.list.unlink()
     done = run_prep("gc", site.out, "--purge")
     assert (done.returncode, f"Removed version {before}" in done.stdout) == (1, True)
-    assert f"{current} holds the excluded document {ONE}.\n  It is the current" in done.stderr
+    assert (
+        f"{current}{site.of} holds the excluded document {ONE}{site.where}.\n  It is the current"
+        in done.stderr
+    )
     assert run_prep("verify", site.out).returncode == 0
 
 
@@ -261,39 +274,44 @@ def test_a_hold_that_keeps_it_published_is_reported(site):
     run_prep("rollback", site.out)
     site.exclude(SECRET)
     for _night in range(2):
-        assert "an excluded document is still published" in site.run("--quiet").stderr
-    assert "prep rollback --release" in run_prep("gc", site.out, "--purge").stderr
+        assert (
+            f"still published. Run `prep rollback {site.out} --release`"
+            in site.run("--quiet").stderr
+        )
+    done = run_prep("gc", site.out, "--purge")
+    assert (done.returncode, "prep rollback --release" in done.stderr) == (1, True)
+    assert SECRET in site.texts()
 
 
 @pytest.mark.slow
 def test_a_purge_leaves_no_file_with_its_tokens_and_builds_write_none(site):
     flags = ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit")
-    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    site.write(TEXTS[:100])
     harmless = site.build(*flags)["version"]
-    write_jsonl(site.source / "a.jsonl", TEXTS)
+    site.write(TEXTS)
     write_jsonl(site.source / "b.jsonl", ["other", SECRET])  # Only an original keeps this copy.
     other_markers = site.build("--set", "tokenizer.eos=false")["version"]
     before, after = site.take_down(*flags)
     held = files_holding(site.out, SECRET)
-    shutil.copy(held[0], site.out / "tmp" / f"{'0' * 32}.part")  # As killed builds leave them.
-    shutil.copy(held[0], site.out / "shards" / f"{'0' * 32}.bin")
+    shutil.copy(held[0], site.data / "tmp" / f"{'0' * 32}.part")  # As killed builds leave them.
+    shutil.copy(held[0], site.data / "shards" / f"{'0' * 32}.bin")
 
     done = run_prep("gc", site.out, "--purge")
     assert (done.returncode, done.stderr, files_holding(site.out, SECRET)) == (0, "", [])
     assert done.stdout.splitlines()[:2] == [
-        f"Removed version {version}: it holds the excluded document {ONE}."
+        f"Removed version {version}{site.of}: it holds the excluded document {ONE}{site.where}."
         for version in (other_markers, before)
     ]
     for version in harmless, after:
         assert run_prep("verify", f"{site.out}@{version}").returncode == 0
     assert site.build(*flags)["units"]["built"] == 0
-    shutil.rmtree(site.out / "cache")
+    shutil.rmtree(site.data / "cache")
     site.build(*flags)
     assert files_holding(site.out, SECRET) == []
 
 
 def test_a_purge_erases_the_units_of_a_build_that_never_published(site):
-    write_jsonl(site.source / "a.jsonl", TEXTS[:100])
+    site.write(TEXTS[:100])
     site.build()
     write_jsonl(site.source / "b.jsonl", [SECRET, {"text": 1}])
     assert site.run().returncode == 1
@@ -317,7 +335,7 @@ def test_a_purge_names_every_run_and_reader_in_its_way(site, tmp_path):
     for run in runs:
         unpin(site.out, before, run)
     assert run_prep("gc", site.out, "--purge").returncode == 1
-    assert bytes(reader["train"][100][:-1].tolist()).decode() == SECRET
+    assert bytes(site.train(reader)[100][:-1].tolist()).decode() == SECRET
     del reader
     assert run_prep("gc", site.out, "--purge").returncode == 0
     assert files_holding(site.out, SECRET) == []
@@ -325,20 +343,43 @@ def test_a_purge_names_every_run_and_reader_in_its_way(site, tmp_path):
 
 def test_a_version_whose_hashes_are_lost_does_not_pass_for_clean(site):
     site.build()
-    old = set(site.out.glob("shards/*.docs"))
+    old = set(site.data.glob("shards/*.docs"))
     before, _ = site.take_down()
-    for path in old - {site.out / name for name in published(site.out)}:
+    for path in old - {site.out / name for name in site.published()}:
         path.write_bytes(bytes(path.stat().st_size))
-    assert f"{before}: it may hold" in run_prep("gc", site.out, "--purge").stdout
+    assert f"{before}{site.of}: it may hold" in run_prep("gc", site.out, "--purge").stdout
     assert files_holding(site.out, SECRET) == []
 
 
-def test_a_purge_warns_of_versions_that_hash_the_text_another_way(site):
-    lower = site.build("--set", "clean.lowercase=true")["version"]
+@pytest.mark.parametrize("purged", ["original", "copy"])
+def test_a_purge_warns_of_versions_that_hash_the_text_another_way(site, tmp_path, purged):
+    folder = site.out if purged == "original" else tmp_path / "copy"
+
+    def publish(*flags):
+        site.build(*flags)
+        assert purged == "original" or run_prep("sync", site.out, folder).returncode == 0
+        return manifest_of(site.data)["version"]
+
+    site.write(TEXTS[:100])
+    publish()  # With the same cleaning, so it is not named.
+    site.write(TEXTS)
+    lower = publish("--set", "clean.lowercase=true")
+    publish()
+    site.exclude(SECRET)
+    publish()
+    rotate_logs(folder)
+    assert f"Other settings may have made {lower}, and" in run_prep("gc", folder, "--purge").stderr
+    assert run_prep("gc", folder, "--purge", "--keep", 1).stderr == ""
+    assert files_holding(folder, SECRET.lower()) == []
+
+
+def test_a_purge_warns_of_versions_whose_cleaning_nothing_recorded(site):
+    site.build("--set", "clean.lowercase=true")
+    lower = manifest_of(site.data)["version"]
     site.take_down()
+    rotate_logs(site.out)
+    (site.data / "history.json").unlink()  # As in a copy that an earlier release synced.
     assert f"Other settings may have made {lower}," in run_prep("gc", site.out, "--purge").stderr
-    assert run_prep("gc", site.out, "--purge", "--keep", 1).stderr == ""
-    assert files_holding(site.out, SECRET.lower()) == []
 
 
 def test_a_damaged_record_stops_rollback_and_purge_until_a_build_mends_it(site):
@@ -359,7 +400,7 @@ def test_gc_needs_something_to_go_by(site):
 
 def test_a_copy_learns_the_list_and_takes_no_version_that_breaks_it(site, tmp_path):
     copy, stale = tmp_path / "copy", tmp_path / "stale"
-    build_small(site.source, stale, "--val-fraction", 0)
+    site.build("--out", stale, "--set", "clean.exclude=")
     run_prep("sync", stale, copy)
     before, _ = site.take_down()
     assert run_prep("sync", site.out, copy).returncode == 0
@@ -375,4 +416,4 @@ def test_a_copy_learns_the_list_and_takes_no_version_that_breaks_it(site, tmp_pa
     site.exclude()
     site.build()
     assert f"does not exclude {ONE}" in run_prep("sync", site.out, copy).stderr
-    assert SECRET in texts_of(copy)
+    assert SECRET in site.texts(copy)

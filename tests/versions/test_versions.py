@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import time
@@ -8,51 +7,41 @@ import pytest
 
 import prep
 from prep.dataset.versions import pin, unpin
+from prep.store import Disk
+from tests.support.chats import build_chats, numbered_chats
 from tests.support.commands import run_prep
-from tests.support.corpus import SMALL_UNITS, published, sentences, texts_of, write_jsonl
+from tests.support.corpus import files_holding, published, sentences
 from tests.support.faults import small_disk
 from tests.support.libraries import sentencepiece_model
-
-
-def kept(folder):
-    return [entry["version"] for entry in json.loads(run_prep("versions", folder, "--json").stdout)]
-
-
-def first_text(dataset):
-    return bytes(dataset["train"][0][:-1].tolist()).decode()
+from tests.support.nightly import kept, listed, rotate_logs
+from tests.support.served import files_of
 
 
 def test_older_versions_are_listed_in_order_and_open_by_prefix(nightly):
     versions = [nightly.build(night)["version"] for night in range(4)]
     assert kept(nightly.out) == versions
-    assert first_text(prep.open_dataset(f"{nightly.out}@{versions[1][:6]}")) == sentences(1, 1)[0]
+    assert nightly.texts(f"{nightly.out}@{versions[1][:6]}") == sentences(100, 1)
     with pytest.raises(prep.UsageError, match="prep versions"):
         prep.open_dataset(f"{nightly.out}@{'0' * 16}")
 
 
-def test_a_version_that_a_crash_kept_out_of_the_log_keeps_its_place(nightly):
-    versions = [nightly.build(night)["version"] for night in range(2)]
-    log = nightly.out / "runs.jsonl"
-    log.write_text(log.read_text()[:-200])
-    assert kept(nightly.out) == versions
-    versions.append(nightly.build(2)["version"])
-    assert kept(nightly.out) == versions
-
-
 def test_a_rollback_holds_against_builds_and_gc_until_released(nightly):
     good = nightly.build(0)["version"]
-    nightly.build(1)
+    bad = nightly.build(1)["version"]
     assert run_prep("rollback", nightly.out).returncode == 0
+    documents = 103 if nightly.is_mix else 100
+    states = [(each["version"], each["documents"], each["held"]) for each in listed(nightly.out)]
+    assert states == [(good, documents, True), (bad, documents, False)]
 
     later = nightly.build(2, "--keep", 1)
     assert later["status"] == "held"
-    assert texts_of(nightly.out) == sentences(100, 0)
+    assert nightly.texts() == sentences(100, 0)
     assert kept(nightly.out) == [good, later["version"]]
 
     run_prep("rollback", nightly.out, "--release")
     released = nightly.build(2)
     assert (released["status"], released["units"]["built"]) == ("built", 0)
-    assert texts_of(nightly.out) == sentences(100, 2)
+    assert nightly.texts() == sentences(100, 2)
 
 
 def test_a_rollback_passes_over_a_version_that_was_rejected_before(nightly):
@@ -62,22 +51,23 @@ def test_a_rollback_passes_over_a_version_that_was_rejected_before(nightly):
     nightly.build(2)
     run_prep("rollback", nightly.out, "--release")
     nightly.build(3)
+    rotate_logs(nightly.out)
     run_prep("rollback", nightly.out)
-    assert texts_of(nightly.out) == sentences(100, 0)
+    assert nightly.texts() == sentences(100, 0)
 
 
 def test_a_hold_outlasts_a_lost_manifest(nightly):
     nightly.build(0)
     nightly.build(1)
     run_prep("rollback", nightly.out)
-    (nightly.out / "manifest.json").unlink()
+    nightly.manifest.unlink()
     assert nightly.build(1)["status"] == "held"
-    assert texts_of(nightly.out) == sentences(100, 0)
+    assert nightly.texts() == sentences(100, 0)
 
 
 def test_a_damaged_old_version_is_listed_but_not_rolled_back_to(nightly):
     old = nightly.build(0)["version"]
-    shard = min(nightly.out.glob("shards/*.bin"))
+    shard = min(nightly.data.glob("shards/*.bin"))
     shard.write_bytes(shard.read_bytes()[::-1])
     new = nightly.build(1)["version"]
     run_prep("verify", f"{nightly.out}@{old}")
@@ -88,29 +78,17 @@ def test_a_damaged_old_version_is_listed_but_not_rolled_back_to(nightly):
     assert "damaged" in run_prep("versions", nightly.out).stdout
 
 
-@pytest.mark.slow
-def test_versions_keep_their_order_when_the_log_is_rotated(nightly):
-    versions = [nightly.build(night)["version"] for night in range(6)]
-    (nightly.out / "runs.jsonl").unlink()
-    nightly.build(5, "--keep", 4)
-    assert kept(nightly.out) == versions[2:]
-
-
 def test_gc_leaves_just_the_kept_version_and_files_that_are_not_ours(nightly):
     for night in range(3):
         nightly.build(night, "--set", "pack.mode=best_fit")
     theirs = {"NOTES.md", "shards/mine.bin", "tmp/scratch.txt", "versions/notes.json"}
     for name in theirs:
-        (nightly.out / name).write_text("mine")
+        (nightly.data / name).write_text("mine")
     assert run_prep("gc", nightly.out, "--keep", 1).returncode == 0
 
-    left = {str(p.relative_to(nightly.out)) for p in nightly.out.rglob("*") if p.is_file()}
-    left = {name for name in left if not name.startswith("cache/")}
-    assert left == published(nightly.out).keys() | theirs | {
-        ".shardmill",
-        "runs.jsonl",
-        "history.json",
-    }
+    ours = {".shardmill", "runs.jsonl", "history.json"}
+    left = {name for name in files_of(nightly.data) if not name.startswith(("cache/", "pins/"))}
+    assert left == published(nightly.data).keys() | theirs | ours
     assert nightly.build(2, "--set", "pack.mode=best_fit")["status"] == "unchanged"
 
 
@@ -118,11 +96,13 @@ def test_gc_spares_a_version_while_a_reader_has_it_open(nightly):
     old = nightly.build(0)["version"]
     dataset = prep.open_dataset(nightly.out)
     new = nightly.build(1, "--keep", 1)["version"]
-    assert first_text(dataset) == sentences(1, 0)[0]
+    assert bytes(nightly.train(dataset)[0][:-1].tolist()).decode() == sentences(1, 0)[0]
+    assert nightly.texts(f"{nightly.out}@{old}") == sentences(100, 0)
     assert kept(nightly.out) == [old, new]
 
     del dataset
     run_prep("gc", nightly.out, "--keep", 1)
+    assert files_holding(nightly.out, sentences(1, 0)[0]) == []
     assert kept(nightly.out) == [new]
 
 
@@ -140,20 +120,19 @@ def test_gc_spares_a_pinned_version_until_its_run_ends(nightly, tmp_path):
 
 def test_gc_keeps_the_units_of_an_attempt_that_did_not_publish(nightly):
     nightly.build(0)
-    with open(nightly.source, "a") as file:
+    with open(nightly.source / "a.jsonl", "a") as file:
         file.write("not JSON\n")
-    flags = ("--out", nightly.out, "--tokenizer", "bytes", "--json")
-    assert run_prep("build", nightly.source, *flags).returncode == 1
+    larger_units = "--set", "shard.source_mb=1"
+    assert nightly.run(*larger_units).returncode == 1
     run_prep("gc", nightly.out, "--keep", 1)
-    done = run_prep("build", nightly.source, *flags, "--max-bad", 1)
-    assert json.loads(done.stdout)["units"] == {"built": 0, "reused": 1}
+    assert nightly.rebuild(*larger_units, "--max-bad", 1)["units"] == {"built": 0, "reused": 1}
 
 
 def test_a_copy_without_the_bookkeeping_still_opens(nightly):
     nightly.build(0)
-    for name in ("versions", "cache"):
-        shutil.rmtree(nightly.out / name)
-    assert first_text(prep.open_dataset(nightly.out)) == sentences(1, 0)[0]
+    for folder in nightly.out / "versions", nightly.data / "cache":
+        shutil.rmtree(folder)
+    assert nightly.texts() == sentences(100, 0)
 
 
 @pytest.mark.parametrize("command", [["gc", "--keep", "1"], ["rollback"], ["versions"], ["verify"]])
@@ -231,7 +210,24 @@ def test_gc_stops_at_pins_that_it_can_list_but_not_examine(nightly, pinned, monk
     assert pinned[0] in kept(nightly.out)
 
 
+def test_gc_does_not_take_a_version_that_it_may_not_read_for_damaged(nightly, monkeypatch):
+    old = nightly.build(0)["version"]
+    nightly.build(1)
+    read = Disk.read
+
+    def as_a_bucket_denies(self, name):
+        if name == f"versions/{old}.json":
+            raise prep.DataError("Access denied")
+        return read(self, name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Disk, "read", as_a_bucket_denies)
+        assert "Access denied" in run_prep("gc", nightly.out, "--keep", 2).stderr
+    assert run_prep("verify", f"{nightly.out}@{old}").returncode == 0
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dataset"])
 def test_gc_frees_a_disk_that_is_full(tmp_path, nightly):
     with small_disk(tmp_path / "disk") as (disk, remount):
         nightly.out = disk / "out"
@@ -250,15 +246,24 @@ def test_gc_frees_a_disk_that_is_full(tmp_path, nightly):
 def test_gc_removes_every_file_of_an_unused_tokenizer(nightly, tmp_path):
     sentencepiece_model(tmp_path / "spiece.model")
     nightly.build(0, "--tokenizer", tmp_path / "spiece.model")
-    assert list(nightly.out.glob("tokenizers/*/reference.model"))
+    assert list(nightly.data.glob("tokenizers/*/reference.model"))
     nightly.build(0, "--keep", 1)
-    assert list(nightly.out.glob("tokenizers/*")) == [prep.open_dataset(nightly.out).tokenizer_path]
+    used = nightly.train(prep.open_dataset(nightly.out)).dataset.tokenizer_path
+    assert list(nightly.data.glob("tokenizers/*")) == [used]
+
+
+def test_gc_removes_the_loss_masks_and_generation_config_of_old_conversations(tmp_path):
+    build_chats(tmp_path, numbered_chats(5, seed=1), "--set", "tokenizer.bos=<s>")
+    old = {*tmp_path.glob("data/shards/*.mask"), *tmp_path.glob("data/*/*/generation_config.json")}
+    build_chats(tmp_path, numbered_chats(5, seed=2), "--keep", 1)
+    assert (len(old), [path for path in old if path.exists()]) == (2, [])
+    files = {name for name in files_of(tmp_path / "data") if name.startswith(("shards", "token"))}
+    assert files < published(tmp_path / "data").keys()
 
 
 def test_a_build_says_when_old_versions_outweigh_the_current_one(nightly):
     def warns(count, *args):
-        write_jsonl(nightly.source, sentences(count, seed=count))
-        done = run_prep("build", nightly.source, "--out", nightly.out, *SMALL_UNITS, *args)
-        return "Old versions take" in done.stderr
+        nightly.write(sentences(count, seed=count))
+        return f"run: prep gc {nightly.out} --keep 1" in nightly.run(*args).stderr
 
     assert [warns(100), warns(150), warns(160), warns(170, "--keep", 1)] == [0, 0, 1, 0]
