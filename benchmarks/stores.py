@@ -242,6 +242,8 @@ def main() -> None:
             bench.race(args.peers, folder, Job(url), size, args.repeats)
             # Both tools' default files are about this large. litdata shuffles within one of them.
             folder, url, size = bench.dataset(args.shards // 16, args.shard_mb * 16)
+            # Even a window of one needs room for seven files, which may be more than a tenth.
+            bench = replace(bench, cache=max(bench.cache, int(7.5 * args.shard_mb * 16e6)))
             bench.race(args.peers, folder, Job(url, window=1), size, args.repeats)
 
 

@@ -1,8 +1,11 @@
 """Fetching ahead of `Batches`: the order is known, so the shards to come are too.
 
 Each dataset at a URL has a `_Follower`, which holds in the cache the shards of its window, and as
-many of those that come next. The last `concat` row of a shard ends in the shard after it, and only
-a whole file has a checksum, so that shard is held too.
+many of those that come next.
+
+The last `concat` row of a shard **spills** into the shard after it, which is seldom in the window.
+Only a whole file has a checksum, so the rank that reads the row fetches all of that shard, a few
+batches early.
 """
 
 import itertools
@@ -25,6 +28,8 @@ log = logging.getLogger(__name__)
 _UNSHUFFLED_WINDOW = 2
 # Ranks and loader workers are a little apart, and each holds the shards for its own place.
 _SLACK_SHARDS, _SLACK_BATCHES = 2, 8
+_SPILLS_HELD = 2
+_SEARCH_SAMPLES = 8192  # Spills are looked for in this many samples at a time.
 _ENDLESS = 2**62
 
 
@@ -32,10 +37,16 @@ class FetchAhead:
     """Holds each dataset's window of shards in the cache, and as many of those after it."""
 
     def __init__(
-        self, sources: Sequence[Rows], order: Order, global_batch: int, positions: bool
+        self,
+        sources: Sequence[Rows],
+        order: Order,
+        global_batch: int,
+        positions: bool,
+        share: slice,
     ) -> None:
+        """`share` is this rank's part of each global batch."""
         self._sources, self._order, self._global_batch = sources, order, global_batch
-        self._positions = positions
+        self._positions, self._share = positions, share
         self._followers = {
             number: _Follower(rows, cached, order, number, global_batch, positions)
             for number, rows in enumerate(sources)
@@ -43,6 +54,7 @@ class FetchAhead:
             and any(stage.weights[number] for stage in order.stages)
         }
         self._batch = range(0)
+        self._searched = range(0)  # The samples whose spills the followers know.
         self._stop: tuple[int | None, Sequence[Place]] = None, ()
         holds = [follower.hold for follower in self._followers.values()]
         caches = {hold.fetcher.cache.folder: hold.fetcher.cache for hold in holds}
@@ -52,7 +64,13 @@ class FetchAhead:
             cache.require(size, self._purpose(), advice)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FetchAhead, (self._sources, self._order, self._global_batch, self._positions)
+        return FetchAhead, (
+            self._sources,
+            self._order,
+            self._global_batch,
+            self._positions,
+            self._share,
+        )
 
     def _purpose(self) -> str:
         paths = [each.rows.split.dataset.path for each in self._followers.values()]
@@ -89,6 +107,24 @@ class FetchAhead:
         """Look further ahead. This comes second, so that the first batch has the link to itself."""
         for follower in self._followers.values():
             follower.look_ahead()
+        if spilling := {n: each for n, each in self._followers.items() if each.can_spill}:
+            start = self._batch.start
+            stop = start + _SLACK_BATCHES * self._global_batch
+            if start not in self._searched or stop > self._searched.stop:
+                self._find_spills(spilling, start, stop)
+            for follower in spilling.values():
+                follower.hold_spills(range(start, min(stop, self._stop[0] or stop)))
+
+    def _find_spills(self, followers: "dict[int, _Follower]", start: int, stop: int) -> None:
+        # A window takes a while to lay out each epoch, so a tiny dataset looks only one ahead.
+        stop += min(_SEARCH_SAMPLES, self._order.rows_per_epoch)
+        self._searched = range(start, stop)
+        datasets, rows = self._order.samples(start, stop)
+        in_share = np.zeros(self._global_batch, np.bool_)
+        in_share[self._share] = True
+        for number, follower in followers.items():
+            own = np.flatnonzero((datasets == number) & np.resize(in_share, len(rows)))
+            follower.expect(start + own, rows[own])
 
     def release(self) -> None:
         self._batch = range(0)
@@ -100,8 +136,9 @@ def hold_if_room(rows: Rows, shards: Sequence[int]) -> Hold | None:
     """Keep shards that are read again and again, as evaluation's are, if the windows leave room."""
     if not (cached := rows.split.dataset.cached):
         return None
-    shards = _shards_read(rows, shards)
-    size = int(_shard_sizes(rows)[shards].sum())
+    if rows.pack.mode == "concat":  # With those that they spill into.
+        shards = sorted({*shards, *(n + 1 for n in shards if n + 1 < len(rows.split.shards))})
+    size = int(_shard_sizes(rows)[list(shards)].sum())
     if (lacking := size - cached.fetcher.spare) > 0:
         log.warning(
             f"The cache has no room to keep the {rows.split.name} shards of "
@@ -112,12 +149,6 @@ def hold_if_room(rows: Rows, shards: Sequence[int]) -> Hold | None:
     hold = Hold(cached.fetcher, size)
     hold.set(cached.files(rows.split.name, shards, rows.kinds()))
     return hold
-
-
-def _shards_read(rows: Rows, shards: Iterable[int]) -> list[int]:
-    """All that the rows which start in these shards are read from."""
-    reach, count = 1 + (rows.pack.mode == "concat"), len(rows.split.shards)
-    return [*dict.fromkeys(n for shard in shards for n in range(shard, min(shard + reach, count)))]
 
 
 def _shard_sizes(rows: Rows) -> Array:
@@ -149,6 +180,10 @@ class _Follower:
         self._shuffle = order.shuffle
         everything = len(rows.split.shards) if order.shuffle else _UNSHUFFLED_WINDOW
         self._size = self._window.size if self._window else everything
+        # Without a window, the shard after any other is held anyway.
+        self.can_spill = bool(self._window) and rows.pack.mode == "concat"
+        self._spills: list[tuple[int, int]] = []  # A sample, and the shard that it spills into.
+        self._spill_hold = Hold(cached.fetcher)
         self.hold = Hold(cached.fetcher, self._bytes_needed(global_batch))
         self._draws = range(0)  # While reading is within these, the same shards are needed.
         self._stop = 0
@@ -158,9 +193,7 @@ class _Follower:
         rows, dataset = self.rows, self.rows.split.dataset
         sizes = np.sort(_shard_sizes(rows))[::-1]
         slack = _SLACK_BATCHES * global_batch * int(sizes.sum()) // len(rows)
-        held = 2 * self._size + _SLACK_SHARDS
-        if self._window and rows.pack.mode == "concat":  # In order, the next is held anyway.
-            held *= 2
+        held = 2 * self._size + _SLACK_SHARDS + _SPILLS_HELD * self.can_spill
         window = min(sizes[:held].sum() + slack, sizes.sum())
         # Evaluation reads beside the window, a shard or two at a time.
         others = (dataset[name] for name in dataset if name != rows.split.name)
@@ -180,10 +213,24 @@ class _Follower:
 
     def look_ahead(self) -> None:
         if self._coming is not None:
-            self.hold.set(self._files(_shards_read(self.rows, self._coming)))
+            self.hold.set(self._files(self._coming))
             self._coming = None
 
+    def expect(self, samples: Array, rows: Array) -> None:
+        """Note which of these coming samples, which are these rows, spill into another shard."""
+        pack, first_tokens = self.rows.pack, self.rows.split.first_tokens
+        starts_in = locate(first_tokens, rows * pack.step)[0]
+        ends_in = locate(first_tokens, rows * pack.step + pack.seq_len)[0]
+        spills = starts_in != ends_in
+        self._spills = list(zip(samples[spills].tolist(), ends_in[spills].tolist(), strict=True))
+
+    def hold_spills(self, samples: range) -> None:
+        files = self._files([n for sample, n in self._spills if sample in samples][:_SPILLS_HELD])
+        if {file.key for file in files} != self._spill_hold.files.keys():
+            self._spill_hold.set(files)
+
     def release(self) -> None:
+        self.hold_spills(range(0))
         if self._draws:
             self._draws, self._coming = range(0), None
             self.hold.set(())

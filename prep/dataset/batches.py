@@ -22,6 +22,7 @@ Weights = Sequence[float] | Mapping[str, float]  # By name only for a mix.
 
 # The order is worked out this many samples at a time, which spreads NumPy's cost per call.
 _BLOCK_SAMPLES = 8192
+_WHOLE_BATCH = slice(None)
 _NO_BLOCK = (0, np.empty((3, 0), np.int64))
 
 
@@ -61,12 +62,12 @@ class Batches:
             )
         check_enough_rows(self.sources, global_batch)
         self._order = make_order(rows, weights, stages or {}, seed, shuffle, shuffle_window)
-        self._ahead = fetch_ahead(self.sources, self._order, global_batch, positions)
         self.global_batch = global_batch
         self.rows_per_epoch = self._order.rows_per_epoch
         self.batches_per_epoch = self.rows_per_epoch // global_batch
         self._positions = positions
         self._share = slice(*(global_batch * r // world_size for r in (rank, rank + 1)))
+        self._ahead = fetch_ahead(self.sources, self._order, global_batch, positions, self._share)
         self._first_sample = 0
         self._stop_sample: int | None = None  # Nothing from here on is worth fetching ahead.
         self._block = _NO_BLOCK
@@ -133,9 +134,15 @@ def release_shards(batches: Batches) -> None:
 
 
 def fetch_ahead(
-    sources: Sequence[Rows], order: Order, global_batch: int, positions: bool = True
+    sources: Sequence[Rows],
+    order: Order,
+    global_batch: int,
+    positions: bool = True,
+    share: slice = _WHOLE_BATCH,
 ) -> FetchAhead | None:
-    return FetchAhead(sources, order, global_batch, positions) if _in_a_store(sources) else None
+    if not _in_a_store(sources):
+        return None
+    return FetchAhead(sources, order, global_batch, positions, share)
 
 
 def _in_a_store(sources: Sequence[Rows]) -> bool:

@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import pickle
 import re
@@ -110,7 +111,7 @@ def test_an_epoch_goes_through_a_small_cache_and_fetches_each_shard_once(
     assert downloads(hub, folder) == dict.fromkeys(range(40), 1)
 
 
-@pytest.mark.parametrize(("cache_bytes", "most"), [(105_000, 2), (10**6, 1)])
+@pytest.mark.parametrize(("cache_bytes", "most"), [(75_000, 2), (10**6, 1)])
 def test_a_shuffled_concat_epoch_fetches_a_shard_again_only_if_the_cache_cannot_keep_it(
     hub, url, folder, tmp_path, cache_bytes, most
 ):
@@ -119,6 +120,24 @@ def test_a_shuffled_concat_epoch_fetches_a_shard_again_only_if_the_cache_cannot_
         assert cached_bytes(tmp_path / "cache") <= cache_bytes
     counts = downloads(hub, folder)
     assert (len(counts), max(counts.values())) == (40, most)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_only_the_rank_that_reads_a_shards_last_row_fetches_the_next_shard_and_early(
+    hub, url, folder, rank
+):
+    batches = batches_of(url, CONCAT, batch=2, rank=rank, world_size=2)
+    ends = np.cumsum([s["tokens"] for s in manifest_of(folder)["splits"]["train"]["shards"]])
+    for number in itertools.count(200):
+        row = batches.samples(number)[1][0]  # Rank 0's.
+        first, last = ends.searchsorted([32 * row, 32 * row + 32], side="right")
+        near = [batches.samples(n)[1] for n in range(number - 5, number + 200)]
+        if first != last and last not in ends.searchsorted(32 * np.ravel(near), side="right"):
+            break
+    batches[number - 3]
+    fetcher = batches.sources[0].split.dataset.cached.fetcher
+    wait_for(lambda: not fetcher._threads)
+    assert (last in downloads(hub, folder)) == (rank == 0)
 
 
 def read_in_step(url, rank, barrier):
