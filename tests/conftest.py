@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.hub import StandInHub
+from tests.support.s3 import s3_server
 
 # No test may call a cloud metadata address or a usage counter.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -31,3 +32,15 @@ def hub(tmp_path, monkeypatch):
         for name, value in hub.env(tmp_path).items():
             monkeypatch.setenv(name, value)
         yield hub
+
+
+@pytest.fixture(scope="module")
+def s3_client(tmp_path_factory):
+    """A client of a real S3 server, which the environment points this process at."""
+    with (
+        s3_server(tmp_path_factory.mktemp("s3")) as (env, client),
+        pytest.MonkeyPatch.context() as m,
+    ):
+        for name, value in env.items():
+            m.setenv(name, value)
+        yield client

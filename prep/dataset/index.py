@@ -25,8 +25,6 @@ _PART_ENTRIES = 1 << 16
 class ShardFormat:
     """What all the shards of a dataset have in common."""
 
-    FROZEN_FIELDS = "dtype per_document unk_id"
-
     dtype: str
     per_document: int  # Sequences.
     unk_id: int | None

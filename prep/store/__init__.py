@@ -13,7 +13,6 @@ from prep.store.checked import (
     Checksum,
     Mismatch,
     checked_blocks,
-    put_by_content,
     read_by_content,
 )
 from prep.store.disk import Disk
@@ -35,7 +34,6 @@ __all__ = [
     "open_output",
     "open_remote",
     "open_store",
-    "put_by_content",
     "read_by_content",
     "translate_os_errors",
     "write_atomically",

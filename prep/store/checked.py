@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from prep.core.errors import DataError
 from prep.store.base import Store
@@ -78,21 +78,8 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
     return iter(partial(file.read, _BLOCK), b"")
 
 
-# FORWARD: use prep.dataset.files.Kind.put
-def put_by_content(store: Store, folder: str, suffix: str, data: bytes) -> str:
-    name = f"{folder}/{hashlib.sha256(data).hexdigest()[:32]}{suffix}"
-    store.put(name, data)
-    return name
-
-
 def read_by_content(store: Store, name: str) -> bytes:
     """A whole file that is named for the hash of its content."""
     if (data := store.read(name)) is None:
         raise Mismatch(name, "it is missing")
     return b"".join(checked([data], Checksum.by_name(name)))
-
-
-def read_checked(store: Store, shard: Any, name: str) -> bytes:  # FORWARD: use prep.dataset's
-    sha256 = shard.sha256 if name == shard.bin else PurePosixPath(name).stem
-    prefix = shard.sha256 if name == shard.idx else ""
-    return b"".join(checked_blocks(store, Checksum(name, sha256, None, prefix)))

@@ -150,7 +150,7 @@ class S3(Bucket):
             return DataError(
                 f"{self.shown(name)}: the server's certificate is not trusted. See AWS_CA_BUNDLE."
             )
-        if (self._output or not name) and "NoSuchBucket" in str(error.__cause__):
+        if self._output and "NoSuchBucket" in str(error.__cause__):
             bucket = self.location.path.partition("/")[0]
             return UsageError(f"There is no bucket {bucket}. Create it first.")
         if status == 501:

@@ -6,7 +6,7 @@ import pytest
 import xxhash
 
 from prep.core.errors import TryLater
-from prep.store import open_store
+from prep.store import open_output
 from prep.versions.gc import collect
 from tests.support.commands import run_prep, spawn_prep
 from tests.support.corpus import (
@@ -30,10 +30,10 @@ def key(url):
     return {"Bucket": "bucket", "Key": url.removeprefix("s3://bucket/")}
 
 
-def test_ray_builds_from_and_to_a_bucket_what_a_disk_would_hold(client, remote, tmp_path):
+def test_ray_builds_from_and_to_a_bucket_what_a_disk_would_hold(s3_client, remote, tmp_path):
     files = {"a.jsonl": jsonl(sentences(200)), "b.jsonl.gz": gzip.compress(jsonl(sentences(250)))}
     for name, data in files.items():
-        client.put_object(**key(f"{remote}/in/{name}"), Body=data)
+        s3_client.put_object(**key(f"{remote}/in/{name}"), Body=data)
         (tmp_path / name).write_bytes(data)
     build_small(tmp_path / "*.jsonl*", tmp_path / "local", *SETTINGS)
     build_small(f"{remote}/in", f"{remote}/out", *SETTINGS, "--executor", "ray", run=spawn_prep)
@@ -43,11 +43,13 @@ def test_ray_builds_from_and_to_a_bucket_what_a_disk_would_hold(client, remote, 
     assert published(tmp_path / "copy") == published(tmp_path / "local")
     assert build_small(f"{remote}/in", f"{remote}/out", *SETTINGS)["status"] == "unchanged"
 
-    client.put_object(**key(f"{remote}/in/b.jsonl.gz"), Body=gzip.compress(jsonl(sentences(260))))
+    s3_client.put_object(
+        **key(f"{remote}/in/b.jsonl.gz"), Body=gzip.compress(jsonl(sentences(260)))
+    )
     assert build_small(f"{remote}/in", f"{remote}/out", *SETTINGS)["units"]["built"] == 1
 
 
-def test_sync_up_then_roll_back_and_collect(client, remote, tmp_path):
+def test_sync_up_then_roll_back_and_collect(s3_client, remote, tmp_path):
     versions = []
     for night in range(3):
         source = write_jsonl(tmp_path / "in.jsonl", sentences(100, night))
@@ -59,20 +61,22 @@ def test_sync_up_then_roll_back_and_collect(client, remote, tmp_path):
     run_prep("gc", remote, "--keep", 1)
     listed = json.loads(run_prep("versions", remote, "--json").stdout)
     assert [entry["version"] for entry in listed] == versions[1:]
-    shards = client.list_objects_v2(Bucket="bucket", Prefix=key(remote)["Key"] + "/shards/")
+    shards = s3_client.list_objects_v2(Bucket="bucket", Prefix=key(remote)["Key"] + "/shards/")
     assert len(shards["Contents"]) == 2 * 2 * 3
     run_prep("sync", remote, tmp_path / "back")
     assert texts_of(tmp_path / "back") == sentences(100, 1)
 
 
-def test_a_purge_erases_an_excluded_document_from_a_bucket(client, remote, tmp_path):
+def test_a_purge_erases_an_excluded_document_from_a_bucket(s3_client, remote, tmp_path):
     texts, listed = sentences(200), tmp_path / "takedowns.txt"
     source = write_jsonl(tmp_path / "in.jsonl", texts + texts[7:8])
 
     def objects_holding_it():
         ids = texts[7].encode().decode("latin-1").encode("utf-16-le")  # A byte in each uint16.
-        objects = client.list_objects_v2(Bucket="bucket", Prefix=key(remote)["Key"])["Contents"]
-        bodies = (client.get_object(Bucket="bucket", Key=each["Key"])["Body"] for each in objects)
+        objects = s3_client.list_objects_v2(Bucket="bucket", Prefix=key(remote)["Key"])["Contents"]
+        bodies = (
+            s3_client.get_object(Bucket="bucket", Key=each["Key"])["Body"] for each in objects
+        )
         return sum(ids in body.read() for body in bodies)
 
     build_small(source, remote, *SETTINGS)
@@ -86,15 +90,15 @@ def test_a_purge_erases_an_excluded_document_from_a_bucket(client, remote, tmp_p
 
 
 @pytest.mark.parametrize("before", [None, b"old"])
-def test_the_server_refuses_a_manifest_that_lost_a_race(client, remote, monkeypatch, before):
-    storage = open_store(remote)
+def test_the_server_refuses_a_manifest_that_lost_a_race(s3_client, remote, monkeypatch, before):
+    storage = open_output(remote)
     if before:
         storage.put("manifest.json", before)
     call = storage.call
 
     def overtaken(operation, name, **arguments):
         if operation == "put_object":
-            client.put_object(**key(f"{remote}/manifest.json"), Body=b"theirs")
+            s3_client.put_object(**key(f"{remote}/manifest.json"), Body=b"theirs")
         return call(operation, name, **arguments)
 
     monkeypatch.setattr(storage, "call", overtaken)
@@ -113,10 +117,10 @@ def test_the_lock_stops_a_second_build_and_does_not_outlive_a_killed_one(remote,
     assert build_small(source, remote, *trap.args)["units"]["built"] == 1
 
 
-def test_another_machines_lock_lapses(client, remote, tmp_path, monkeypatch):
+def test_another_machines_lock_lapses(s3_client, remote, tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(5))
     build_small(source, remote)
-    client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
+    s3_client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
     assert run_prep("gc", remote, "--keep", 1).returncode == 75
     monkeypatch.setattr("prep.store.s3._EXPIRY_SECONDS", 0)
     time.sleep(1.1)
@@ -133,23 +137,23 @@ def test_wrong_credentials_or_bucket_are_explained(remote, tmp_path, monkeypatch
     assert SECRET not in done.stderr
 
 
-def test_a_build_that_is_refused_the_lock_leaves_the_run_log_alone(client, remote, tmp_path):
+def test_a_build_that_is_refused_the_lock_leaves_the_run_log_alone(s3_client, remote, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", sentences(5))
     build_small(source, remote)
-    before = open_store(remote).read("runs.jsonl")
-    client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
+    before = open_output(remote).read("runs.jsonl")
+    s3_client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
     assert run_prep("build", source, "--out", remote, *SMALL_UNITS).returncode == 75
-    assert open_store(remote).read("runs.jsonl") == before
+    assert open_output(remote).read("runs.jsonl") == before
 
 
 def test_two_commands_that_log_at_once_both_keep_their_line(remote, monkeypatch):
-    storage, theirs = open_store(remote), ["theirs"]
+    storage, theirs = open_output(remote), ["theirs"]
     storage.add_line("runs.jsonl", "first")
     call = storage.call
 
     def overtaken(operation, name, **arguments):
         if operation == "put_object" and theirs:
-            open_store(remote).add_line(name, theirs.pop())
+            open_output(remote).add_line(name, theirs.pop())
         return call(operation, name, **arguments)
 
     monkeypatch.setattr(storage, "call", overtaken)
@@ -159,15 +163,15 @@ def test_two_commands_that_log_at_once_both_keep_their_line(remote, monkeypatch)
 
 @pytest.mark.parametrize("released", [False, True])
 def test_a_command_that_lost_its_lease_neither_deletes_nor_publishes(
-    client, remote, tmp_path, released
+    s3_client, remote, tmp_path, released
 ):
     for night in range(2):
         build_small(write_jsonl(tmp_path / "in.jsonl", sentences(5, night)), remote)
-    storage = open_store(remote)
+    storage = open_output(remote)
     with storage.lock():
-        client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
+        s3_client.put_object(**key(f"{remote}/lock"), Body=b'{"host": "elsewhere", "pid": 1}')
         if released:
-            client.delete_object(**key(f"{remote}/lock"))
+            s3_client.delete_object(**key(f"{remote}/lock"))
         before = storage.sizes()
         with pytest.raises(TryLater, match="lost the lock"):
             collect(storage, 1)

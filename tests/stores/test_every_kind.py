@@ -12,7 +12,6 @@ from prep.store import Location, open_output, open_store
 from tests.support.commands import build
 from tests.support.corpus import manifest_of
 from tests.support.reading import built_texts, jsonl, write
-from tests.support.s3 import s3_server
 from tests.support.served import assert_same, bins, files_of, write_shards
 from trainer.data import prefetch
 
@@ -33,22 +32,11 @@ FILES = {
 }
 
 
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    with (
-        s3_server(tmp_path_factory.mktemp("s3")) as (env, client),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in env.items():
-            patch.setenv(name, value)
-        yield client
-
-
 @pytest.fixture
 def upload(kind, request, hub, tmp_path):
     """Adds files to one folder, with the store's own tool, and returns the folder's location."""
     folder, everything = uuid.uuid4().hex, {}
-    client = request.getfixturevalue("bucket") if kind == "s3" else None
+    s3_client = request.getfixturevalue("s3_client") if kind == "s3" else None
 
     def upload(files):
         for name, data in files.items():
@@ -56,7 +44,7 @@ def upload(kind, request, hub, tmp_path):
             if kind == "disk":
                 write(tmp_path / path, data)
             elif kind == "s3":
-                client.put_object(Bucket="bucket", Key=path, Body=data)
+                s3_client.put_object(Bucket="bucket", Key=path, Body=data)
             elif kind == "web":
                 hub.put(path, data)
             elif kind == "memory":
