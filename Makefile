@@ -69,7 +69,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-interop: $(INTEROP)/.ready ## test with transformers, Megatron, datatrove, S3 and the oldest Ray
-	$(INTEROP)/bin/pytest tests/interop tests/tokenization $(RAY_TESTS) -n 2 --dist worksteal $(ARGS)
+	$(INTEROP)/bin/pytest tests/interop tests/tokenization tests/stores/test_every_kind.py \
+	  $(RAY_TESTS) -n 2 --dist worksteal $(ARGS)
 
 bench: $(VENV)/.dev $(BENCH)/.ready ## CORPUS=folder of JSONL, or PAGES=web pages to curate [ARGS=...]; race the other tools
 ifdef PAGES

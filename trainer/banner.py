@@ -3,8 +3,7 @@
 import logging
 
 from prep.dataset import Batches
-from prep.dataset.remote.cache import gigabytes
-from prep.dataset.remote.reader import RemoteRows
+from prep.store.cache import gigabytes
 from trainer import hardware
 from trainer.learner import Learner
 from trainer.run.datasets import describe
@@ -43,8 +42,8 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
         "out": f"{plan.out}{resuming}",
     }
     for rows in batches.sources:
-        if isinstance(rows, RemoteRows):
-            cache = rows.split.fetcher.cache
+        if cached := rows.split.dataset.cached:
+            cache = cached.fetcher.cache
             lines["cache"] = f"{cache.folder}, up to {gigabytes(cache.limit, up=False)} GB"
     for name, text in lines.items():
         log.info(f"{name:<8}{text}")

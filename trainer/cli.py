@@ -14,9 +14,9 @@ import torch
 
 from prep.core.errors import ShardmillError
 from prep.core.printable import printable
-from prep.dataset.remote.fetcher import stop_waiting
-from prep.dataset.remote.urls import is_url
+from prep.store import is_url
 from trainer.distributed import World
+from trainer.run import stores
 
 
 def run_command(work: Callable[[], int], world: World | None = None) -> int:
@@ -58,7 +58,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def catch(number: int, _: object) -> None:
         caught.append(number)
-        stop_waiting.set()  # A stalled download must not delay the checkpoint.
+        stores.stop_waiting()  # A stalled download must not delay the checkpoint.
 
     before = {kind: signal.signal(kind, catch) for kind in (signal.SIGTERM, signal.SIGINT)}
     try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from prep.core.errors import UsageError
-from prep.dataset.window import DEFAULT_WINDOW
+from prep.dataset.shuffle import DEFAULT_WINDOW
 from trainer.model.base import Shape
 from trainer.timeline import STAGE_EXAMPLE, stage_flag, steps_before_decay, steps_or_share
 

@@ -8,8 +8,8 @@ import torch
 
 from prep.core.printable import some_of
 from prep.dataset import Batches, Rows
+from prep.dataset.ahead import hold_if_room
 from prep.dataset.batches import each_row_once_in
-from prep.dataset.remote.ahead import hold_if_room
 from trainer.learner import Learner, micro_batches
 from trainer.run.datasets import causal_rows, mix_weights
 from trainer.run.record import Run

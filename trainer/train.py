@@ -21,8 +21,7 @@ import torch
 from prep.core.errors import DataError
 from prep.core.printable import printable
 from prep.dataset import Batches
-from prep.dataset.remote.cache import TooSmall
-from prep.dataset.remote.fetcher import stop_waiting
+from prep.store.cache import TooSmall
 from trainer import config, hardware
 from trainer.banner import log_banner
 from trainer.cli import deferred_signals, run_command
@@ -111,7 +110,7 @@ def train(
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(deferred_signals())
         loaded = stack.enter_context(closing(prefetch(batches, done, last, device)))
-        stack.callback(stop_waiting.set)  # Or closing would wait for the batches read ahead.
+        stack.callback(stores.stop_waiting)  # Or closing would wait for batches read ahead.
         # Reading may fail on one rank alone, and the others must not start a step without it.
         feed = (world.run_on_all(loaded.__next__) for _ in range(done, last))
         writer = None

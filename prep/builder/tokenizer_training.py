@@ -12,12 +12,13 @@ from prep.builder.unit_reader import UnitReader
 from prep.builder.unit_task import docs_entries
 from prep.builder.units import FileRange, Unit
 from prep.core.errors import DamagedFile, DataError
+from prep.core.files import write_atomically
 from prep.recipe.loading import Recipe
 from prep.recipe.mix import MixRecipe, naming_source
 from prep.recipe.settings import MB, TokenizerSettings, TrainTokenizerSettings
 from prep.sources import Listing, SourceFile, list_sources
 from prep.steps import Curator
-from prep.store import translate_os_errors, write_atomically
+from prep.store import translate_os_errors
 from prep.versions.exclusions import Hashes, read_list
 
 log = logging.getLogger(__name__)

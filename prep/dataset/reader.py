@@ -24,11 +24,10 @@ from prep.core.printable import one_line
 from prep.dataset.fetcher import Cached
 from prep.dataset.index import DTYPES
 from prep.dataset.manifest import TokenizerInfo
-from prep.dataset.mapping import Files, Folder
+from prep.dataset.mapping import Files
 from prep.dataset.packing import PackSettings, make_plan, needs_plan, unplanned_layout
 from prep.dataset.packing.layout import Array, Batch, Layout, locate
 from prep.dataset.packing.plan import Plan, Planned
-from prep.store import Disk, Location
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +49,7 @@ class Origin:
 class Dataset:
     """One version of a dataset: its splits, by name."""
 
-    def __init__(self, files: Files | Path, version: str | None = None) -> None:
-        if isinstance(files, Path):  # FORWARD: use open_dataset; then `version` goes too
-            files = Folder(Disk(Location(str(files), version)))
+    def __init__(self, files: Files) -> None:
         weakref.finalize(self, files.close)
         self.files, self.store, self.manifest = files, files.store, files.manifest
         self.cached = files if isinstance(files, Cached) else None
@@ -111,7 +108,6 @@ class Split:
         self.dataset = dataset
         self.name = name
         self._get = dataset.files.get
-        self.fetcher: Any = dataset.cached and dataset.cached.fetcher  # FORWARD: use cached
         self.tokens = info.tokens
         self.text_bytes = info.text_bytes
         self.shards = info.shards

@@ -17,6 +17,7 @@ from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.core.printable import did_you_mean, one_line, some_of
 from prep.dataset import Dataset, Origin
 from prep.dataset.manifest import Manifest
+from prep.dataset.mapping import Folder
 from prep.report.passages import read_document
 from prep.select.drop_log import Kept, LoggedSource, LoggedUnit, VersionDrops
 from prep.sources import is_unchanged
@@ -61,6 +62,8 @@ def list_dropped(
         expected = sum(manifest.records.dropped.get(each, 0) for each in wanted)
         left = expected if limit is None else min(expected, limit)
         limit = None if limit is None else limit - left
+        if not left:
+            continue
         for dropped in islice(_Lister(store, manifest, wanted).dropped(), left):
             left -= 1
             yield name, dropped
@@ -99,7 +102,9 @@ class _Lister:
         self._drops = VersionDrops(store, manifest)
         self._earlier: dict[str, _Lister | None] = {}
         self._warn_once = functools.cache(log.warning)
-        self._dataset = Dataset(store.root, manifest.version) if isinstance(store, Disk) else None
+        self._dataset = None
+        if isinstance(store, Disk):
+            self._dataset = Dataset(Folder(Disk(store.location.at(manifest.version))))
 
     def dropped(self) -> Iterator[Dropped]:
         for number, unit in self._drops.log.units.items():

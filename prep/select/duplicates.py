@@ -114,7 +114,8 @@ def _link_same_hashes(
         [(*stored.files[n], int(corpus.first_documents[n])) for n in run if n in stored.files]
         for run in corpus.runs(shuffle.CHUNK_ENTRIES // stored.per_document)
     ]
-    executor.expect([8 * hashes.words * total // len(jobs)] * len(jobs), corpus.store)
+    moved = 2 * 8 * hashes.words * total  # Each entry is written, and then read back.
+    executor.expect([moved // len(jobs)] * len(jobs), corpus.store)
     sent = executor.results(_send, (hashes, stored.per_document, stored.decode), jobs)
     partitions = list(hashes.by_partition([p for parts in sent for p in parts], executor).values())
     try:

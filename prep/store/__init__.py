@@ -7,7 +7,6 @@ when a URL is opened.
 from typing import TYPE_CHECKING
 
 from prep.core.errors import UsageError
-from prep.core.files import write_atomically  # FORWARD: use prep.core.files
 from prep.store.base import LOCK_FILE, FileInfo, Store, translate_os_errors
 from prep.store.checked import (
     Checksum,
@@ -36,7 +35,6 @@ __all__ = [
     "open_store",
     "read_by_content",
     "translate_os_errors",
-    "write_atomically",
 ]
 
 

@@ -6,7 +6,7 @@ import string
 from functools import cache
 from pathlib import Path
 
-from prep.steps.kernels import english
+from prep.steps.kernels import word_rules as english
 from prep.steps.kernels.hashing import hash_words
 
 _TABLE = Path(english.__file__).with_name("unicode_classes.txt").read_text()

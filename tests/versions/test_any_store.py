@@ -62,7 +62,7 @@ def test_each_command_prints_what_it_does_for_the_folder(nightly, versions, uplo
     ]:
         assert printed(command, url, *flags) == printed(command, nightly.out, *flags) != ""
     assert "Since version" in printed("inspect", url)
-    dropped = json.loads(printed("dropped", url, "--json", *["--source", "web"] * nightly.is_mix))
+    dropped = json.loads(printed("dropped", url, "--json"))
     assert (dropped["reason"], dropped["origin"]["number"]) == ("too_short", 101)
     for name, origin in ("there", url), ("here", nightly.out):
         printed("export", origin, "--format", "nanogpt", "--to", tmp_path / name)

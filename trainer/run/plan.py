@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import DataError, UsageError
-from prep.dataset.remote.urls import is_url
-from prep.dataset.window import DEFAULT_WINDOW
+from prep.dataset.shuffle import DEFAULT_WINDOW
+from prep.store import is_url
 from trainer.cli import display_path
 from trainer.config import DEFAULT_KEEP, LENGTH_FLAGS, Options, Settings, flag_name
 from trainer.run import checkpoint

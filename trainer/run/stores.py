@@ -15,7 +15,6 @@ from pathlib import Path
 from prep.dataset import Dataset, Mix
 from prep.dataset.fetcher import Fetcher
 from prep.dataset.opening import open_url
-from prep.dataset.remote import fetcher as forwarded
 from prep.store import Location, Store, open_store
 from prep.store.cache import Cache
 
@@ -25,8 +24,7 @@ class Stores:
     cache_dir: Path | None = None
     cache_gb: float | None = None
     typed: list[Location] = field(default_factory=list)  # The URLs in --shards, with credentials.
-    # FORWARD: use stop_waiting(); then this is field(default_factory=threading.Event)
-    stop: threading.Event = forwarded.stop_waiting
+    stop: threading.Event = field(default_factory=threading.Event)
     _opened: dict[tuple[str, str], Dataset | Mix] = field(default_factory=dict)
 
     def store(self, address: str) -> Store:
@@ -62,7 +60,6 @@ def using(stores: Stores) -> Iterator[None]:
         yield
     finally:
         _in_use.reset(token)
-        stores.stop.clear()  # FORWARD: goes with the line above in Stores
 
 
 def current() -> Stores:

@@ -1,1 +1,0 @@
-# FORWARD: this whole package. Each module says what to use.

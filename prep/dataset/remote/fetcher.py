@@ -1,3 +1,0 @@
-import threading
-
-stop_waiting = threading.Event()  # FORWARD: use trainer.run.stores.stop_waiting()

@@ -1,2 +1,0 @@
-# FORWARD: use prep.steps.kernels.word_rules
-from prep.steps.kernels.word_rules import *  # noqa: F403
