@@ -25,7 +25,7 @@ from tests.support.paths import ROOT
 from tests.support.reading import built_texts
 
 FROZEN = ROOT / "tests/upgrade"
-RECIPES = ["plain", "cleaned", "deduplicated", "paired"]
+RECIPES = ["plain", "deduplicated"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +61,22 @@ def test_a_clean_build_gives_the_released_bytes(tmp_path, name):
     done = build(FROZEN / f"source/{name}.toml", "--out", tmp_path / "out")
     assert done["version"] == manifest_of(FROZEN / name)["version"]
     assert published(tmp_path / "out") == published(FROZEN / name)
+
+
+@pytest.mark.parametrize("name", ["cleaned", "paired"])
+def test_a_split_by_the_cleaned_text_is_dealt_again(tmp_path, name):
+    def hashes(folder, *splits):
+        shards = (s for split in splits for s in manifest_of(folder)["splits"][split]["shards"])
+        files = ((folder / shard["docs"]).read_bytes() for shard in shards)
+        return sorted(data[n : n + 16] for data in files for n in range(0, len(data), 32))
+
+    out, recipe = shutil.copytree(FROZEN / name, tmp_path / name), FROZEN / f"source/{name}.toml"
+    assert build(recipe, "--out", out)["status"] == "built"
+    assert hashes(out, "train", "val") == hashes(FROZEN / name, "train", "val")
+    assert hashes(out, "val") != hashes(FROZEN / name, "val")
+    build(recipe, "--out", tmp_path / "fresh")
+    assert published(out) == published(tmp_path / "fresh")
+    assert build(recipe, "--out", out)["units"]["built"] == 0
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
 from prep.builder.units import Unit, UnitFile
+from prep.core.columns import READ_HASH
 from prep.core.documents import Amount, FunnelRow
 from prep.core.frozen import to_table
 from prep.dataset.files import Kind
@@ -101,16 +102,19 @@ def _funnel(results: Sequence[TaskResult], selection: Selection | None) -> tuple
 def make_drop_log(
     units: Sequence[Job[Unit]], selection: Selection | None, earlier: Sequence[LoggedSource]
 ) -> DropLog:
-    log = DropLog()
-    if selection and selection.lists:
+    log, tables = DropLog(), selection.lists if selection else {}
+    splits = shards_by_split([job.result() for job in units])
+    for split in "val", "train":
+        for shard in splits[split]:
+            name, count = tables.get(len(log.shards), (None, 0))
+            as_read = (shard.columns or {}).get(READ_HASH)
+            log.shards.append(
+                LoggedShard(split, shard.unit, shard.docs, shard.documents, name, count, as_read)
+            )
+    if tables:
         log.earlier += earlier
-        splits = shards_by_split([job.result() for job in units])
-        for split in "val", "train":
-            for shard in splits[split]:
-                name, count = selection.lists.get(len(log.shards), (None, 0))
-                log.shards.append(
-                    LoggedShard(split, shard.unit, shard.docs, shard.documents, name, count)
-                )
+    elif not any(shard.read_hashes for shard in log.shards):
+        log.shards.clear()
     with_decisions = {shard.unit for shard in log.shards if shard.decisions}
     for number, job in enumerate(units):
         if job.result().drops or number in with_decisions:

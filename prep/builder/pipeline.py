@@ -34,7 +34,7 @@ from prep.steps import Curator
 from prep.store import Store, open_output, translate_os_errors
 from prep.tasks.cache import CachedTasks, Job
 from prep.tasks.executor import Executor, ExecutorKind
-from prep.tasks.results import Selection, TaskResult, shards_by_split
+from prep.tasks.results import Selection, TaskResult, published_shards
 from prep.versions.exclusions import read_list
 from prep.versions.folder import check_writable
 from prep.versions.publishing import Publisher, logging_failure, publishing
@@ -136,7 +136,7 @@ def _select(
 ) -> tuple[Splits, Selection | None]:
     """The shards that remain, and what was dropped from them."""
     if not recipe.clean.dedup:
-        return shards_by_split(units.results), None
+        return published_shards(units.results), None
     from prep.select.rewrite import select  # Late, so that no other build waits.
 
     return select(recipe.clean, units.results, tasks, [each.stored for each in earlier])

@@ -98,7 +98,8 @@ class UnitReader:
         """What to give `_count`. Several threads may be in here, and only one in there."""
         funnel = self._curator.funnel()
         try:
-            return documents.records, self._curator.apply(documents, funnel), funnel
+            left = self._curator.apply(documents, funnel, self._unit.val_fraction)
+            return documents.records, left, funnel
         except StepFailed as failure:  # From a user's function, which runs in the reading thread.
             file, line = failure.origin.tolist()
             culprit = self._unit.files(self.members)[file]

@@ -16,7 +16,7 @@ from functools import partial
 import msgspec
 
 from prep import tokenization
-from prep.builder.unit_task import Built, Failed, UnitContext, build_unit
+from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
 from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
 from prep.core.documents import WHOLE_RECORD
 from prep.core.interrupts import thread_pool
@@ -160,13 +160,18 @@ class UnitStage:
     def _invalid(self, jobs: Jobs) -> dict[str, str]:
         """The keys whose cached results may not be used, each with the reason.
 
-        These two conditions are not part of a unit's key, because a change in either would then
+        These conditions are not part of a unit's key, because a change in one would then
         rebuild every unit, and not just those that it affects.
         """
         known = self.cache.known.products
         cached = {job.key: known[job.key] for job in jobs if job.key in known}
         outdated = outdated_units(self.cache.store, self._context.excluded, cached)
         invalid = dict.fromkeys(outdated, "clean.exclude changed")
+        for job in jobs:
+            if job.key in cached and has_outdated_split(
+                job.input, cached[job.key], self._context.curator
+            ):
+                invalid[job.key] = "an earlier release chose its validation documents"
         if self._is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"

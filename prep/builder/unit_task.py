@@ -5,7 +5,6 @@ last. Where a core may be free, one thread reads ahead, two encode a batch each,
 thread writes. Slow steps that allow it also work on several batches at once.
 """
 
-import io
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,14 +14,14 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from prep import tokenization
 from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_rejects
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import Unit
-from prep.core.documents import Documents
+from prep.core.columns import READ_HASH
+from prep.core.documents import Documents, held_out
 from prep.core.errors import DataError
 from prep.core.ragged import Mask
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
@@ -139,10 +138,11 @@ class _Split(NamedTuple):
     train: Rows
     val: Rows
     excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
+    redealt: bool  # As in `TaskResult`.
 
 
 def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Split:
-    """Sends each encoded document to a split, by its hash, unless that hash is excluded."""
+    """Sends each encoded document to a split, by its hash as read, unless it is excluded."""
     docs, excluded = docs_entries(documents), []
     # Last, so that whether a document is listed affects no other count, nor --limit.
     if (listed := context.excluded.among(docs)).any():
@@ -159,15 +159,18 @@ def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _
             {name: column.select(keep) for name, column in documents.columns.items()},
         )
 
-    in_val = (docs["hash"][:, 0] >> 11) < val_fraction * 2**53
-    return _Split(replace(documents, ids=None, columns={}), rows(~in_val), rows(in_val), excluded)
+    in_val = by_cleaned_text = held_out(docs["hash"], val_fraction)
+    if READ_HASH in documents.columns:
+        in_val = held_out(documents.read_hashes(), val_fraction)
+    redealt = not np.array_equal(in_val, by_cleaned_text)
+    counted = replace(documents, ids=None, columns={})
+    return _Split(counted, rows(~in_val), rows(in_val), excluded, redealt)
 
 
 def docs_entries(documents: Documents) -> NDArray[Any]:
     """Each document's entry in its shard's `.docs` file."""
-    docs, hashes = np.empty(len(documents), DOCS), io.BytesIO()
-    hashes.writelines(map(xxhash.xxh3_128_digest, documents.identities()))
-    docs["hash"] = np.frombuffer(hashes.getvalue(), "<u8").reshape(-1, 2)
+    docs = np.empty(len(documents), DOCS)
+    docs["hash"] = documents.hashes()
     docs["file"], docs["line"] = documents.origins["file"], documents.origins["line"]
     docs["text_bytes"] = documents.sum_by_document(documents.segments.lengths)
     return docs
@@ -180,6 +183,7 @@ class _Tally:
     read: int = 0
     repaired: int = 0
     tokens: int = 0
+    redealt: bool = False
     drops: DropWriter = field(default_factory=DropWriter)
     rejects: list[BadRecord] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
@@ -192,6 +196,7 @@ class _Tally:
             self.drops.add(drops)
         self.rejects += islice(bad_records(batch.documents), MOST_LISTED - len(self.rejects))
         self.excluded.update(batch.excluded)
+        self.redealt |= batch.redealt
 
 
 def _result(
@@ -211,7 +216,18 @@ def _result(
         excluded=sorted(tally.excluded),
         excluded_bytes=tally.drops.text_bytes[REASON],
         exclusions_digest=context.excluded.digest,
+        knows_text_as_read=True,
+        redealt=tally.redealt,
     )
+
+
+def has_outdated_split(unit: Unit, result: TaskResult, curator: Curator) -> bool:
+    """Earlier releases split by the cleaned text, and decontaminated validation documents too."""
+    if result.knows_text_as_read or not unit.val_fraction:
+        return False
+    sparing = {step.name for step in curator.steps if step.training_only}
+    has_dropped = any(reason.partition(".")[0] in sparing for reason in result.dropped)
+    return has_dropped or (curator.rewrites and unit.val_fraction < 1)
 
 
 class Threads:

@@ -21,8 +21,8 @@ from prep.core.ragged import Mask, Ragged, Texts
 
 MASK = "loss_mask"  # Which of a conversation's tokens are learned.
 MINHASH = "minhash"  # Band hashes, for finding near duplicates.
-# Only the build reads these, so no manifest names them and a filtered copy leaves them behind.
-WORKING = frozenset([MINHASH])
+# The hash of the text before any step. A shard in which no text was rewritten has no such file.
+READ_HASH = "read_hash"
 
 # Each is at least 4 bytes wide, so a file's size tells the width of a row from the bits after it.
 NUMBER_TYPES = ("float32", "float64", "int32", "int64", "uint64")

@@ -4,15 +4,17 @@ There are three kinds: plain text, `Pairs`, and `Conversations` in conversations
 steps judge, what is hashed and how it is tokenized, so no other module asks which kind it has.
 """
 
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from prep.core.columns import Column
+from prep.core.columns import READ_HASH, Column, Numbers
 from prep.core.ragged import Mask, Ragged, Texts
 
 # A step that asks for this field gets each whole record, as a dict.
@@ -21,6 +23,12 @@ MISSING = object()  # In place of a field that a record lacks, as opposed to a n
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.
 ORIGIN = np.dtype([("file", np.int64), ("line", np.int64)])
+
+
+def held_out(read_hashes: NDArray[np.uint64], val_fraction: float) -> Mask:
+    """Which documents go to the validation split."""
+    below: Mask = (read_hashes[:, 0] >> 11) < val_fraction * 2**53
+    return below
 
 
 @dataclass(frozen=True)
@@ -147,6 +155,20 @@ class Documents:
 
     def text_bytes(self, which: Mask) -> int:
         return int(self.segments.lengths[which.repeat(self.segment_counts)].sum())
+
+    def hashes(self) -> NDArray[np.uint64]:
+        """Two words for each document, as the steps so far have left it."""
+        digests = io.BytesIO()
+        digests.writelines(map(xxhash.xxh3_128_digest, self.identities()))
+        return np.frombuffer(digests.getvalue(), "<u8").reshape(-1, 2)
+
+    def read_hashes(self) -> NDArray[np.uint64]:
+        """`hashes`, as they were before any step."""
+        return self.columns[READ_HASH].values if READ_HASH in self.columns else self.hashes()
+
+    def with_read_hashes(self) -> Self:
+        """Call this before a step rewrites them."""
+        return self.with_column(READ_HASH, Numbers(self.read_hashes()))
 
     def with_column(self, name: str, column: Column) -> Self:
         return replace(self, columns={**self.columns, name: column})

@@ -21,11 +21,12 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from prep import dataset
+from prep.core.columns import READ_HASH
 from prep.core.documents import ORIGIN
 from prep.core.ragged import Mask
 from prep.dataset.files import Kind
 from prep.dataset.index import DOCS
-from prep.dataset.manifest import Manifest
+from prep.dataset.manifest import Manifest, Shard
 from prep.readers import ReadOptions
 from prep.select.decisions import NOT_DISPLACED, Table, read_shard_table, read_unit_table
 from prep.sources import SourceFile
@@ -68,6 +69,7 @@ class LoggedShard(msgspec.Struct, array_like=True):
     documents: int
     decisions: str | None  # Its table.
     dropped: int
+    read_hashes: str | None = None  # Its `READ_HASH` column.
 
 
 class LoggedSource(msgspec.Struct, array_like=True):
@@ -80,7 +82,7 @@ class LoggedSource(msgspec.Struct, array_like=True):
 
 class DropLog(msgspec.Struct):
     units: dict[int, LoggedUnit] = {}  # By number, as in the origins file.
-    shards: list[LoggedShard] = []  # Validation first. Empty if selection dropped nothing.
+    shards: list[LoggedShard] = []  # Validation first. Empty if the manifest says the same.
     earlier: list[LoggedSource] = []
 
     @classmethod
@@ -93,13 +95,13 @@ class DropLog(msgspec.Struct):
             return cls()
 
     def save(self, store: Store, version: str) -> None:
-        if self.units:
+        if self.units or self.shards:
             data = isal_zlib.compress(msgspec.msgpack.encode(self))
             if data != store.read(_log_path(version)):
                 store.put(_log_path(version), data)
 
     def all_shards(self, manifest: Manifest) -> list[LoggedShard]:
-        """`shards`, which where selection dropped nothing are the version's own."""
+        """`shards`, or else the version's own."""
         return self.shards or [
             LoggedShard(split, shard.unit, shard.docs, shard.documents, None, 0)
             for split in ("val", "train")
@@ -110,7 +112,14 @@ class DropLog(msgspec.Struct):
         """The files that it names."""
         yield from (unit.drops for unit in self.units.values() if unit.drops)
         for shard in self.shards:
-            yield from filter(None, [shard.docs, shard.decisions])
+            yield from filter(None, [shard.docs, shard.decisions, shard.read_hashes])
+
+
+def read_hashes(store: Store, shard: Shard | LoggedShard, docs: NDArray[Any]) -> NDArray[np.uint64]:
+    """The hash of each document before any step, given the shard's `.docs` entries."""
+    name = (shard.columns or {}).get(READ_HASH) if isinstance(shard, Shard) else shard.read_hashes
+    hashes = np.frombuffer(read_by_content(store, name), "<u8") if name else docs["hash"]
+    return hashes.reshape(-1, 2)
 
 
 def _log_path(version: str) -> str:

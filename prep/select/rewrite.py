@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from prep.core import keys
-from prep.core.columns import MINHASH, WORKING
+from prep.core.columns import MINHASH
 from prep.core.documents import Amount
 from prep.core.ragged import Ragged
 from prep.dataset.files import read_checked
@@ -30,7 +30,7 @@ from prep.select.shuffle import Part
 from prep.store import Mismatch, Store
 from prep.tasks.cache import CachedTasks, Entries, Job
 from prep.tasks.executor import Executor
-from prep.tasks.results import Selection, TaskResult
+from prep.tasks.results import Selection, TaskResult, published_shards
 from prep.tasks.shard_writer import Rows, ShardWriter, read_columns
 
 _COPY_TOKENS = 4_000_000
@@ -48,7 +48,8 @@ def select(
     kept: dict[str, list[Shard]] = {"train": [], "val": []}
     if not own.shards:
         return kept, None
-    shards = list(map(_published, own.shards))
+    splits = published_shards(units)
+    shards = splits["val"] + splits["train"]
     key = keys.selection(
         shards,
         own.val_shards,
@@ -74,12 +75,6 @@ def _selectors(clean: CleanSettings) -> list[Selector]:
     """A document counts for the first that drops it."""
     exact = ExactDuplicates()
     return [exact, NearDuplicates(clean.minhash)] if clean.dedup == "near" else [exact]
-
-
-def _published(shard: Shard) -> Shard:
-    """Without the columns that only selectors read."""
-    columns = {name: file for name, file in (shard.columns or {}).items() if name not in WORKING}
-    return replace(shard, columns=columns or None) if shard.columns else shard
 
 
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from prep.core import keys
-from prep.core.documents import Documents
+from prep.core.columns import Numbers
+from prep.core.documents import Documents, held_out
+from prep.core.ragged import Mask
 from prep.recipe.settings import CleanSettings
 from prep.steps.by_name import parse_step
 from prep.steps.minhash import MinHash
@@ -43,6 +47,10 @@ class Curator:
         return self.listed + self.plain
 
     @property
+    def rewrites(self) -> bool:
+        return any(step.rewrites for step in self.steps)
+
+    @property
     def fields(self) -> tuple[str, ...]:
         return tuple(sorted({name for step in self.steps for name in step.record_fields()}))
 
@@ -64,11 +72,16 @@ class Curator:
         """An empty one, for `apply` to fill."""
         return Funnel([empty_stage("read"), *(step.empty_stage() for step in self.steps)])
 
-    def apply(self, documents: Documents, funnel: Funnel) -> Documents:
+    def apply(self, documents: Documents, funnel: Funnel, val_fraction: float = 0) -> Documents:
         """No step is given a blank text, and no pair is left with a blank side."""
-        counted = 0
+        documents, counted = documents.with_read_hashes() if self.rewrites else documents, 0
         for position, step in enumerate((None, *self.steps)):
-            documents = step.apply(documents) if step else documents
+            if step and step.training_only and val_fraction:
+                documents = _sparing(
+                    held_out(documents.read_hashes(), val_fraction), step, documents
+                )
+            elif step:
+                documents = step.apply(documents)
             empty = documents.are_empty(is_blank(documents.segments), position == len(self.steps))
             documents = documents.drop(empty, "empty")
             funnel.count(position, documents, documents.drops[counted:])
@@ -80,6 +93,14 @@ class Curator:
         for step in self.annotators:
             documents = step.apply(documents)
         return documents
+
+
+def _sparing(spared: Mask, step: Step, documents: Documents) -> Documents:
+    """The batch after a step that only drops, and is not shown the `spared` documents."""
+    numbered = documents.with_column("row", Numbers(np.arange(len(documents))))
+    judged, keep = step.apply(numbered.select(~spared)), spared.copy()
+    keep[judged.columns["row"].values] = True
+    return replace(documents.select(keep), drops=judged.drops)
 
 
 def _plain(settings: CleanSettings) -> Iterator[Step]:

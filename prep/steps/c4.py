@@ -19,6 +19,7 @@ class C4(CompiledStep):
     min_sentences: Count = 5
 
     name = "c4"
+    rewrites = True
 
     def apply(self, documents: Documents) -> Documents:
         from prep.steps.kernels import boilerplate

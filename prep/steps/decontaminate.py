@@ -45,6 +45,7 @@ class Decontaminate(BuiltinStep):
     fields: tuple[str, ...] = ()  # Unset: all of them.
 
     name = "decontaminate"
+    training_only = True  # The validation split is often the very thing to keep out of training.
     library = "numba"
 
     @cached_property

@@ -36,6 +36,7 @@ class Function(Step):
     watch: tuple[str, ...] = ()
 
     name = "function"
+    rewrites = True
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r".+\.py:\w+", self.function):

@@ -65,6 +65,7 @@ class Pii(BuiltinStep):
     ip_replacement: str = "192.0.2.1"
 
     name = "pii"
+    rewrites = True
     thread_safe = True
 
     def apply(self, documents: Documents) -> Documents:

@@ -33,6 +33,7 @@ class Tidy(Step):
     strip: bool
 
     name = "normalize"
+    rewrites = True
     thread_safe = True
 
     def key(self) -> dict[str, object]:
@@ -72,6 +73,7 @@ class Template(Step):
     template: str
 
     name = "template"
+    rewrites = True
     thread_safe = True
 
     def key(self) -> dict[str, object]:

@@ -16,6 +16,8 @@ class Step(ABC):
 
     name: ClassVar[str]
     thread_safe: ClassVar[bool] = False  # Whether it may work on several batches at once.
+    rewrites: ClassVar[bool] = False  # Whether it may change a text.
+    training_only: ClassVar[bool] = False  # Whether validation documents skip it. It only drops.
 
     def record_fields(self) -> tuple[str, ...]:
         """The fields that it needs. No others are read."""

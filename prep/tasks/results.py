@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from prep.core.columns import MINHASH
+from prep.core.columns import MINHASH, READ_HASH
 from prep.core.documents import Amount, FunnelRow
 from prep.dataset.manifest import SPLITS, Shard
 
@@ -28,6 +28,9 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     excluded: list[str] = []  # The hashes that it left out for clean.exclude.
     excluded_bytes: int = 0
     exclusions_digest: str = ""  # Of the last list that it was found to agree with.
+    # False in older caches, where a shard lacks `READ_HASH` even if its texts were rewritten.
+    knows_text_as_read: bool = False
+    redealt: bool = False  # Whether the cleaned text would put any document in the other split.
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 
@@ -65,6 +68,22 @@ class Selection(msgspec.Struct, frozen=True):
     def paths(self) -> list[str]:
         """Its tables. The filtered copies are results of their own."""
         return [name for name, _ in self.lists.values()]
+
+
+def published_shards(units: Sequence[TaskResult]) -> dict[str, list[Shard]]:
+    """`shards_by_split`, without the columns that only the build reads.
+
+    The hashes as read stay if the split cannot be told without them.
+    """
+    working = {MINHASH} if any(unit.redealt for unit in units) else {MINHASH, READ_HASH}
+
+    def published(shard: Shard) -> Shard:
+        columns = {
+            name: file for name, file in (shard.columns or {}).items() if name not in working
+        }
+        return replace(shard, columns=columns or None) if shard.columns else shard
+
+    return {name: list(map(published, each)) for name, each in shards_by_split(units).items()}
 
 
 def shards_by_split(units: Sequence[TaskResult]) -> dict[str, list[Shard]]:

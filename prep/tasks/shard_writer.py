@@ -10,7 +10,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.columns import MASK, MINHASH, Column, ColumnEncoder, TokenFlags, decode
+from prep.core.columns import MASK, MINHASH, READ_HASH, Column, ColumnEncoder, TokenFlags, decode
 from prep.core.ragged import Ragged
 from prep.dataset.files import Kind, read_checked
 from prep.dataset.index import ShardFormat, index_parts
@@ -74,7 +74,7 @@ class ShardWriter(ExitStack):
             shard.add(ids[:tokens], lengths[:cut], docs[:count])
             start = len(rows.docs) - len(docs)
             for name, column in rows.columns.items():
-                shard.add_column(name, column.view(slice(start, start + count)))
+                shard.add_column(name, column.view(slice(start, start + count)), docs[:count])
             ids, lengths, docs = ids[tokens:], lengths[cut:], docs[count:]
             if shard.text_bytes >= self._limit:
                 self.finish()
@@ -115,6 +115,7 @@ class _GrowingFile:
         return name
 
     def discard(self) -> None:
+        wait([self._syncing])
         self._scratch.unlink(missing_ok=True)
         self._file.raw.close()  # Flushing could fail again, and nobody wants the bytes.
 
@@ -138,6 +139,7 @@ class _OpenShard:
         self._lengths: list[NDArray[Any]] = []
         self._columns: dict[str, _ColumnFile] = {}
         self._unknown = self.text_bytes = 0
+        self._rewritten = False
 
     def add(self, ids: NDArray[Any], lengths: NDArray[Any], docs: NDArray[Any]) -> None:
         self._files["ids"].add(ids.data)
@@ -147,13 +149,17 @@ class _OpenShard:
         if self._format.unk_id is not None:
             self._unknown += int(np.count_nonzero(ids == self._format.unk_id))
 
-    def add_column(self, name: str, column: Column) -> None:
+    def add_column(self, name: str, column: Column, docs: NDArray[Any]) -> None:
+        if name == READ_HASH:
+            self._rewritten |= not np.array_equal(column.values, docs["hash"])
         if name not in self._columns:
             self._columns[name] = _ColumnFile(self._store, self._pool, name, column)
         file = self._columns[name]
         file.add(file.encoder.add(column))
 
     def finish(self) -> Shard:
+        if READ_HASH in self._columns and not self._rewritten:
+            self._columns.pop(READ_HASH).discard()  # It only repeats the `.docs` file.
         sha256 = self._files["ids"].sha256.hexdigest()
         lengths = np.concatenate(self._lengths)
         index = self._files["index"]
