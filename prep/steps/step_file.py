@@ -4,23 +4,23 @@ import hashlib
 import logging
 import os
 import shutil
-import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from prep import sources
-from prep.core.errors import DataError, TryLater, UsageError
-from prep.core.files import lock_file
+from prep.core.errors import DataError, TryLater
 from prep.core.user_cache import memoized, writable_folder
 from prep.sources import SourceFile, local
+from prep.store.cache import Cache
 
 log = logging.getLogger(__name__)
 
-_FOLDER = "models"
-_COPY_BYTES = 1 << 20
+_HASHES = "models"  # The folder of the user's cache in which they are remembered.
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class StepFile:
     @classmethod
     def of(cls, noun: str, source: SourceFile) -> Self:
         """Reads the file only if it changed since the last time."""
-        return cls(noun, source, _sha256(source))
+        return cls(noun, source, sha256_of(source))
 
     @classmethod
     def model(cls, location: str) -> Self:
@@ -42,61 +42,73 @@ class StepFile:
     def on_disk(self) -> Iterator[Path]:
         """A path on this machine, which held what was hashed from before the block until after."""
         if self.source.remote:
-            path = _downloads() / self.sha256
-            with lock_file(path.with_suffix(".lock"), wait=True, best_effort=True):
-                if not self._is_at(path):
-                    _download(self.source)
-        else:
-            path = Path(self.source.url)
-            if not path.exists():
-                raise DataError(
-                    f"A worker cannot see the {self.noun} {path}. Put it at that path on every "
-                    "node, or name it by a URL."
-                )
-        self._require_at(path)
+            with _downloaded(self.source, self.sha256) as (path, sha256):
+                self._require(sha256)
+                yield path
+            return
+        path = Path(self.source.url)
+        if not path.exists():
+            raise DataError(
+                f"A worker cannot see the {self.noun} {path}. Put it at that path on every "
+                "node, or name it by a URL."
+            )
+        self._require(sha256_of(local.describe(str(path))))
         yield path
-        self._require_at(path)
+        self._require(sha256_of(local.describe(str(path))) if path.exists() else None)
 
-    def _is_at(self, path: Path) -> bool:
-        return path.exists() and _sha256(local.describe(str(path))) == self.sha256
-
-    def _require_at(self, path: Path) -> None:
-        if not self._is_at(path):
+    def _require(self, sha256: str | None) -> None:
+        if sha256 != self.sha256:
             raise TryLater(
                 f"The {self.noun} {self.source.shown} changed during the build, or differs "
                 "between nodes. Build again once it is the same everywhere."
             )
 
 
-def _sha256(source: SourceFile) -> str:
+def sha256_of(source: SourceFile) -> str:
     def compute() -> str:
         if source.remote:
-            return _download(source)
-        with open(source.url, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            with _downloaded(source) as (_, sha256):
+                return sha256
+        return _hash(source.url)
 
     if not source.settled:
         return compute()
-    return memoized(_FOLDER, [os.fsencode(source.path), source.signature.encode()], str, compute)
+    return memoized(_HASHES, _identity(source), str, compute)
 
 
-def _download(source: SourceFile) -> str:
-    """Save the file under its hash, and return that."""
-    log.info("Downloading %s (%.0f MB).", source.shown, source.size / 1e6)
-    with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
-        draft = Path(scratch, "draft")
-        with sources.open_file(source) as stream, draft.open("w+b") as copy:
-            shutil.copyfileobj(stream, copy, _COPY_BYTES)
-            copy.seek(0)
-            sha256 = hashlib.file_digest(copy, "sha256").hexdigest()
-        draft.replace(_downloads() / sha256)
-    return sha256
+@contextmanager
+def _downloaded(source: SourceFile, expected: str | None = None) -> Iterator[tuple[Path, str]]:
+    """Its place in the download cache, which it keeps during the block, and its hash.
+
+    A copy that is there already is used only if it has the expected hash.
+    """
+
+    def fill(copy: BinaryIO) -> None:
+        log.info("Downloading %s (%.0f MB).", source.shown, source.size / 1e6)
+        with sources.open_file(source) as stream:
+            shutil.copyfileobj(stream, copy)
+
+    try:
+        cache = Cache.open(None, None)
+    except DataError:  # Such as for a user with no home folder.
+        cache = Cache.open(writable_folder("downloads"), None)
+    key = hashlib.sha256(b"\0".join(_identity(source))).hexdigest()[:32]
+    if kept := cache.get(key, source.size):
+        with kept:
+            if _hash(cache.path(key)) == expected:
+                yield cache.path(key), expected
+                return
+            cache.path(key).unlink(missing_ok=True)
+    while not (fresh := cache.add(key, source.size, fill)):
+        time.sleep(_POLL_SECONDS)  # Another process is downloading it.
+    with fresh:
+        yield cache.path(key), _hash(cache.path(key))
 
 
-def _downloads() -> Path:
-    folder = writable_folder(_FOLDER)
-    if folder is None:
-        raise UsageError(
-            "There is nowhere to save a download. Set XDG_CACHE_HOME to a writable folder."
-        )
-    return folder
+def _identity(source: SourceFile) -> list[bytes]:
+    return [os.fsencode(source.path), source.signature.encode()]
+
+
+def _hash(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -98,7 +98,8 @@ def test_a_remote_model_is_fetched_once_for_each_machine(place, hub, tmp_path, m
 
 def test_a_damaged_download_is_fetched_again(hub, tmp_path):
     step = on_a_worker(hub.put("q.bin", MODEL))
-    (tmp_path / "cache/shardmill/models" / step.key()["model"]).write_bytes(RETRAINED)
+    (download,) = tmp_path.glob("cache/shardmill-shards/*.shard")
+    download.write_bytes(RETRAINED)
     assert reason(step, "good") is None
 
 
