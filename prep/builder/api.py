@@ -6,6 +6,7 @@ from typing import Any
 
 from prep.builder.pipeline import Options, build_dataset
 from prep.builder.result import BuildResult
+from prep.core.alerts import recording
 from prep.recipe.loading import Recipe
 from prep.recipe.mix import MixRecipe, load_any_recipe
 from prep.tasks.executor import Executor, ExecutorKind
@@ -36,6 +37,7 @@ def build(
     return run_build(recipe, Options(executor, workers, address, dry_run, keep, allow_shrink))
 
 
+@recording()
 def run_build(recipe: Recipe | MixRecipe, options: Options) -> BuildResult:
     if isinstance(recipe, MixRecipe):
         from prep.builder.mix import build_mix  # Late, so that one dataset does not wait for it.

@@ -87,7 +87,7 @@ def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, store: Sto
     listed = "".join(examples) + f"\nThey are listed in {store.url}/{REJECTS}."
     listed += f"\n{_ENCODING}" * misencoded
     if bad <= allowed and bad < read:
-        log.warning("%s, within --max-bad %s:%s", found, budget, listed)
+        log.warning("%s, within --max-bad %s.%s", found, budget, listed)
         return
     # Dropping most of a corpus is no cure, and people follow advice.
     if bad > read / 2:

@@ -92,8 +92,8 @@ class UnitStage:
                 planner = self._planner(list_sources(self._recipe.source, self._recipe.top_folder))
         for notice, files in planner.notices.items():
             log.info("%s: %s", some_of(list(files), 1), notice)
-        for message in planner.skipped.values():
-            log.warning("Skipped a damaged file. %s", message)
+        for file, message in planner.skipped.items():
+            log.warning("Skipped a damaged file, %s.\n%s", file.shown, message)
         paths = {each.file.path for job in jobs for each in job.input.ranges}
         self.cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later dry run.
         skipped = [file.path for file in planner.skipped]

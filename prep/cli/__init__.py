@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from prep.cli.extras import install_and_restart
 from prep.cli.output import discard, prepare_streams, print_message
+from prep.core.alerts import recording
 from prep.core.errors import MissingExtra, ShardmillError
 from prep.core.interrupts import Interrupted, interruptible
 from prep.core.printable import one_line
@@ -83,10 +84,11 @@ class _Stderr(logging.Handler):
 def _logging_to_stderr(quiet: bool) -> Iterator[None]:
     logger, handler = logging.getLogger("prep"), _Stderr()
     level = logger.level
-    logger.setLevel(logging.ERROR if quiet else logging.INFO)
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.addHandler(handler)
     try:
-        yield
+        with recording():
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

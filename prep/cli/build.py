@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from prep.cli.arguments import Commands, add_source_flags, overrides, positive
 from prep.cli.extras import install_and_restart
 from prep.cli.output import after_publishing, say
+from prep.core.alerts import prefixed
 from prep.core.errors import MissingExtra, ShardmillError, TryLater, UsageError
 from prep.core.printable import one_line
 
@@ -52,7 +53,7 @@ def add_parsers(commands: Commands) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print one JSON object for each dataset")
-    add("--quiet", action="store_true", help="print nothing on success")
+    add("--quiet", action="store_true", help="print only warnings and errors")
     add("--metrics", metavar="FILE", type=Path, help="keep a Prometheus textfile up to date")
     parser.set_defaults(run=_build_all)
 
@@ -108,7 +109,8 @@ def _build_all(args: argparse.Namespace) -> int:
             if recipe.out in outs:
                 raise UsageError(f"An earlier recipe also builds {recipe.out}. Give one an `out`.")
             outs.add(recipe.out)
-            _build(args, recipe)
+            with prefixed(f"{one_line(target)}: "):
+                _build(args, recipe)
         except ShardmillError as error:
             if isinstance(error, MissingExtra):
                 install_and_restart(error.extra)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def add_parsers(commands: Commands) -> None:
     parser = commands.add_parser("verify", help="check every checksum, index and id")
     parser.add_argument("dataset", metavar="DIR[@VERSION]")
-    parser.add_argument("--quiet", action="store_true", help="print nothing on success")
+    parser.add_argument("--quiet", action="store_true", help="print only warnings and errors")
     parser.set_defaults(run=_verify)
 
     parser = commands.add_parser("versions", help="list the kept versions, oldest first")
@@ -41,13 +41,13 @@ def add_parsers(commands: Commands) -> None:
     parser.add_argument(
         "--purge", action="store_true", help="also erase whatever holds an excluded document"
     )
-    parser.add_argument("--quiet", action="store_true", help="print nothing on success")
+    parser.add_argument("--quiet", action="store_true", help="print only warnings and errors")
     parser.set_defaults(run=_gc)
 
     parser = commands.add_parser("sync", help="copy a version to a disk or an object store")
     parser.add_argument("origin", metavar="FROM[@VERSION]", help="a folder or a URL")
     parser.add_argument("destination", metavar="TO", help="a folder or s3://...")
-    parser.add_argument("--quiet", action="store_true", help="print nothing on success")
+    parser.add_argument("--quiet", action="store_true", help="print only warnings and errors")
     parser.set_defaults(run=_sync)
 
 

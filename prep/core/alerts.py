@@ -1,23 +1,68 @@
-"""Warnings that a nightly build gives even under --quiet, since someone must act on them."""
+"""Warnings are for what someone must act on. They show even under --quiet, and go in the run log.
+
+Only a warning's first line is logged, so anything that may quote the corpus goes on a later one.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 alerts = logging.getLogger(__name__)
-alerts.setLevel(logging.WARNING)  # So that the level of the `prep` logger does not apply.
+
+_MOST_RECORDED = 100
+_recorded: ContextVar[list[str]] = ContextVar("recorded")
+
+
+def prefixed(prefix: str) -> contextlib.AbstractContextManager[None]:
+    """Start each warning with this, since under --quiet nothing else says what it is about."""
+
+    def add_prefix(record: logging.LogRecord) -> None:
+        record.msg, record.args = prefix + record.getMessage(), ()
+
+    return _on_warning(add_prefix)
 
 
 @contextlib.contextmanager
-def prefixed(prefix: str) -> Iterator[None]:
-    """Start each alert with this, since under --quiet nothing else says what it is about."""
+def recording() -> Iterator[None]:
+    """Keep the warnings of one run, for `recorded`."""
+    lines: list[str] = []
 
-    def add_prefix(record: logging.LogRecord) -> bool:
-        record.msg, record.args = prefix + record.getMessage(), ()
-        return True
+    def keep(record: logging.LogRecord) -> None:
+        line = record.getMessage().partition("\n")[0]
+        if line not in lines and len(lines) < _MOST_RECORDED:
+            lines.append(line)
 
-    alerts.addFilter(add_prefix)
+    token = _recorded.set(lines)
+    try:
+        with _on_warning(keep):
+            yield
+    finally:
+        _recorded.reset(token)
+
+
+def recorded() -> list[str]:
+    """The warnings so far in the innermost `recording`."""
+    return list(_recorded.get([]))
+
+
+@contextlib.contextmanager
+def _on_warning(handle: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    """`handle` sees each warning before the handlers that are already there."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.levelno == logging.WARNING:
+                handle(record)
+
+    logger = logging.getLogger("prep")
+    added: list[logging.Handler] = [Handler()]
+    # Python prints the warnings of a program that has no handler, but would now count ours.
+    if logging.lastResort and not logger.hasHandlers():
+        added.append(logging.lastResort)
+    logger.handlers = added + logger.handlers
     try:
         yield
     finally:
-        alerts.removeFilter(add_prefix)
+        for handler in added:
+            logger.removeHandler(handler)

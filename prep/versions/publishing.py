@@ -111,9 +111,7 @@ class Publisher(Generic[M]):
         return self._status
 
     def finish(self, facts: Mapping[str, object]) -> None:
-        """Write the build's line in the run log, and clear out old versions or warn of them."""
-        previous = {"previous": self.current.version} if self.current else {}
-        log_run(self.store, **{"command": "build", **facts, **previous})
+        """Clear out old versions or warn of them, and write the build's line in the run log."""
         # A mix clears out the versions of its sources, once it no longer names them.
         clears = self._keep and not self._in_mix
         warns = not self._keep and self._status == "built" and not self._new.manifest.sources
@@ -126,6 +124,8 @@ class Publisher(Generic[M]):
                 else:
                     top = self.store.url.rpartition("/")[0] if self._in_mix else self.store.url
                     gc.warn_of_old_versions(self._new, top)
+        previous = {"previous": self.current.version} if self.current else {}
+        log_run(self.store, **{"command": "build", **facts, **previous})
 
     def _report_takedowns(
         self, before: ExclusionRecord, units: Collection[TaskResult], limited: bool

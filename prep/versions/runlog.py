@@ -6,6 +6,7 @@ import platform
 from datetime import UTC, datetime
 from typing import Any
 
+from prep.core.alerts import recorded
 from prep.dataset.versions import read_optional
 from prep.store import Store
 
@@ -18,6 +19,7 @@ def now() -> str:
 
 
 def record(store: Store, **facts: Any) -> None:
+    facts |= {"warnings": recorded()} if recorded() else {}
     store.add_line(RUN_LOG, json.dumps({"time": now(), "host": platform.node(), **facts}))
 
 

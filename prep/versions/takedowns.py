@@ -134,7 +134,7 @@ def _warn_of_unmatched(record: ExclusionRecord, units: Collection[TaskResult]) -
     if unmatched:
         # Cron should mail this once, and not every night after a source has dropped the document.
         new = unmatched - record.unmatched
-        (alerts if new else log).warning(
+        (log.warning if new else log.info)(
             "%s no document: %s. A hash is of the cleaned text, so an edit to the source or to "
             "[clean] can change it: check with `prep search`.",
             *_described(new or unmatched, "in clean.exclude matches", "in clean.exclude match"),

@@ -43,9 +43,10 @@ def test_a_changed_recipe_that_drops_most_documents_warns_even_when_quiet(tmp_pa
 
 def test_other_ids_are_a_warning_even_when_quiet(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", TEXTS)
-    build(source)
-    assert build(source, "--quiet", "--set", "pack.seq_len=64").stderr == ""
-    done = build(source, "--quiet", "--set", "tokenizer.bos=<s>")
+    quiet = "--quiet", "--val-fraction", 0
+    build(source, *quiet)
+    assert build(source, *quiet, "--set", "pack.seq_len=64").stderr == ""
+    done = build(source, *quiet, "--set", "tokenizer.bos=<s>")
     assert (done.returncode, "warning: The tokenizer's ids" in done.stderr) == (0, True)
 
 
