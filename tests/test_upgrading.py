@@ -232,8 +232,12 @@ FUNNELS = {
 # on another machine pins the first version. These are the documents in each version.
 HISTORIES = {"history": [1, 3, 4], "mix_history": [5, 6, 7]}
 COMPILING = {"steps", "steps_tuned", "near", "near_tuned", "excluded_near", "mix", "chats_curated"}
+# These published the near copy that a taken-down document had displaced.
+NEAR_COPY_RETURNED = {"excluded_near": "b.jsonl:1", "mix": "logs/b.jsonl:1"}
 CURATED_RECIPES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in COMPILING)) for name in DROPS
+    pytest.param(name, marks=[pytest.mark.slow] * (name in COMPILING))
+    for name in DROPS
+    if name not in NEAR_COPY_RETURNED
 ]
 
 
@@ -347,6 +351,18 @@ def test_a_frozen_folder_still_tells_what_it_dropped(tmp_path, name):
 def test_a_frozen_folder_still_has_its_funnel(tmp_path, name):
     funnel = json.loads(printed("inspect", thawed(tmp_path, name), "--json"))["records"]["funnel"]
     assert [(stage["step"], stage["documents"]) for stage in funnel] == [*FUNNELS[name].items()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEAR_COPY_RETURNED)
+def test_an_old_takedown_now_takes_the_near_copy_too(tmp_path, name):
+    out, recipe = thawed(tmp_path, name), moved_recipe(tmp_path, name)
+    printed("gc", out, "--purge")  # So that no signature of the document is left.
+    build(recipe, "--out", out)
+    assert sorted(drops_of(out)) == sorted([*DROPS[name], f"{NEAR_COPY_RETURNED[name]} excluded"])
+    assert build(recipe, "--out", out)["units"]["built"] == 0
+    build(recipe, "--out", tmp_path / "clean")
+    assert all_published(out) == all_published(tmp_path / "clean")
 
 
 def test_an_old_takedown_still_bars_and_purges_the_version_before_it(tmp_path):

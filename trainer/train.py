@@ -31,7 +31,7 @@ from trainer.evaluate import Validation
 from trainer.learner import Learner, start_learner
 from trainer.loop import Loop
 from trainer.run import checkpoint, stores
-from trainer.run.datasets import typed_urls
+from trainer.run.datasets import check_takedowns, typed_urls
 from trainer.run.extend import restore_ending, set_aside_ending
 from trainer.run.finish import check_hub, finish
 from trainer.run.folder import has_progress
@@ -80,6 +80,7 @@ def _main(argv: Sequence[str], world: World) -> int:
         steps = plan.run.settings.steps
         step, last, caught = plan.steps_done, min(options.stop_at or steps, steps), 0
         if step < last:
+            world.run_on_main(lambda: check_takedowns(plan.run.datasets))
             step, caught = train(plan, last, options, device, world)
         elif step == steps and world.run_on_main(lambda: lacks_evaluation(plan.out)):
             try:

@@ -23,6 +23,7 @@ from prep.tasks.executor import Executor
 from prep.versions.folder import check_writable
 from prep.versions.pins import pin_for_mix
 from prep.versions.publishing import Publisher, logging_failure, publishing
+from prep.versions.takedowns import Takedowns
 from prep.versions.version import load_dataset
 
 log = logging.getLogger(__name__)
@@ -31,14 +32,14 @@ log = logging.getLogger(__name__)
 def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
     store = open_output(recipe.out)
     check_writable(store, recipe.sources)
-    executor = Executor(options.executor, options.workers, options.address, mix=store)
+    executor = _executor(options, store)
+    exclude, sources = recipe.first.clean.exclude, recipe.sources
     if options.dry_run:
-        results = {}
+        results, takedowns = {}, Takedowns.for_build(store, exclude)
         for name, source in recipe.sources.items():
             with naming_source(name):
-                results[name] = build_dataset(source, options, executor)[0]
+                results[name] = build_dataset(source, options, executor, (), takedowns)[0]
         return _added_up(results, store)
-    exclude, sources = recipe.first.clean.exclude, recipe.sources
     with (
         logging_failure(store),
         publishing(store, MixManifest, exclude=exclude, keep=options.keep, sources=sources) as out,
@@ -60,7 +61,9 @@ def _build(
             log.info("Source %s", name)
             folder = store.child(name)
             with naming_source(name), _reporting_damage(earlier):
-                results[name], units = build_dataset(source, options, executor, earlier)
+                results[name], units = build_dataset(
+                    source, options, executor, earlier, out.takedowns
+                )
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
             all_units += units
@@ -69,12 +72,15 @@ def _build(
             earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored))
             members.append(Member(name, version, recipe.weights[name]))
             manifests[name] = load_dataset(folder, version)[0]
+    if any(each.version in out.takedowns.barred(store.child(each.name)) for each in members):
+        # A later source had an excluded document, and an earlier one has kept a copy of it.
+        return _build(recipe, options, out, _executor(options, store))
     if len({(m.tokenizer.identity, m.tokenizer.path) for m in manifests.values()}) > 1:
         raise TryLater("The tokenizer changed between one source and the next. Run this again.")
 
     mix = MixManifest(sources=tuple(members)).with_version()
     limited = any(job.input.limit is not None for job in all_units)
-    status = out.publish(mix, [job.result() for job in all_units], limited=limited)
+    status = out.publish(mix, limited=limited)
     result = replace(
         _added_up(results, store),
         status=status,
@@ -85,6 +91,10 @@ def _build(
     facts = asdict(result) | {"sources": {member.name: member.version for member in members}}
     out.finish({name: fact for name, fact in facts.items() if fact})
     return result
+
+
+def _executor(options: Options, store: Store) -> Executor:
+    return Executor(options.executor, options.workers, options.address, mix=store)
 
 
 def _published_version(result: BuildResult) -> str:

@@ -35,9 +35,9 @@ from prep.store import Store, open_output, translate_os_errors
 from prep.tasks.cache import CachedTasks, Job
 from prep.tasks.executor import Executor, ExecutorKind
 from prep.tasks.results import Selection, TaskResult, published_shards
-from prep.versions.exclusions import read_list
 from prep.versions.folder import check_writable
 from prep.versions.publishing import Publisher, logging_failure, publishing
+from prep.versions.takedowns import Takedowns
 
 if TYPE_CHECKING:
     from prep.select.selector import SourceShards
@@ -72,16 +72,20 @@ class PrecedingSource(NamedTuple):
 
 
 def build_dataset(
-    recipe: Recipe, options: Options, executor: Executor, earlier: Sequence[PrecedingSource] = ()
+    recipe: Recipe,
+    options: Options,
+    executor: Executor,
+    earlier: Sequence[PrecedingSource] = (),
+    of_mix: Takedowns | None = None,
 ) -> tuple[BuildResult, Sequence[Job[Unit]]]:
     """The result, and the units that went into it."""
     store = open_output(recipe.out)
     check_writable(store)
     if options.dry_run:
         with translate_os_errors(store.url):
-            return _dry_run(recipe, store, executor), ()
+            return _dry_run(recipe, store, executor, of_mix), ()
     with logging_failure(store):
-        return _build(recipe, options, store, executor, earlier)
+        return _build(recipe, options, store, executor, earlier, of_mix)
 
 
 def _build(
@@ -90,22 +94,23 @@ def _build(
     store: Store,
     executor: Executor,
     earlier: Sequence[PrecedingSource],
+    of_mix: Takedowns | None,
 ) -> tuple[BuildResult, Sequence[Job[Unit]]]:
     started, curator = time.monotonic(), Curator.of(recipe.clean)
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     recipe = recipe.with_source(listing.card_settings)
     with publishing(
-        store, Manifest, exclude=recipe.clean.exclude, keep=options.keep, in_mix=recipe.in_mix
+        store, Manifest, exclude=recipe.clean.exclude, keep=options.keep, of_mix=of_mix
     ) as folder:
         guard = checks.ShrinkGuard(None if options.allow_shrink else folder.current, store)
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
-        context = UnitContext.of(recipe, store, tokenizer, curator, folder.excluded)
+        context = UnitContext.of(recipe, store, tokenizer, curator, folder.takedowns.marks)
         stage, preceding = UnitStage(recipe, context, executor), [each.source for each in earlier]
         selection_key, is_same = checks.selection_key(recipe, stage, preceding, folder.selection)
 
         with executor.for_one_dataset():
-            units = stage.build(listing, options.show_progress)
+            units = stage.build(listing, options.show_progress, folder.takedowns)
             with stage.cache.ending_attempt():
                 check_bad_records(units.jobs, recipe.source.max_bad, store)
                 splits, selection = _select(recipe, units, stage.tasks, earlier)
@@ -117,15 +122,17 @@ def _build(
         checks.check_documents(new)
         guard.check_version(new, units.jobs, is_same)
         make_drop_log(units.jobs, selection, preceding).save(store, new.version)
-        made_with = {"selection": selection_key, "cleaning": stage.keys.cleaning}
-        return _publish(folder, new, recipe, units, made_with, executor, started), units.jobs
+        return _publish(folder, new, recipe, units, selection_key, executor, started), units.jobs
 
 
-def _dry_run(recipe: Recipe, store: Store, executor: Executor) -> BuildResult:
+def _dry_run(
+    recipe: Recipe, store: Store, executor: Executor, of_mix: Takedowns | None
+) -> BuildResult:
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     recipe = recipe.with_source(listing.card_settings)
     tokenizer, curator = tokenizer_for_dry_run(recipe), Curator.of(recipe.clean)
-    context = UnitContext.of(recipe, store, tokenizer, curator, read_list(recipe.clean.exclude))
+    takedowns = of_mix or Takedowns.for_build(store, recipe.clean.exclude)
+    context = UnitContext.of(recipe, store, tokenizer, curator, takedowns.marks)
     pending, reused = UnitStage(recipe, context, executor).pending(listing)
     units = {"built": len(pending), "reused": reused}
     return BuildResult(status="dry_run", path=store.url, units=units, pending=pending)
@@ -174,18 +181,18 @@ def _publish(
     new: Manifest,
     recipe: Recipe,
     units: Units,
-    made_with: dict[str, str],
+    selection_key: str,
     executor: Executor,
     started: float,
 ) -> BuildResult:
     # This reads the indexes, and nothing that can fail a build may come after publishing.
     result = summarize(new, recipe.pack, folder.is_new(new), units, folder.store)
     limited = recipe.source.limit is not None
-    status = folder.publish(new, units.results, limited=limited, **made_with)
+    status = folder.publish(new, limited=limited, selection=selection_key)
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":
         checks.warn_of_surprises(new, folder.current, recipe, units.jobs, result)
-    # The keys go in the run log too, which is where an earlier release looks for them.
-    folder.finish(run_facts(result, recipe, units, executor.workers) | made_with)
+    # The key goes in the run log too, which is where an earlier release looks for it.
+    folder.finish(run_facts(result, recipe, units, executor.workers) | {"selection": selection_key})
     return result

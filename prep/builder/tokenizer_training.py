@@ -9,7 +9,6 @@ from pathlib import Path
 
 from prep import readers, tokenization
 from prep.builder.unit_reader import UnitReader
-from prep.builder.unit_task import docs_entries
 from prep.builder.units import FileRange, Unit
 from prep.core.errors import DamagedFile, DataError
 from prep.core.files import write_atomically
@@ -18,8 +17,9 @@ from prep.recipe.mix import MixRecipe, naming_source
 from prep.recipe.settings import MB, TokenizerSettings, TrainTokenizerSettings
 from prep.sources import Listing, SourceFile, list_sources
 from prep.steps import Curator
-from prep.store import translate_os_errors
-from prep.versions.exclusions import Hashes, read_list
+from prep.store import open_output, translate_os_errors
+from prep.versions.exclusions import ExclusionRecord
+from prep.versions.marks import Hashes, find_in_batch
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,8 @@ def _sample(
         chosen.append(file)
         size += file.size
     curator, range_bytes = Curator.of(recipe.clean), max(MB, size // _PLACES)
-    excluded = read_list(recipe.clean.exclude)
+    record = ExclusionRecord.load(open_output(recipe.top_folder)) or ExclusionRecord()
+    excluded = record.with_list(recipe.clean.exclude).marks
     for file in chosen:
         try:
             survey = readers.survey(file, recipe.source, range_bytes)
@@ -126,7 +127,8 @@ def _start_of(
 ) -> Iterator[bytes]:
     for documents in UnitReader(Unit((file_range,), 0), curator).curated(0) if size > 0 else ():
         if excluded:
-            documents = documents.select(~excluded.among(docs_entries(documents)))
+            listed, _ = find_in_batch(excluded, curator.annotate(documents), documents.hashes())
+            documents = documents.select(~listed)
         segments = list(documents.segments)  # The inputs of pairs go before their targets.
         yield from segments if len(segments) == len(documents) else segments[::2] + segments[1::2]
         if (size := size - len(documents.segments.values)) <= 0:

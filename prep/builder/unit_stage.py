@@ -1,8 +1,8 @@
 """Gives every unit of a source its shards: plan, look up, run what is missing, commit.
 
-Three things can turn up while units run: a damaged file, a file that has changed, and wrong ids
-from the fast engine. Each is noted, and the stage starts over from the plan. That is cheap, since
-the look-up then finds every unit that is done and still valid.
+Four things can turn up while units run: a damaged file, a file that has changed, wrong ids from
+the fast engine, and new marks of an excluded document. Each is noted, and the stage starts over
+from the plan. That is cheap, since the look-up then finds every unit that is done and still valid.
 """
 
 import logging
@@ -28,7 +28,7 @@ from prep.tasks.cache import Cache, CachedTasks, Entries, Job
 from prep.tasks.executor import Executor, OnProgress, Progress
 from prep.tasks.results import TaskResult
 from prep.versions.exclusions import REASON
-from prep.versions.takedowns import outdated_units
+from prep.versions.takedowns import Takedowns, outdated_units
 
 log = logging.getLogger(__name__)
 
@@ -72,14 +72,16 @@ class UnitStage:
         self._built: Jobs = []  # Over all attempts.
         self._engines: set[str] = set()
 
-    def build(self, listing: Listing, show_progress: bool) -> Units:
+    def build(self, listing: Listing, show_progress: bool, takedowns: Takedowns) -> Units:
         planner, tries = self._planner(listing), 1
         shown = show_progress and not self._recipe.source.limit
         while True:
             try:
                 jobs = self._in_rounds(planner, partial(self._find_or_run, planner.listing, shown))
+                if takedowns.learn(job.product for job in jobs if job.product):
+                    self._context = replace(self._context, excluded=takedowns.marks)
                 # If not, a file turned out to be damaged, and the next plan leaves it out.
-                if all(job.product for job in jobs):
+                elif all(job.product for job in jobs):
                     break
             except tokenization.EnginesDisagree as disagreement:
                 self._distrust_fast_engine(disagreement)
@@ -165,7 +167,9 @@ class UnitStage:
         """
         known = self.cache.known.products
         cached = {job.key: known[job.key] for job in jobs if job.key in known}
-        outdated = outdated_units(self.cache.store, self._context.excluded, cached)
+        outdated = outdated_units(
+            self.cache.store, self._context.excluded, cached, self._context.curator
+        )
         invalid = dict.fromkeys(outdated, "clean.exclude changed")
         for job in jobs:
             if job.key in cached and has_outdated_split(

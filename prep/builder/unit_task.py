@@ -35,7 +35,8 @@ from prep.tasks.cache import Job
 from prep.tasks.executor import LastWrites, Progress
 from prep.tasks.results import TaskResult
 from prep.tasks.shard_writer import Rows, ShardWriter
-from prep.versions.exclusions import REASON, Hashes, hex_of
+from prep.versions.exclusions import REASON
+from prep.versions.marks import Hashes, Marks, find_in_batch
 
 # While one batch is in the engine, which has threads of its own, the other is on its way in or out.
 _BATCHES_AT_ONCE = 2
@@ -51,7 +52,7 @@ class UnitContext:
     curator: Curator
     shard_format: ShardFormat
     shard_bytes: int
-    excluded: Hashes
+    excluded: Hashes  # The marks of the documents that were taken down.
     most_bad: float
 
     @classmethod
@@ -137,18 +138,18 @@ class _Split(NamedTuple):
     documents: Documents  # Without their ids and columns, which are in the rows.
     train: Rows
     val: Rows
-    excluded: list[str]  # The hashes of the documents that `clean.exclude` lists.
+    excluded: list[Marks]
     redealt: bool  # As in `TaskResult`.
 
 
 def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Split:
     """Sends each encoded document to a split, by its hash as read, unless it is excluded."""
-    docs, excluded = docs_entries(documents), []
+    docs, tokenizer = docs_entries(documents), context.tokenizer
+    documents = context.curator.annotate(documents)
     # Last, so that whether a document is listed affects no other count, nor --limit.
-    if (listed := context.excluded.among(docs)).any():
-        excluded = list(map(hex_of, docs[listed]))
+    listed, excluded = find_in_batch(context.excluded, documents, docs["hash"])
+    if excluded:
         documents, docs = documents.drop(listed, REASON), docs[~listed]
-    documents, tokenizer = context.curator.annotate(documents), context.tokenizer
 
     def rows(keep: Mask) -> Rows:
         assert documents.ids is not None
@@ -195,7 +196,7 @@ class _Tally:
         for drops in batch.documents.drops:
             self.drops.add(drops)
         self.rejects += islice(bad_records(batch.documents), MOST_LISTED - len(self.rejects))
-        self.excluded.update(batch.excluded)
+        self.excluded.update(marks.hex() for marks in batch.excluded)
         self.redealt |= batch.redealt
 
 

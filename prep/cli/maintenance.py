@@ -1,4 +1,4 @@
-"""prep verify, versions, rollback, gc and sync"""
+"""prep verify, versions, rollback, gc, restore and sync"""
 
 import argparse
 import dataclasses
@@ -39,10 +39,15 @@ def add_parsers(commands: Commands) -> None:
     parser.add_argument("dataset", metavar="DIR")
     parser.add_argument("--keep", metavar="N", type=positive, help="newest versions")
     parser.add_argument(
-        "--purge", action="store_true", help="also erase whatever holds an excluded document"
+        "--purge", action="store_true", help="also erase all from before the last takedown"
     )
     parser.add_argument("--quiet", action="store_true", help="print only warnings and errors")
     parser.set_defaults(run=_gc)
+
+    parser = commands.add_parser("restore", help="lift the takedown of documents")
+    parser.add_argument("dataset", metavar="DIR")
+    parser.add_argument("hashes", metavar="HASH", nargs="+", help="as clean.exclude listed it")
+    parser.set_defaults(run=_restore)
 
     parser = commands.add_parser("sync", help="copy a version to a disk or an object store")
     parser.add_argument("origin", metavar="FROM[@VERSION]", help="a folder or a URL")
@@ -133,6 +138,17 @@ def _print_gc(done: "GcResult", of: str, each_version: bool) -> None:
     print(f"Removed {len(done.removed):,} versions{of} and {freed}. Kept:")
     for version, reason in done.kept.items():
         say(f"  {version}  {reason}")
+
+
+def _restore(args: argparse.Namespace) -> int:
+    from prep.store import open_output
+    from prep.versions.publishing import restore
+
+    restore(open_output(args.dataset), hashes := {each.lower() for each in args.hashes})
+    with after_publishing():
+        count = f"{len(hashes):,} hash{'es' * (len(hashes) > 1)}"
+        say(f"Restored {count} in {args.dataset}, from its next build or sync on.")
+    return 0
 
 
 def _sync(args: argparse.Namespace) -> int:

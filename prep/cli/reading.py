@@ -17,7 +17,7 @@ from prep.core.printable import one_line, printable
 from prep.dataset import Dataset, Mix, Split, open_dataset
 from prep.dataset.packing.settings import Mode
 from prep.export import FORMATS, export
-from prep.store import is_url
+from prep.store import Location, is_url
 
 if TYPE_CHECKING:
     from prep.report.dropped import Dropped
@@ -198,22 +198,28 @@ def _show_one(source: str | None, split: Split, args: argparse.Namespace) -> Non
 
 
 def _search(args: argparse.Namespace) -> int:
-    from prep.report.search import search
+    from prep.report.search import Match, search_everything
 
-    sources, found = dict(_each_source(_open(args))), 0
-    with _progress_bar(sources.values()) as bar:
-        for source, dataset in sources.items():
-            with closing(search(dataset, args.text, bar.update)) as matches:
-                for match in islice(matches, args.limit and args.limit - found):
-                    found += 1
-                    if sys.stdout.isatty():
-                        bar.clear()
-                    # A line as `clean.exclude` reads it.
-                    where = f"{match.split} document {match.document}{_of_source(source)}"
-                    line = f"{match.hash}  # {where}: {match.origin}"
-                    print(_json(source, vars(match)) if args.json else line)
+    opened, found, unpublished = _open(args), 0, 0
+    # A version that is named is searched alone.
+    whole_folder = Location.parse(args.dataset).version is None
+    with (
+        _progress_bar(dataset for _, dataset in _each_source(opened)) as bar,
+        closing(search_everything(opened, args.text, whole_folder, bar.update)) as matches,
+    ):
+        for source, match in islice(matches, args.limit):
+            if sys.stdout.isatty():
+                bar.clear()
+            found, unpublished = found + 1, unpublished + (not isinstance(match, Match))
+            where = "not published"
+            if isinstance(match, Match):
+                where = f"{match.split} document {match.document}"
+            # A line as `clean.exclude` reads it.
+            line = f"{match.hash}  # {where}{_of_source(source)}: {match.origin or 'in the cache'}"
+            print(_json(source, vars(match)) if args.json else line)
+    more = f", of which {unpublished:,} not published" * (unpublished > 0)
     stopped = " Stopped there, as --limit asks." * (found == args.limit)
-    print_message(f"Found {found:,} document{'s' * (found != 1)}.{stopped}")
+    print_message(f"Found {found:,} document{'s' * (found != 1)}{more}.{stopped}")
     return 0
 
 

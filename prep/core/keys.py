@@ -228,11 +228,6 @@ class RecipeKeys:
         """The part of `by_topic` that decides a document's text, and so its hash."""
         return {topic: self.by_topic[topic] for topic in (_CLEANING_TOPIC, _READING_TOPIC)}
 
-    @property
-    def cleaning(self) -> str:
-        """Equal for two recipes that give a record the same text."""
-        return key_of(list(self.text_topics.values()))
-
     def selecting(self, dedup: object, limit: int | None, earlier: Iterable[str]) -> str:
         """For the shrink guard: equal for two recipes that keep the same documents.
 

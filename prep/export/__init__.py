@@ -39,6 +39,12 @@ def export(
 
     Each source of a mix gets a subfolder. The options are the other fields of `Job`.
     """
+    # Late, since every command loads this module.
+    from prep.versions.takedowns import in_force, refuse_if_held
+    from prep.versions.version import Version
+
+    version = Version(whole.store, whole.manifest, whole.manifest.to_bytes())
+    refuse_if_held(version, in_force(version), "exported")
     datasets = whole.sources if isinstance(whole, Mix) else {"": whole}
     jobs = {name: Job(dataset, format, **options) for name, dataset in datasets.items()}
     for job in jobs.values():

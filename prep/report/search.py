@@ -18,10 +18,14 @@ from numpy.typing import NDArray
 from prep.core.cpus import usable_cpus
 from prep.core.errors import UsageError
 from prep.core.interrupts import thread_pool
-from prep.dataset import Dataset, Origin, Split
+from prep.dataset import Dataset, Mix, Origin, Split
 from prep.dataset.mapping import forget_maps
+from prep.dataset.versions import try_listing
 from prep.report.passages import hash_of, without_markers
+from prep.report.stored import stored_beside
+from prep.store import Store
 from prep.tokenization import load_codec
+from prep.versions.folder import source_folders
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +44,76 @@ class Match:
     hash: str
 
 
+@dataclass(frozen=True)
+class Unpublished:
+    """A document that the folder stores, and that the current version lacks."""
+
+    hash: str
+    origin: Origin | None  # Unknown if no kept version was made from its unit.
+    published: bool = False
+    split: None = None
+    document: None = None
+
+
+def search_everything(
+    opened: Dataset | Mix, text: str, whole_folder: bool, advance: Callable[[int], object]
+) -> Generator[tuple[str | None, Match | Unpublished]]:
+    """The version's matches, and then any others in the `whole_folder`, each with its source."""
+    named = opened.sources.items() if isinstance(opened, Mix) else [(None, opened)]
+    datasets = dict[str | None, Dataset](named)
+    seen = set[str]()
+    for source, dataset in datasets.items():
+        for match in search(dataset, text, advance):
+            seen.add(match.hash)
+            yield source, match
+    if whole_folder:
+        stores = {source: dataset.store for source, dataset in datasets.items()}
+        if isinstance(opened, Mix) and try_listing(opened.store, "versions"):
+            stores.update(source_folders(opened.store).items())  # Some may have left the recipe.
+        for source, store in stores.items():
+            for other in _unpublished(datasets.get(source, dataset), store, text, seen):
+                yield source, other
+
+
 def search(
     dataset: Dataset, text: str, advance: Callable[[int], object] = lambda tokens: None
 ) -> Generator[Match]:
     """The matches in order, split by split. `advance` hears of the tokens that were searched."""
-    query, threads = _Query(dataset, text), usable_cpus()
-    running = deque[tuple[_Part, Future[list[Match]]]]()
+    for split, n in _holding(dataset, _Query(dataset, text), advance):
+        yield Match(split.name, n, split.origin(n), hash_of(split, n))
 
-    def oldest() -> list[Match]:
+
+def _unpublished(
+    searched: Dataset, store: Store, text: str, seen: set[str]
+) -> Generator[Unpublished]:
+    """The matches in the rest of a folder, one for each hash that is not yet in `seen`."""
+    queries: dict[str, _Query] = {}
+    for dataset, has_origins in stored_beside(searched, store):
+        if (tokenizer := repr(dataset.tokenizer)) not in queries:
+            try:
+                queries[tokenizer] = _Query(dataset, text)
+            except UsageError:  # An earlier tokenizer kept nothing of the text.
+                continue
+        for split, n in _holding(dataset, queries[tokenizer], lambda tokens: None):
+            if (found := hash_of(split, n)) not in seen:
+                seen.add(found)
+                yield Unpublished(found, split.origin(n) if has_origins else None)
+
+
+def _holding(
+    dataset: Dataset, query: "_Query", advance: Callable[[int], object]
+) -> Iterator[tuple[Split, int]]:
+    threads, running = usable_cpus(), deque[tuple[_Part, Future[list[int]]]]()
+
+    def oldest() -> list[tuple[Split, int]]:
         part, future = running.popleft()
-        matches = future.result()
+        documents = future.result()
         advance(part.tokens)
-        return matches
+        return [(part.split, n) for n in documents]
 
     with thread_pool(threads) as pool:
         for part in _parts(dataset):
-            running.append((part, pool.submit(query.matches, part)))
+            running.append((part, pool.submit(query.documents, part)))
             if len(running) > 4 * threads:
                 yield from oldest()
         while running:
@@ -106,7 +164,7 @@ class _Query:
         unspaced = {form.replace(" ", "").encode() for form in self._forms}
         self._scans = [TokenScan(form, spellings) for form in unspaced] if all(unspaced) else []
 
-    def matches(self, part: _Part) -> list[Match]:
+    def documents(self, part: _Part) -> list[int]:
         split, borders = part.split, part.borders
         ids, starts = split.shard_tokens(part.shard)[borders[0] : borders[-1]], borders - borders[0]
         hits = starts[:-1]
@@ -119,8 +177,7 @@ class _Query:
             if self._is_in(ids[starts[n] : starts[n + 1]], hits[first_hits[n]] - starts[n])
         ]
         first = int(split.first_documents[part.shard]) + part.first
-        documents = sorted({first + n // split.per_document for n in holding})
-        return [Match(split.name, n, split.origin(n), hash_of(split, n)) for n in documents]
+        return sorted({first + n // split.per_document for n in holding})
 
     def _is_in(self, ids: np.ndarray, first_hit: int) -> bool:
         ids = without_markers(ids, self._tokenizer)

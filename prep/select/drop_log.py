@@ -11,9 +11,9 @@ import json
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +23,6 @@ from numpy.typing import NDArray
 from prep import dataset
 from prep.core.columns import READ_HASH
 from prep.core.documents import ORIGIN
-from prep.core.ragged import Mask
 from prep.dataset.files import Kind
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest, Shard
@@ -211,46 +210,3 @@ def _drops(
     drops["file"], drops["line"] = origins["file"], origins["line"]
     drops["displaced_by"] = displaced_by
     return drops.compress(table.has_reason(reasons))
-
-
-class Displaced(NamedTuple):
-    source: int  # Its position among those that were asked about.
-    entry: np.void  # From its `.docs` file.
-    origin: "dataset.Origin"
-
-
-def displaced(
-    sources: Sequence[tuple[Store, Manifest]], among: Callable[[NDArray[Any]], Mask]
-) -> Iterator[Displaced]:
-    """The near duplicates that were dropped for some documents, other than those themselves.
-
-    `sources` is a dataset's version, or those that a version of a mix names. `among` picks the
-    documents from the entries of a `.docs` file.
-    """
-    if not any(manifest.records.dropped.get(NEAR_DUPLICATE) for _, manifest in sources):
-        return
-    reached = np.empty(0, np.int64)  # Numbered as `displaced_by` is. Links only point backwards.
-    for number, source in enumerate(sources):
-        drops = VersionDrops(*source)
-        logged = [earlier.version for earlier in drops.log.earlier]
-        if logged and logged != [earlier.version for _, earlier in sources[:number]]:
-            reached = reached[:0]  # A later build has numbered the earlier sources anew.
-        for position, shard in enumerate(drops.shards):
-            first, docs = int(drops.firsts[position]), drops.docs(position)
-            reached = np.append(reached, first + np.flatnonzero(among(docs)))
-            if len(reached):
-                near, reached = _cluster_members(drops.table(position), first, reached)
-                for entry in docs[near][~among(docs[near])]:
-                    yield Displaced(number, entry, drops.origin(shard.unit, entry))
-        reached -= drops.firsts[-1]
-
-
-def _cluster_members(
-    table: Table, first: int, reached: NDArray[np.int64]
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """A shard's near duplicates whose links lead to `reached`, and all that is then reached."""
-    rows, members = table.rows, np.zeros(len(table.rows), bool)
-    while (joining := np.isin(rows["displaced_by"], reached) & ~members).any():
-        members |= joining
-        reached = np.append(reached, first + rows["document"][joining].astype(np.int64))
-    return rows["document"][members & table.has_reason([NEAR_DUPLICATE])], reached

@@ -25,9 +25,9 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     by_reference: bool = False  # Whether the fast engine is known to have had no part in it.
     drops: str | None = None
     funnel: list[FunnelRow] = []  # Only for a recipe that lists steps.
-    excluded: list[str] = []  # The hashes that it left out for clean.exclude.
+    excluded: list[str] = []  # The marks, in hex, of each document that it left out as taken down.
     excluded_bytes: int = 0
-    exclusions_digest: str = ""  # Of the last list that it was found to agree with.
+    exclusions_digest: str = ""  # Of the last set of marks that it was found to agree with.
     # False in older caches, where a shard lacks `READ_HASH` even if its texts were rewritten.
     knows_text_as_read: bool = False
     redealt: bool = False  # Whether the cleaned text would put any document in the other split.

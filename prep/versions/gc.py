@@ -1,8 +1,8 @@
 """`prep gc`: removes old versions, and then the files that no kept version needs.
 
 A version stays if it is among the newest, or is in use: current, pinned, or open in a reader. A
-purge also removes, however new they are, the versions and cached units that hold an excluded
-document. In a mix, the mix's own versions go first, which frees the versions of its sources.
+purge also removes every version from before the last takedown, and the cached units that hold an
+excluded document. In a mix, the mix's own versions go first, which frees those of its sources.
 """
 
 import contextlib
@@ -14,18 +14,19 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from prep.core.alerts import alerts
 from prep.core.files import lock_file
-from prep.core.printable import one_line, some_of
+from prep.core.printable import one_line
 from prep.dataset.files import build_outputs
 from prep.dataset.manifest import version_path
 from prep.select.drop_log import drop_files
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
-from prep.versions.exclusions import Hashes, find_listed, in_force
+from prep.versions import runlog
 from prep.versions.folder import current_file, current_id, is_held, source_folders, write_lock
 from prep.versions.history import History
+from prep.versions.marks import MarkFiles, find_stored
 from prep.versions.pins import Pins, check_pins, mix_pins, pin_for_mix
+from prep.versions.takedowns import Takedowns
 from prep.versions.version import Version, kept_versions
 
 log = logging.getLogger(__name__)
@@ -41,13 +42,13 @@ class GcResult:
     removed: list[str]
     files: int
     freed_bytes: int
-    findings: dict[str, str]  # In a purge: a version -> the excluded document that it holds.
+    findings: dict[str, str]  # In a purge: a version -> why it must go.
     blockers: dict[str, list[str]]  # One of those that had to stay -> why.
 
 
 @dataclass(frozen=True)
 class _Found:
-    """What in one folder holds an excluded document."""
+    """What a purge must remove from one folder."""
 
     versions: dict[str, str] = field(default_factory=dict)  # As `GcResult.findings`.
     docs_files: Collection[str] = ()
@@ -65,7 +66,12 @@ def collect(store: Store, keep: int | None, purge: bool = False) -> dict[str | N
         found = _search(store, sources) if purge else dict.fromkeys([None, *sources], _Found())
         own = _collect_folder(store, keep, found[None], has_files=not sources)
         _pin_sources(store, sources)
-        return {None: own, **{n: _collect_folder(s, keep, found[n]) for n, s in sources.items()}}
+        results: dict[str | None, GcResult] = {None: own}
+        for name, source in sources.items():
+            results[name] = _collect_folder(source, keep, found[name], is_source=True)
+        for folder in (store, *sources.values()) if purge else ():
+            runlog.scrub(folder)
+        return results
 
 
 def warn_of_old_versions(current: Version, top_folder: str) -> None:
@@ -81,7 +87,7 @@ def warn_of_old_versions(current: Version, top_folder: str) -> None:
         needed |= _last_attempt(Cache(store))
         old_bytes, current_bytes = weigh()
     if old_bytes > current_bytes:
-        alerts.warning(
+        log.warning(
             "Old versions take %s MB, and the current one %s MB. Add --keep N to the build, or "
             "run: prep gc %s --keep 1",
             f"{old_bytes / 1e6:,.1f}",
@@ -91,7 +97,7 @@ def warn_of_old_versions(current: Version, top_folder: str) -> None:
 
 
 def _collect_folder(
-    store: Store, keep: int | None, found: _Found, has_files: bool = True
+    store: Store, keep: int | None, found: _Found, has_files: bool = True, is_source: bool = False
 ) -> GcResult:
     pins, history, current = check_pins(store), History(store), _current(store)
     recent = [each for each in history.versions[-(keep or 0) :] if each not in found.versions]
@@ -106,10 +112,8 @@ def _collect_folder(
         pins.save(store)
         history.save()
     store.flush()
-    if found.versions and current and has_files:
-        _warn_of_other_hashes(history, current.id, kept.keys() - found.versions.keys())
     blockers = {
-        version: list(_blockers(store, version, pins, kept.get(version)))
+        version: list(_blockers(store, version, pins, kept.get(version), is_source))
         for version in found.versions
         if version not in removed
     }
@@ -192,52 +196,31 @@ def _pin_sources(store: Store, sources: Mapping[str, Store]) -> None:
 
 
 def _search(store: Store, sources: Mapping[str, Store]) -> dict[str | None, _Found]:
-    """What holds an excluded document, by folder as in `collect`."""
-    listed, current = in_force(store).listed, _current(store)
-    # Only the current sources count. One that has left the recipe may list a hash since lifted.
-    for member in current.manifest.sources if current else ():
-        if member.name in sources:
-            listed |= in_force(sources[member.name]).listed
-    if not listed:
+    """By folder, as in `collect`."""
+    takedowns = Takedowns(store)
+    takedowns.record = takedowns.record.up_to_date()
+    takedowns.save(search_again=True)
+    if not takedowns.marks:
         log.warning("No document is excluded here. Set clean.exclude and build, then purge.")
     found: dict[str | None, _Found] = {}
-    for name, folder in [*sources.items(), (None, store)]:  # A mix holds what its sources hold.
-        found[name] = _search_folder(folder, listed, found)
+    for name, folder in [(None, store), *sources.items()]:
+        known = Cache(folder).known  # gc removes the units that the last build did not use.
+        used = (known.products[key] for key in known.used & known.products.keys())
+        shards = [MarkFiles(shard.docs) for product in used for shard in product.all_shards()]
+        holding = {shard.docs for shard in find_stored(takedowns.marks, folder, shards)}
+        found[name] = _Found(takedowns.findings(folder), holding)
     return found
 
 
-def _search_folder(store: Store, listed: Hashes, sources: Mapping[str | None, _Found]) -> _Found:
-    """Only the kept versions and the last build's units are searched, since gc removes the rest."""
-    docs_files, findings = {}, {}
-    for version in kept_versions(store):
-        docs_files[version.id] = sorted(version.docs_files())
-        for member in (m for m in version.manifest.sources if m.name in sources):
-            if finding := sources[member.name].versions.get(member.version):
-                findings[version.id] = f"{finding}, in the source {member.name}"
-    known = Cache(store).known
-    used = [known.products[key] for key in known.used & known.products.keys()]
-    cached = {shard.docs for product in used for shard in product.all_shards()}
-    holding = find_listed(store, listed, cached.union(*docs_files.values()))
-    findings |= {v: holding[n] for v, names in docs_files.items() for n in names if n in holding}
-    return _Found(findings, holding.keys())
-
-
-def _warn_of_other_hashes(history: History, current: str, kept: set[str]) -> None:
-    cleaning = history[current].cleaning
-    others = (v for v in kept - {current} if not cleaning or history[v].cleaning != cleaning)
-    if doubtful := sorted(others):
-        alerts.warning(
-            "Other settings may have made %s, and so given an excluded text another hash. "
-            "Search with DIR@VERSION, or add --keep 1.",
-            some_of(doubtful),
-        )
-
-
-def _blockers(store: Store, version: str, pins: Pins, reason: str | None) -> Iterator[str]:
+def _blockers(
+    store: Store, version: str, pins: Pins, reason: str | None, is_source: bool
+) -> Iterator[str]:
     """Everything that keeps a version from being purged, each with what to do about it."""
     if version == current_id(store):
         release = "run `prep rollback --release`, and " * is_held(store)
         yield f"It is the current version: {release}build or sync again."
+        if is_source and version not in mix_pins(store):
+            yield f"If the source has left the recipe, delete {one_line(store.url)}."
     if version in mix_pins(store):
         yield "A kept version of the mix has it: purge the mix's folder, once that is free."
     for pin, run in pins.runs.get(version, {}).items():

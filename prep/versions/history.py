@@ -33,7 +33,6 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     version: Annotated[str, msgspec.Meta(pattern=f"^{VERSION.pattern}$")]
     made: str | None = None  # When it was first built. If unknown, its place is only a guess.
     selection: str | None = None  # Stands for what its recipe said about which documents are kept.
-    cleaning: str | None = None  # Likewise, about a document's text, and so its hash.
     rejected: bool = False  # It was rolled back from, or was never current.
 
 
@@ -138,19 +137,15 @@ def _from_run_log(store: Store) -> dict[str, Entry]:
         if version and run.get("command") == "rollback":
             _roll_back(entries, previous, version)
         elif version:
-            keys = run.get("selection"), run.get("cleaning")
-            _add(entries, Entry(version, run.get("time"), *keys, run.get("status") == "held"))
+            is_held = run.get("status") == "held"
+            _add(entries, Entry(version, run.get("time"), run.get("selection"), is_held))
     return entries
 
 
 def _add(entries: dict[str, Entry], new: Entry) -> None:
     old = entries.pop(new.version, new)
-    entries[new.version] = replace(
-        new,
-        made=old.made or new.made,
-        selection=new.selection or old.selection,
-        cleaning=new.cleaning or old.cleaning,
-    )
+    made, selection = old.made or new.made, new.selection or old.selection
+    entries[new.version] = replace(new, made=made, selection=selection)
 
 
 def _roll_back(entries: dict[str, Entry], start: str | None, to: str) -> None:

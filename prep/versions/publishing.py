@@ -19,9 +19,7 @@ from prep.core.errors import DataError, Locked, ShardmillError, UsageError
 from prep.dataset.manifest import stated_version, version_path
 from prep.dataset.versions import PINS, match_version
 from prep.store import Store
-from prep.tasks.results import TaskResult
-from prep.versions import runlog, takedowns
-from prep.versions.exclusions import ExclusionRecord, Hashes, in_force, read_list
+from prep.versions import runlog
 from prep.versions.folder import (
     HOLD,
     M,
@@ -35,6 +33,7 @@ from prep.versions.folder import (
 )
 from prep.versions.history import Entry, History
 from prep.versions.pins import MIX_PIN, mix_pins
+from prep.versions.takedowns import Takedowns, in_force, refuse_if_held
 from prep.versions.version import Version, unless_damaged
 
 log = logging.getLogger(__name__)
@@ -50,37 +49,28 @@ def publishing(
     exclude: str | None,
     keep: int | None,
     sources: Collection[str] = (),
-    in_mix: bool = False,
+    of_mix: Takedowns | None = None,
 ) -> Iterator["Publisher[M]"]:
     """Lock a folder for the build of a dataset, or of a mix with these `sources`.
 
     `exclude` is the file that `clean.exclude` names, and `keep` the number of versions to keep.
+    A source of a mix is given the mix's takedowns.
     """
-    excluded = read_list(exclude)
     with write_lock(store, sources):
-        yield Publisher(store, kind, excluded, exclude, keep, in_mix)
+        takedowns = of_mix or Takedowns.for_build(store, exclude)
+        takedowns.save(store)  # First, so that they hold even if the build fails.
+        yield Publisher(store, kind, takedowns, keep, in_mix=bool(of_mix))
 
 
 class Publisher(Generic[M]):
     """A build's view of its folder. It calls `publish`, and then `finish`."""
 
     def __init__(
-        self,
-        store: Store,
-        kind: type[M],
-        excluded: Hashes,
-        list_path: str | None,
-        keep: int | None,
-        in_mix: bool,
+        self, store: Store, kind: type[M], takedowns: Takedowns, keep: int | None, in_mix: bool
     ) -> None:
-        self.store, self.excluded, self._keep, self._in_mix = store, excluded, keep, in_mix
+        self.store, self.takedowns, self._keep, self._in_mix = store, takedowns, keep, in_mix
         self.current: M | None
         self.current, self._replacing = read_current(store, kind)
-        # A mix speaks for its sources about what a takedown does to the current version.
-        self._reported_on = None
-        if self.current and self._replacing and not in_mix:
-            self._reported_on = Version(store, self.current, self._replacing)
-        self._record = takedowns.record_exclusions(store, excluded, list_path, self._reported_on)
         self._history = History(store)
         with contextlib.suppress(OSError):  # An old folder gets one, even if the build fails.
             self._history.save()
@@ -93,21 +83,16 @@ class Publisher(Generic[M]):
     def is_new(self, manifest: M) -> bool:
         return manifest.to_bytes() != self._replacing
 
-    def publish(
-        self,
-        manifest: M,
-        units: Collection[TaskResult],
-        *,
-        limited: bool,
-        selection: str | None = None,
-        cleaning: str | None = None,
-    ) -> Status:
-        """Publish what these units made. If `limited`, they are only the start of the source."""
+    def publish(self, manifest: M, *, limited: bool, selection: str | None = None) -> Status:
+        """If `limited`, it holds only the start of the source."""
         self._new = Version(self.store, manifest, manifest.to_bytes())
-        if self._record:
-            self._report_takedowns(self._record, units, limited)
-        entry = Entry(manifest.version, runlog.now(), selection, cleaning)
+        if not (limited or self._in_mix):  # Or a listed document may well lie elsewhere.
+            self.takedowns.warn_of_unmatched()
+        self.takedowns.note_clean(self._new)
+        entry = Entry(manifest.version, runlog.now(), selection)
         self._status = make_current(self._new, self._replacing, self._history, entry)
+        if self._status == "held":
+            self.takedowns.refuse_if_still_current(self.store)
         return self._status
 
     def finish(self, facts: Mapping[str, object]) -> None:
@@ -126,16 +111,6 @@ class Publisher(Generic[M]):
                     gc.warn_of_old_versions(self._new, top)
         previous = {"previous": self.current.version} if self.current else {}
         log_run(self.store, **{"command": "build", **facts, **previous})
-
-    def _report_takedowns(
-        self, before: ExclusionRecord, units: Collection[TaskResult], limited: bool
-    ) -> None:
-        if self._in_mix:
-            record = replace(before, unmatched=Hashes())
-        else:
-            record = takedowns.report(before, self._new, self._reported_on, units, limited)
-        if (record := replace(record, clean_version=self._new.id)) != before:
-            record.save(self.store)
 
 
 def make_current(new: Version, replacing: bytes | None, history: History, entry: Entry) -> Status:
@@ -166,11 +141,7 @@ def _swap_unless_held(new: Version, replacing: bytes | None) -> Status:
 def roll_back(store: Store, prefix: str | None) -> str:
     """Make a version current (by default the one before), and hold it against later builds."""
     with write_lock(store, existing=True):
-        if mix_pins(store):
-            raise UsageError(
-                f"{store.url} is a source of a mix, which would go on as it is. Roll back the "
-                f"mix's folder instead. If there is no such mix any more, delete {PINS}/*{MIX_PIN}."
-            )
+        _refuse_source_of_mix(store, "Roll back")
         history, replacing = History(store), store.read(current_file(store))
         current = stated_version(replacing or b"")
         earlier = (entry.version for entry in history.before(current) if not entry.rejected)
@@ -186,14 +157,20 @@ def roll_back(store: Store, prefix: str | None) -> str:
         return wanted.id
 
 
+def _refuse_source_of_mix(store: Store, action: str) -> None:
+    if mix_pins(store):
+        raise UsageError(
+            f"{store.url} is a source of a mix, which would go on as it is. {action} the "
+            f"mix's folder instead. If there is no such mix any more, delete {PINS}/*{MIX_PIN}."
+        )
+
+
 def _check_publishable(version: Version) -> None:
-    parts = version.walk()
-    for each in parts:
+    for each in version.walk():
         for missing in each.missing_from(each.store):
             path = f"{each.store.url}/{missing.name}".removeprefix(f"{version.store.url}/")
             raise DataError(f"Version {version.id} is not whole: {path} is missing or damaged.")
-    for each in parts:
-        takedowns.refuse_if_held(each, in_force(each.store))
+    refuse_if_held(version, in_force(version), "published")
 
 
 def release(store: Store) -> None:
@@ -201,6 +178,14 @@ def release(store: Store) -> None:
         store.delete([HOLD])
         store.flush()
         log_run(store, command="rollback", status="released")
+
+
+def restore(store: Store, hashes: Collection[str]) -> None:
+    """Lift the takedown of these hashes, so that the next build brings their documents back."""
+    with write_lock(store, existing=True):
+        _refuse_source_of_mix(store, "Restore in")
+        Takedowns(store).restore(hashes)
+        log_run(store, command="restore", status="restored", hashes=sorted(hashes))
 
 
 @dataclass(frozen=True)
@@ -241,8 +226,7 @@ def logging_failure(store: Store) -> Iterator[None]:
     except BaseException as error:
         with contextlib.suppress(OSError, ShardmillError):  # The log may be what cannot be written.
             if not isinstance(error, Locked) and is_dataset(store):
-                message = str(error) or repr(error)
-                runlog.record(store, command="build", status="failed", error=message)
+                runlog.record(store, command="build", status="failed", error=runlog.summary(error))
         raise
 
 

@@ -1,30 +1,27 @@
 """`prep sync`: copies one version to a disk or an object store.
 
 The copy publishes it as a build would: the missing files first, each checked on the way, then the
-children, and the manifest last. The list of exclusions and the version's entry in the history go
-with it, so that the copy refuses, purges and warns as the original does.
+children, and the manifest last. The takedowns and the version's entry in the history go with it,
+so that the copy refuses and purges as the original does.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from prep.core.alerts import alerts
 from prep.core.errors import DataError
 from prep.core.interrupts import thread_pool
-from prep.core.printable import some_of
 from prep.dataset.manifest import version_of
-from prep.dataset.versions import read_optional
 from prep.store import Checksum, Mismatch, Store, checked_blocks, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.versions import runlog
-from prep.versions.exclusions import RECORD, ExclusionRecord, in_force
 from prep.versions.folder import read_current, write_lock
 from prep.versions.history import History
 from prep.versions.pins import pin_for_mix
 from prep.versions.publishing import Status, log_run, make_current
-from prep.versions.takedowns import refuse_if_held
+from prep.versions.takedowns import Takedowns, in_force, is_from_before, refuse_if_held
 from prep.versions.version import Version, open_version
 
 _THREADS = 8
@@ -38,13 +35,18 @@ class SyncResult:
     copied_bytes: int
 
 
+class _Carried(NamedTuple):
+    takedowns: Takedowns  # The copy's.
+    is_clean: bool  # Whether the version was made since the original's last takedown.
+
+
 def sync(origin: str, destination: str) -> SyncResult:
     target = open_output(destination)
     with open_version(origin) as version:
         return _sync(version, target)
 
 
-def _sync(version: Version, target: Store) -> SyncResult:
+def _sync(version: Version, target: Store, of_mix: _Carried | None = None) -> SyncResult:
     manifest = version.manifest
     with write_lock(target, [member.name for member in manifest.sources]):
         if version_of(version.data) != version.id:
@@ -52,33 +54,32 @@ def _sync(version: Version, target: Store) -> SyncResult:
             raise _not_copied(version.store, manifest.FILE, fault)
         _, replacing = read_current(target, type(manifest))  # This refuses a newer format.
         history = History(target)
-        _carry_exclusions(version, target)
+        takedowns, is_clean = carried = of_mix or _carry_takedowns(version, target)
+        takedowns.save(target)
         files, copied = _copy_missing(version, target)
         for name, child in version.children().items():
-            done = _sync(child, folder := target.child(name))
+            done = _sync(child, folder := target.child(name), carried)
             pin_for_mix(folder, child.id)
             files, copied = files + done.files, copied + done.copied_bytes
         entry = History(version.store)[version.id]
         entry = replace(entry, made=entry.made or runlog.now(), rejected=False)
-        status = make_current(Version(target, manifest, version.data), replacing, history, entry)
+        copy = Version(target, manifest, version.data)
+        if is_clean:
+            takedowns.note_clean(copy)
+        status = make_current(copy, replacing, history, entry)
+        if status == "held":
+            takedowns.refuse_if_still_current(target)
         log_run(target, command="sync", status=status, version=version.id)
         return SyncResult(status, version.id, files, copied)
 
 
-def _carry_exclusions(version: Version, target: Store) -> None:
-    """The copy takes over the source's list. If the source never had one, the copy's own holds."""
-    source = version.store
-    if read_optional(source, RECORD) is None:
-        refuse_if_held(version, in_force(target))
-        return
-    record = in_force(source)
-    refuse_if_held(version, record)
-    copy = ExclusionRecord(record.listed, clean_version=version.id)
-    before = ExclusionRecord.load_for_writing(target)
-    if before and (lifted := before.listed - record.listed):
-        alerts.warning("The source does not exclude %s, so nor does the copy.", some_of([*lifted]))
-    if copy != before:
-        copy.save(target)
+def _carry_takedowns(version: Version, target: Store) -> _Carried:
+    """The copy gains those of the original, and keeps its own."""
+    record, takedowns = in_force(version), Takedowns(target)
+    takedowns.record = takedowns.record.merged(record)
+    takedowns.save()
+    refuse_if_held(version, takedowns.record, "published")
+    return _Carried(takedowns, not is_from_before(version, record))
 
 
 def _copy_missing(version: Version, target: Store) -> tuple[int, int]:

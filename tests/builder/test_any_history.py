@@ -1,6 +1,7 @@
 """Whatever has happened to a corpus and its dataset, a build gives a clean build's bytes.
 
-After gc, the folder then holds just a clean build's files. The same goes for chats and for a mix.
+After gc, the folder then holds just a clean build's files. After a purge, no byte of it spells
+a text that was taken down. The same goes for chats and for a mix.
 """
 
 import contextlib
@@ -71,7 +72,7 @@ def crashing_after(calls, name):
 
 def lasting_files(folder):
     """Every file by name, with its bytes unless those tell of earlier runs."""
-    passing = re.compile(r"(.*/)?(cache/.*|runs\.jsonl|displaced\.txt)")
+    passing = re.compile(r"(.*/)?(cache/.*|runs\.jsonl|barred\.json)")
     return {
         name: None if name.endswith(("history.json", "exclusions")) else data
         for name, data in files_of(folder).items()
@@ -93,7 +94,8 @@ class History(RuleBasedStateMachine):
         (self.root / "block.py").write_text(BLOCK)
         self.edit_the_block_list("red red")
         self.keys["clean.exclude"] = self.root / "takedowns.txt"
-        self.exclude(set())
+        self.excluded, self.purged = [], set()
+        self.list_hashes([])
         self.write("base.jsonl", POOL[:20])
         self.recipe = self.root / "in"
 
@@ -143,22 +145,43 @@ class History(RuleBasedStateMachine):
     def edit_the_block_list(self, word):
         (self.root / "blocked.txt").write_text(word)
 
-    @rule(numbers=st.sets(st.sampled_from([0, 7, 19, 39, 60])))
-    def exclude(self, numbers):
-        self.excluded = [POOL[number] + end for number in numbers for end in ("", "\n")]
-        hashes = (xxhash.xxh3_128_hexdigest(self._hashed(text)) for text in self.excluded)
-        (self.root / "takedowns.txt").write_text("\n".join(hashes))
+    @rule(numbers=st.sets(st.sampled_from([0, 7, 19, 39, 60])), keep_listing=st.booleans())
+    def exclude(self, numbers, keep_listing):
+        """Once a build has had the list, the folder's record is enough."""
+        texts = [POOL[number] + end for number in numbers for end in ("", "\n")]
+        self.excluded += texts
+        self.list_hashes(texts)
+        self._build(self.out)
+        self.whole = self._published(self.out)
+        self.list_hashes(texts * keep_listing)
+
+    @rule()
+    def restore(self):
+        if self.excluded:
+            self.list_hashes([])
+            assert run_prep("restore", self.out, *map(self._hash, self.excluded)).returncode == 0
+            self.excluded, self.purged = [], set()
 
     @rule(steps=st.integers(0, 25))
     def take_down(self, steps):
         """With a purge that is killed, and run again."""
-        self.exclude({steps})
-        self._build(self.out)
-        self.whole = self._published(self.out)
+        self.exclude({steps}, keep_listing=steps % 2)
         with crashing_after(steps, "unlink"):
             run_prep("gc", self.out, "--purge")
         assert run_prep("gc", self.out, "--purge").returncode == 0
-        assert files_holding(self.out, POOL[steps]) == []
+        self.purged.update(text.rstrip() for text in self.excluded)
+
+    @invariant()
+    def no_file_holds_what_was_purged(self):
+        """As text or as ids, after the purge and after whatever follows it."""
+        for text in self.purged:
+            assert files_holding(self.out, text) == []
+
+    def list_hashes(self, texts):
+        (self.root / "takedowns.txt").write_text("\n".join(map(self._hash, texts)))
+
+    def _hash(self, text):
+        return xxhash.xxh3_128_hexdigest(self._hashed(text))
 
     @rule()
     def roll_back(self):
@@ -248,12 +271,13 @@ class History(RuleBasedStateMachine):
         paths = {"function": f"{self.root}/block.py:keep", "watch": self.root / "blocked.txt"}
         return {"step": name, **paths}
 
-    def _build(self, out):
-        prep.build(self.recipe, out, set=self.keys, allow_shrink=True)
+    def _build(self, out, **keys):
+        prep.build(self.recipe, out, set=self.keys | keys, allow_shrink=True)
 
     def _clean_build(self):
         shutil.rmtree(self.root / "clean", ignore_errors=True)
-        self._build(self.root / "clean")
+        (everything := self.root / "all.txt").write_text("\n".join(map(self._hash, self.excluded)))
+        self._build(self.root / "clean", **{"clean.exclude": everything})
         return self._published(self.root / "clean")
 
     # What differs for chats or for a mix.

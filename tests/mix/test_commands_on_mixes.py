@@ -74,7 +74,7 @@ def test_reading_commands_see_the_versions_that_the_mix_names(project):
     assert project.run("show", "--doc", 500).returncode == 2
 
     found = [(each["source"], each["document"]) for each in project.json_lines("search", ".39 ")]
-    assert found == [("web", 39), ("code", 39)]
+    assert found == [("web", 39), ("code", 39), ("code", None)]  # The last is not published.
     assert len(project.json_lines("search", ".39 ", "--limit", 1)) == 1
     assert (
         f"{hash_of(CODE[39])}  # train document 39 in code: "
@@ -197,17 +197,21 @@ def test_a_copy_bars_a_version_whose_excluded_source_has_left_the_recipe(project
     assert "holds the excluded document" in run_prep("rollback", tmp_path / "copy").stderr
 
 
-def test_a_takedown_names_the_near_duplicates_in_later_sources(empty):
+@pytest.mark.slow
+@pytest.mark.parametrize(("listed_in", "built_before"), [("web", True), ("code", False)])
+def test_a_takedown_takes_the_near_duplicates_in_other_sources(empty, listed_in, built_before):
     copy = page(0) + " Share this."
     empty.shared.append('clean.dedup = "near"')
     empty.add("web", [page(1), page(0), page(2)])
     empty.add("books", [page(3)])
     empty.add("code", [page(1) + " Share this.", page(4), copy])
+    if built_before:
+        empty.build()
+    exclude(empty, page(0) if listed_in == "web" else copy)
     empty.build()
-    exclude(empty, page(0))
-    assert "had displaced 1 near duplicate," in empty.try_build("--quiet").stderr
-    line = f"{hash_of(copy)}  # code.jsonl, line 3 in code\n"
-    assert (empty.out / "displaced.txt").read_text() == line
+    assert empty.texts() == {"web": [page(1), page(2)], "books": [page(3)], "code": [page(4)]}
+    assert empty.run("gc", "--purge").returncode == 0
+    assert files_holding(empty.out, page(0)) == []
 
 
 def test_a_purge_reaches_a_mix_whose_first_build_never_finished(project):

@@ -163,10 +163,9 @@ def test_an_old_folder_gets_its_history_from_its_log(released, command):
     else:
         assert run_prep("gc", out, "--keep", 3).returncode == 0
     entries = json.loads((out / "history.json").read_text())["versions"]
-    keys = ("selection", "cleaning")
     assert entries == [
         {"version": run["version"], "made": run["time"]}
-        | {key: run[key] for key in keys if key in run}
+        | {key: run[key] for key in ["selection"] if key in run}
         | ({"rejected": True} if run is runs[-1] else {})
         for run in runs
     ]
@@ -187,5 +186,7 @@ def test_the_frozen_history_is_read_and_written_as_it_was(tmp_path):
     History(Disk(str(out))).save()
     frozen = json.loads(FROZEN.read_text())
     settled = {"format": 1, "versions": [*frozen["versions"], frozen["pending"]]}
+    for entry in settled["versions"]:
+        entry.pop("cleaning", None)  # Nothing goes by it any more.
     assert json.loads((out / "history.json").read_text()) == settled
     assert " 38bb" in run_prep("rollback", out).stdout

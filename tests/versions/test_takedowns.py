@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
+from unittest import mock
 
-import numpy as np
 import pytest
 import xxhash
 
 import prep
 from prep.dataset.versions import pin, unpin
 from prep.sources import local
-from prep.versions import exclusions
+from prep.versions import exclusions, marks
 from tests.support.commands import run_prep
 from tests.support.corpus import (
     build_small,
@@ -20,7 +20,7 @@ from tests.support.corpus import (
     sentences,
     write_jsonl,
 )
-from tests.support.nightly import Nightly, rotate_logs
+from tests.support.nightly import Nightly, kept, rotate_logs
 
 SECRET = "Jane lives at 12 Kettle Road, and her boat is the red one by the third lamp at the quay"
 TEXTS = [*sentences(100), SECRET, *sentences(100, 1)]
@@ -92,8 +92,11 @@ def test_what_search_prints_takes_a_document_and_its_copies_out(site):
 def test_a_rebuild_equals_a_clean_build_as_hashes_come_and_go(site, flags):
     site.build(*flags)
     without_a_list = site.published()
-    for listed in [SECRET], [SECRET, TEXTS[0]], [TEXTS[0]], []:
+    steps = ([SECRET], None), ([SECRET, TEXTS[0]], None), ([TEXTS[0]], SECRET), ([], TEXTS[0])
+    for listed, restored in steps:
         site.exclude(*listed)
+        if restored:
+            assert run_prep("restore", site.out, hash_of(restored)).returncode == 0
         assert site.build(*flags)["units"]["built"] == 1
         assert site.published() == site.clean_build(*flags)
     assert site.published() == without_a_list
@@ -101,7 +104,8 @@ def test_a_rebuild_equals_a_clean_build_as_hashes_come_and_go(site, flags):
 
 def test_an_unchanged_list_is_not_held_against_the_shards_again(site, monkeypatch):
     site.take_down()
-    monkeypatch.setattr(exclusions, "read_by_content", None)
+    monkeypatch.setattr(marks, "read_by_content", None)
+    monkeypatch.setattr(exclusions, "_parse", None)
     assert site.build()["status"] == "unchanged"
 
 
@@ -153,11 +157,51 @@ def test_a_hash_past_the_limit_is_not_said_to_match_nothing(site, limit):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_a_document_that_comes_back_is_reported_under_quiet(site):
+def test_a_list_is_parsed_once_for_all_the_sources(site, monkeypatch):
+    parse = mock.Mock(wraps=exclusions._parse)
+    monkeypatch.setattr(exclusions, "_parse", parse)
+    site.exclude(SECRET)
+    site.build()
+    assert parse.call_count == 1
+
+
+LOWER, UNLISTED = ("--set", "clean.lowercase=true"), ("--set", "clean.exclude=")
+
+
+def test_it_stays_out_without_the_list_and_until_it_is_restored(site):
+    before, after = site.take_down()
+    assert site.build(*UNLISTED)["version"] == after
+    site.exclude()
+    assert site.build()["version"] == after
+    assert run_prep("restore", site.out, hash_of(SECRET).upper()).returncode == 0
+    assert run_prep("rollback", site.out).returncode == 0
+    run_prep("rollback", site.out, "--release")
+    assert site.build()["version"] == before
+
+
+def test_restore_says_what_keeps_a_document_out(site):
     site.take_down()
-    assert hash_of(SECRET) in site.run("--quiet", "--set", "clean.lowercase=true").stderr
-    unlisted = site.run("--quiet", "--set", "clean.exclude=")
-    assert "1 hash is no longer excluded" in unlisted.stderr
+    for wrong in "Jane", hash_of(TEXTS[0]):
+        assert run_prep("restore", site.out, hash_of(SECRET), wrong).returncode == 2
+    if site.is_mix:
+        assert "the mix's folder" in run_prep("restore", site.data, hash_of(SECRET)).stderr
+    assert f"from {site.list} too" in run_prep("restore", site.out, hash_of(SECRET)).stderr
+    site.build()
+    assert SECRET not in site.texts()
+
+
+@pytest.mark.parametrize("known", ["from a shard", "from the source", "as read"])
+@only_a_dataset
+def test_it_stays_out_when_the_cleaning_changes(site, known):
+    if known == "from a shard":
+        site.build(*LOWER)
+    site.exclude(SECRET if known == "as read" else SECRET.lower())
+    if known == "from the source":
+        site.build(*LOWER)
+    for flags in ("--set", "clean.template=<{text}>"), LOWER, ():
+        site.build(*flags)
+        assert len(site.texts()) == 200
+        assert not any("kettle road" in text.lower() for text in site.texts())
 
 
 def test_excluding_most_of_a_corpus_is_published_with_a_warning(site):
@@ -167,20 +211,52 @@ def test_excluding_most_of_a_corpus_is_published_with_a_warning(site):
     assert site.texts() == TEXTS[:1]
 
 
-@pytest.mark.slow
-def test_the_near_duplicates_that_it_had_displaced_are_named(site):
-    copies, near = [SECRET.upper(), SECRET + "\n"], ("--set", "clean.dedup=near")
-    write_jsonl(site.source / "b.jsonl", [TEXTS[0].upper(), copies[0], SECRET, copies[1]])
-    site.build(*near)
-    site.exclude(SECRET)
-    lines = zip(copies, (2, 4), strict=True)
-    named = [f"{hash_of(t)}  # b.jsonl, line {n}" + " in web" * site.is_mix for t, n in lines]
-    assert site.run("--quiet", *near).stderr.splitlines()[1:-1] == [f"  {line}" for line in named]
-    assert copies[0] in site.texts()
+NEAR = ("--set", "clean.dedup=near")
 
-    site.list.write_text(site.list.read_text() + (site.out / "displaced.txt").read_text())
-    assert site.run("--quiet", *near).stderr == ""
-    assert not {SECRET, *copies} & set(site.texts())
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listed", [SECRET, SECRET.upper()], ids=["kept", "displaced"])
+def test_its_near_copies_go_with_it_and_come_back_with_it(site, listed):
+    copies = [SECRET.upper(), SECRET + "\n"]
+    site.write([TEXTS[0].upper(), *copies], "b.jsonl")
+    site.build(*NEAR)
+    site.exclude(listed)
+    site.build(*NEAR)
+    assert site.texts() == [text for text in TEXTS if text != SECRET]
+    assert site.published() == site.clean_build(*NEAR)
+    assert run_prep("gc", site.out, "--purge").returncode == 0
+
+    site.write([text for text in TEXTS if text != SECRET])
+    site.write([f" {SECRET}!"], "c.jsonl")  # A copy that comes after the original has gone.
+    for flags in NEAR, ():
+        site.build(*flags)
+        assert files_holding(site.out, SECRET) == files_holding(site.out, SECRET.upper()) == []
+    site.exclude()
+    run_prep("restore", site.out, hash_of(listed))
+    site.build()
+    assert site.texts()[-3:] == [*copies, f" {SECRET}!"]
+
+
+@pytest.mark.slow
+def test_search_finds_all_that_could_be_published(site):
+    older, displaced, unfinished = (f"{SECRET}{end}" for end in (" today", "!", " at noon"))
+    site.write([*TEXTS[:100], older])
+    site.build(*NEAR, "--set", "tokenizer.eos=false")
+    site.write(TEXTS)
+    site.write(["other", displaced, SECRET], "b.jsonl")
+    current = site.build(*NEAR)["version"]
+    site.write([unfinished, {"text": 1}], "c.jsonl")
+    assert site.run(*NEAR).returncode == 1
+
+    done, source = run_prep("search", site.out, "Kettle Road"), " in web" * site.is_mix
+    assert done.stdout.splitlines() == [
+        f"{hash_of(SECRET)}  # train document 100{source}: a.jsonl, line 101",
+        f"{hash_of(older)}  # not published{source}: a.jsonl, line 101",
+        f"{hash_of(displaced)}  # not published{source}: b.jsonl, line 2",
+        f"{hash_of(unfinished)}  # not published{source}: in the cache",
+    ]
+    assert done.stderr == "Found 4 documents, of which 3 not published.\n"
+    assert run_prep("search", f"{site.out}@{current}", "Kettle Road").stdout.count("\n") == 1
 
 
 ONE, TWO = hash_of(SECRET), hash_of(TEXTS[0])
@@ -228,11 +304,13 @@ def test_the_list_lies_beside_the_recipe_and_must_exist(site, tmp_path):
 
 def test_hashes_that_end_in_zero_bytes_or_share_a_half_are_told_apart():
     hexes = ["00" * 16, "01" + "00" * 15, "00" * 15 + "01", "ff" * 16, "ff" * 8 + "00" * 8]
-    docs = np.frombuffer(b"".join(bytes.fromhex(h) + bytes(16) for h in hexes), exclusions.DOCS)
+    documents = [*map(bytes.fromhex, hexes)]
     for one in hexes:
-        listed = exclusions.Hashes.of([one])
-        assert listed.among(docs).tolist() == [each == one for each in hexes]
-        assert list(exclusions.Hashes.of(hexes) - listed) == sorted(set(hexes) - {one})
+        listed = marks.Hashes.of([one])
+        others = marks.Hashes.of(hexes) - listed
+        assert listed.matching(documents).tolist() == [each == one for each in hexes]
+        assert list(others) == sorted(set(hexes) - {one})
+        assert list(others | listed) == list(listed | others) == sorted(hexes)
 
 
 def test_rollback_refuses_a_version_that_holds_it_but_not_an_earlier_one(site):
@@ -267,27 +345,41 @@ def test_a_hash_counts_before_any_build_has_succeeded_with_it(site):
     assert run_prep("verify", site.out).returncode == 0
 
 
-def test_a_hold_that_keeps_it_published_is_reported(site):
+def test_a_hold_that_keeps_it_published_fails_the_build(site):
     site.build()
     write_jsonl(site.source / "b.jsonl", ["new"])
     site.build()
     run_prep("rollback", site.out)
     site.exclude(SECRET)
     for _night in range(2):
-        assert (
-            f"still published. Run `prep rollback {site.out} --release`"
-            in site.run("--quiet").stderr
+        done = site.run()
+        assert (done.returncode, f"`prep rollback {site.out} --release`" in done.stderr) == (
+            1,
+            True,
         )
     done = run_prep("gc", site.out, "--purge")
     assert (done.returncode, "prep rollback --release" in done.stderr) == (1, True)
     assert SECRET in site.texts()
+    run_prep("rollback", site.out, "--release")
+    site.build()
+    assert SECRET not in site.texts()
+
+
+def test_export_refuses_a_version_that_holds_it(site, tmp_path):
+    before, after = site.take_down()
+    flags = ("--format", "megatron", "--to", tmp_path / "export")
+    for source in [], ["--source", "web"] * site.is_mix:
+        done = run_prep("export", f"{site.out}@{before}", *flags, *source)
+        assert (done.returncode, f"excluded document {ONE}" in done.stderr) == (1, True)
+    assert not (tmp_path / "export").exists()
+    assert run_prep("export", f"{site.out}@{after}", *flags).returncode == 0
 
 
 @pytest.mark.slow
 def test_a_purge_leaves_no_file_with_its_tokens_and_builds_write_none(site):
     flags = ("--set", "clean.dedup=true", "--set", "pack.mode=best_fit")
     site.write(TEXTS[:100])
-    harmless = site.build(*flags)["version"]
+    earlier = site.build(*flags)["version"]
     site.write(TEXTS)
     write_jsonl(site.source / "b.jsonl", ["other", SECRET])  # Only an original keeps this copy.
     other_markers = site.build("--set", "tokenizer.eos=false")["version"]
@@ -298,12 +390,13 @@ def test_a_purge_leaves_no_file_with_its_tokens_and_builds_write_none(site):
 
     done = run_prep("gc", site.out, "--purge")
     assert (done.returncode, done.stderr, files_holding(site.out, SECRET)) == (0, "", [])
-    assert done.stdout.splitlines()[:2] == [
+    first, *others = done.stdout.splitlines()[:3]
+    assert first == f"Removed version {earlier}{site.of}: it is from before the last takedown."
+    assert others == [
         f"Removed version {version}{site.of}: it holds the excluded document {ONE}{site.where}."
         for version in (other_markers, before)
     ]
-    for version in harmless, after:
-        assert run_prep("verify", f"{site.out}@{version}").returncode == 0
+    assert run_prep("verify", f"{site.out}@{after}").returncode == 0
     assert site.build(*flags)["units"]["built"] == 0
     shutil.rmtree(site.data / "cache")
     site.build(*flags)
@@ -317,7 +410,8 @@ def test_a_purge_erases_the_units_of_a_build_that_never_published(site):
     assert site.run().returncode == 1
     assert files_holding(site.out, SECRET)
     site.exclude(SECRET)
-    assert run_prep("gc", site.out, "--purge").returncode == 0
+    done = run_prep("gc", site.out, "--purge")
+    assert (done.returncode, "build or sync again" in done.stderr) == (1, True)
     assert files_holding(site.out, SECRET) == []
 
 
@@ -352,42 +446,55 @@ def test_a_version_whose_hashes_are_lost_does_not_pass_for_clean(site):
 
 
 @pytest.mark.parametrize("purged", ["original", "copy"])
-def test_a_purge_warns_of_versions_that_hash_the_text_another_way(site, tmp_path, purged):
+def test_a_purge_removes_every_version_from_before_and_none_since(site, tmp_path, purged):
     folder = site.out if purged == "original" else tmp_path / "copy"
 
     def publish(*flags):
-        site.build(*flags)
+        version = site.build(*flags)["version"]
         assert purged == "original" or run_prep("sync", site.out, folder).returncode == 0
-        return manifest_of(site.data)["version"]
+        return version
 
-    site.write(TEXTS[:100])
-    publish()  # With the same cleaning, so it is not named.
+    site.write([*TEXTS[:100], f"{SECRET}, before an edit"])
+    publish()
     site.write(TEXTS)
-    lower = publish("--set", "clean.lowercase=true")
+    publish(*LOWER)
     publish()
     site.exclude(SECRET)
-    publish()
+    since = [publish(), publish(*LOWER)]
     rotate_logs(folder)
-    assert f"Other settings may have made {lower}, and" in run_prep("gc", folder, "--purge").stderr
-    assert run_prep("gc", folder, "--purge", "--keep", 1).stderr == ""
-    assert files_holding(folder, SECRET.lower()) == []
+    done = run_prep("gc", folder, "--purge")
+    assert (done.returncode, done.stderr, kept(folder)) == (0, "", since)
+    assert files_holding(folder, SECRET) == files_holding(folder, SECRET.lower()) == []
 
 
-def test_a_purge_warns_of_versions_whose_cleaning_nothing_recorded(site):
-    site.build("--set", "clean.lowercase=true")
-    lower = manifest_of(site.data)["version"]
+def test_the_run_log_quotes_no_record_and_a_purge_scrubs_an_old_one(site, tmp_path):
+    function = tmp_path / "f.py"
+    function.write_text(
+        "def f(text, record):\n    assert 'Jane' not in text, text\n    return text\n"
+    )
+    assert SECRET in site.run("--set", f"clean.function={function}:f").stderr
+    assert files_holding(site.out, SECRET) == []
+    logs = list(site.out.rglob("runs.jsonl"))
+    for log in logs:
+        error = json.loads(log.read_text())["error"]
+        assert error == f"DataError at {site.source}/a.jsonl, line 101"
+        old = json.dumps({"status": "failed", "error": f"b.csv, row 7: bad row '{SECRET}'"})
+        log.write_text(f"{log.read_text()}{old}\n{old[:-2]}\n")
     site.take_down()
-    rotate_logs(site.out)
-    (site.data / "history.json").unlink()  # As in a copy that an earlier release synced.
-    assert f"Other settings may have made {lower}," in run_prep("gc", site.out, "--purge").stderr
+    assert run_prep("gc", site.out, "--purge").returncode == 0
+    assert files_holding(site.out, SECRET) == []
+    for log in logs:
+        errors = [json.loads(line).get("error") for line in log.read_text().splitlines()]
+        assert errors == [error, "Error at b.csv, row 7", None, None]
 
 
 def test_a_damaged_record_stops_rollback_and_purge_until_a_build_mends_it(site):
     site.take_down()
-    record = site.out / "exclusions"
-    record.write_bytes(record.read_bytes().replace(bytes.fromhex(ONE), bytes(16)))
+    for record in site.out.rglob("exclusions"):
+        record.write_bytes(record.read_bytes().replace(bytes.fromhex(ONE), bytes(16)))
     for command in ("rollback", site.out), ("gc", site.out, "--purge"):
         assert "exclusions is damaged" in run_prep(*command).stderr
+    assert "exclusions is damaged" in site.run(*UNLISTED).stderr
     site.build()
     assert run_prep("gc", site.out, "--purge").returncode == 0
 
@@ -414,6 +521,9 @@ def test_a_copy_learns_the_list_and_takes_no_version_that_breaks_it(site, tmp_pa
     assert run_prep("gc", copy, "--purge").returncode == 0
     assert files_holding(copy, SECRET) == []
     site.exclude()
+    run_prep("restore", site.out, ONE)
     site.build()
-    assert f"does not exclude {ONE}" in run_prep("sync", site.out, copy).stderr
+    assert "`prep restore`" in run_prep("sync", site.out, copy).stderr
+    assert run_prep("restore", copy, ONE).returncode == 0
+    assert run_prep("sync", site.out, copy).returncode == 0
     assert SECRET in site.texts(copy)

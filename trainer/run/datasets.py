@@ -9,9 +9,10 @@ from pathlib import Path
 
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.dataset import Dataset, Mix, Rows, open_dataset
+from prep.dataset.barred import why_barred
 from prep.dataset.manifest import MANIFEST, MIX, version_path
 from prep.dataset.versions import current_version, has_version
-from prep.store import Location, is_url
+from prep.store import Disk, Location, is_url
 from trainer.cli import display_path
 from trainer.model.base import IGNORE
 from trainer.run import stores
@@ -127,6 +128,20 @@ def _sources_of_mix(ref: DatasetRef, mix: Mix) -> list[DatasetRef]:
         DatasetRef(str(source.path), source.version, mix.weights[name] * scale, name, named)
         for name, source in mix.sources.items()
     ]
+
+
+def check_takedowns(datasets: Sequence[DatasetRef]) -> None:
+    """Stop before training on a version that holds a document which was taken down."""
+    for ref in datasets:
+        store = stores.current().store(ref.path) if is_url(ref.path) else Disk(ref.path)
+        if finding := why_barred(store, ref.version):
+            named = ref.mix or ref
+            first = "Build it again. Then" if named.version == named.current_version() else "So"
+            raise DataError(
+                f"Version {ref.version} of {display_path(ref.path)} {finding}. {first} use the "
+                "current version: leave @VERSION out of --shards, and if the run has begun, add "
+                "--switch-data."
+            )
 
 
 def as_named(datasets: Sequence[DatasetRef]) -> list[DatasetRef]:

@@ -18,10 +18,14 @@ _RUN_ID = ".id"
 
 
 def write_run(out: Path, run: Run) -> None:
-    """Write `run.json`, and pin the dataset versions that it names."""
-    pinned_before = read_run(out / RUN).versions() if (out / RUN).exists() else set()
+    """Write `run.json`, and pin the dataset versions that the run has still to read.
+
+    One that it has switched away from is free to go, or a purge would wait for the run to end.
+    """
+    named_before = read_run(out / RUN).versions() if (out / RUN).exists() else set()
     write_text(out / RUN, run.to_json())
-    for place, version in sorted(run.versions()):
+    needed = {(ref.path, ref.version) for ref in run.datasets}
+    for place, version in sorted(needed):
         if is_url(place) and not (out / _RUN_ID).exists():
             write_text(out / _RUN_ID, uuid.uuid4().hex)
         if is_url(place):
@@ -30,7 +34,7 @@ def write_run(out: Path, run: Run) -> None:
             pinned = pin(Path(place), version, out)
         if not pinned:
             log.warning(f"Cannot write to {place}, so `prep gc` may remove version {version}.")
-    unpin_all(out, pinned_before - run.versions())
+    unpin_all(out, (named_before | run.versions()) - needed)
 
 
 def unpin_all(out: Path, versions: set[tuple[str, str]]) -> None:

@@ -29,12 +29,15 @@ _INPUTS_CHECKED = 8
 _TICK_SECONDS = 0.25
 _RESIZE_SECONDS = 1
 _PATIENCE_SECONDS = 30  # For a cluster whose CPUs are all taken by other jobs.
+# How Ray reports a worker that failed to start, or whose environment could not be set up.
+_NOT_STARTED = (exceptions.RaySystemError, exceptions.RuntimeEnvSetupError)
 _LOST = (
     exceptions.WorkerCrashedError,
     exceptions.NodeDiedError,
     exceptions.LocalRayletDiedError,
     exceptions.ObjectLostError,
     exceptions.OutOfMemoryError,
+    *_NOT_STARTED,
 )
 _pickled: Callable[[object], bytes] = cloudpickle.dumps
 _Requirements = tuple[dict[str, str], bytes]  # The driver's versions, and its pickled paths.
@@ -185,8 +188,11 @@ def take_jobs(waiting: list[int], task_limit: int) -> list[int]:
 def _report_loss(error: Exception, count: int) -> None:
     cause = type(error).__name__
     if count >= _ATTEMPTS:
+        advice = "If memory is short, lower --workers or --max-record-mb."
+        if isinstance(error, _NOT_STARTED):
+            advice = f"Mend what Ray reports, or use --executor inline.\n{error}"
         raise ShardmillError(
-            f"A worker was lost {count} times on the same task ({cause}). If memory is short, "
-            "lower --workers or --max-record-mb. Finished units are kept."
+            f"A worker was lost {count} times on the same task ({cause}). "
+            f"Finished units are kept. {advice}"
         ) from error
     log.warning("A worker was lost (%s). Running its task again.", cause)
