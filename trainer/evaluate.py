@@ -2,6 +2,7 @@
 
 import logging
 import math
+from itertools import compress
 
 import numpy as np
 import torch
@@ -36,6 +37,9 @@ class Validation:
         weights = mix_weights(run.datasets) or [len(rows) for rows in training.sources]
         all_rows = causal_rows(run.datasets, "val", settings.pack, settings.seq_len)
         sources = list(zip(run.stages[-1].names, all_rows, weights, strict=True))
+        seen = [ref.version in run.unvalidated for ref in run.datasets]
+        self.trained_on = [name for name, _, _ in compress(sources, seen)]
+        sources = [source for source in sources if source[0] not in self.trained_on]
         self.parts = [(name, rows, weight) for name, rows, weight in sources if len(rows)]
         self._holds: dict[Rows, object] = {}
         self.missing = [name for name, rows, _ in sources if not len(rows)]
@@ -45,8 +49,15 @@ class Validation:
 
     def log_missing(self) -> None:
         reason = "split is empty or shorter than a row"
+        outcome = "val_loss leaves that data out" if self else "there is no evaluation"
+        if self.trained_on:
+            log.warning(
+                f"The validation documents of {some_of(self.trained_on, len(self.trained_on))} may "
+                "have been trained on, since earlier data for these weights was split another "
+                f"way, so {outcome}. To measure a loss, build with --val and files that they "
+                "have not seen."
+            )
         if self.missing and self.by_source:
-            outcome = "val_loss leaves that data out" if self else "there is no evaluation"
             log.warning(
                 f"No validation rows in {some_of(self.missing, len(self.missing))}: the {reason}, "
                 f"so {outcome}. A greater val_fraction in the recipe holds out more."

@@ -7,11 +7,16 @@ from pathlib import Path
 
 from trainer.config import Settings
 from trainer.run.datasets import DatasetRef
-from trainer.run.record import Bookmark
+from trainer.run.record import Bookmark, Run
 from trainer.run.stages import bookmarks
 from trainer.run.weights import find_weights, steps_behind
 
 log = logging.getLogger(__name__)
+
+
+def parent_run(settings: Settings) -> Run | None:
+    found = find_weights(Path(settings.init_from)) if settings.init_from else None
+    return found[1] if found else None
 
 
 def inherited_places(settings: Settings, datasets: Sequence[DatasetRef]) -> tuple[Bookmark, ...]:

@@ -25,7 +25,8 @@ from trainer.run.datasets import (
 from trainer.run.defaults import complete_settings
 from trainer.run.extend import EXTENDABLE, longer_settings, needs_extending, step_to_extend_from
 from trainer.run.folder import MODEL, RUN, has_progress
-from trainer.run.inherit import inherited_places
+from trainer.run.held_out import with_validation_checked
+from trainer.run.inherit import inherited_places, parent_run
 from trainer.run.record import Run, SavedOptions, read_run
 from trainer.run.stages import in_same_order, plan_stages
 
@@ -71,7 +72,9 @@ def plan_new_run(
     saved_options = SavedOptions(keep=DEFAULT_KEEP).updated(options)
     inherited = inherited_places(settings, datasets)
     run = Run(settings, datasets[0].open().tokenizer, (), saved_options, inherited)
-    return Plan(out, plan_stages(run, datasets, 0), 0)
+    return Plan(
+        out, with_validation_checked(plan_stages(run, datasets, 0), parent_run(settings)), 0
+    )
 
 
 def _with_window(
@@ -137,7 +140,7 @@ def plan_resume(
             _check_not_gone(out, datasets)
             _log_rebuilds(datasets)
     if replanning and not finished:
-        run = plan_stages(run, datasets, step)
+        run = with_validation_checked(plan_stages(run, datasets, step), run)
     return Plan(out, run, step, extends)
 
 

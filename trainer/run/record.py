@@ -45,6 +45,16 @@ class Bookmark:
 
 
 @dataclass(frozen=True)
+class GivenData:
+    """A version that the weights may have been trained on, and what to go by once it is gone."""
+
+    path: str
+    version: str
+    split_as_read: bool = False  # Whether the cleaned texts would have been split another way.
+    val_share: float | None = None  # Of its documents. An early run did not record it.
+
+
+@dataclass(frozen=True)
 class SavedOptions:
     """The options that a run keeps until a later command gives them again.
 
@@ -68,6 +78,8 @@ class Run:
     stages: tuple[Stage, ...]
     options: SavedOptions
     inherited: tuple[Bookmark, ...] = ()  # Where the run that --init-from names had got to.
+    given: tuple[GivenData, ...] = ()  # To this run, and to those that it started from.
+    unvalidated: tuple[str, ...] = ()  # Versions whose validation documents were in those.
 
     @property
     def datasets(self) -> tuple[DatasetRef, ...]:
@@ -149,7 +161,9 @@ def read_run(path: Path) -> Run:
         )
         # An early run saved no options. Its --keep may have been any number, so all are kept.
         options = SavedOptions(**table.get("options", {}))
-        return Run(settings, tokenizer, stages, options, inherited)
+        given = tuple(GivenData(**each) for each in table.get("given", ()))
+        unvalidated = tuple(table.get("unvalidated", ()))
+        return Run(settings, tokenizer, stages, options, inherited, given, unvalidated)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(path, error) from error
 
