@@ -2,20 +2,24 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+import msgspec
+
 from prep.builder.result import BuildResult
 from prep.builder.unit_stage import UnitStage
 from prep.builder.units import Unit
-from prep.core.alerts import alerts
 from prep.core.errors import DataError
 from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
+from prep.core.keys import AS_WRITTEN
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
+from prep.recipe.settings import CleanSettings
 from prep.select.drop_log import LoggedSource
 from prep.sources import Listing
 from prep.store import Store
@@ -24,38 +28,32 @@ from prep.versions.exclusions import REASON
 
 log = logging.getLogger(__name__)
 
+_FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A recipe may move.
 _MANY_UNKNOWN = 0.005
 _TINY_DOCUMENT_BYTES = 100
-
-
-def check_documents(manifest: Manifest) -> None:
-    records = manifest.records
-    if manifest.splits["train"].documents:
-        return
-    if records.kept:
-        raise DataError(
-            f"There are no documents to train on: all {records.kept:,} went to validation. "
-            "Use --val-fraction 0, or check that --val differs from the training input."
-        )
-    counts = [f"{records.read:,} records read"]
-    counts += [f"{count:,} {reason}" for reason, count in records.dropped.items() if count]
-    if manifest.skipped_files:
-        counts.append(f"{len(manifest.skipped_files):,} files skipped as damaged")
-    reading = "--text-field" if manifest.format == 1 else "the messages' roles, the chat template"
-    raise DataError(
-        f"The source gave no documents ({', '.join(counts)}). "
-        f"Check the paths, {reading} and [clean]."
-    )
 
 
 def selection_key(
     recipe: Recipe, stage: UnitStage, earlier: Sequence[LoggedSource], current_key: str | None
 ) -> tuple[str, bool]:
-    """The key of all that decides which documents are kept, and whether it is `current_key`."""
-    dedup, last = recipe.clean.dedup, stage.cache.known
-    key = stage.keys.selecting(dedup, recipe.source.limit, [source.name for source in earlier])
-    if current_key:
+    """The key of what the recipe says about which documents to keep, and whether it is as before.
+
+    The files that it names do not count: one that was cut short is no edit to the recipe.
+    """
+    dedup, last, names = recipe.clean.dedup, stage.cache.known, [each.name for each in earlier]
+    settings = {k: v for k, v in vars(recipe.clean).items() if v != getattr(CleanSettings(), k)}
+    settings |= {"exclude": None, "limit": recipe.source.limit}
+    if stage.tasks.shard_format.masked:
+        settings["template"] = recipe.tokenizer.name, recipe.tokenizer.chat_template
+    spelled = msgspec.json.encode(settings, enc_hook=str, order="sorted")
+    written, paths = _FOLDERS.subn(b'"', spelled)
+    key = stage.keys.as_written(written, dedup, names)
+    if current_key and current_key.startswith(AS_WRITTEN):
         return key, key == current_key
+    if paths:  # An earlier release's key does not tell an edit from a changed file.
+        return key, True
+    if current_key:
+        return key, current_key == stage.keys.selecting(dedup, recipe.source.limit, names)
     # An old folder may not say how its version was built. The last attempt is the best guide.
     same_text = stage.keys.text_topics.items() <= last.settings.items()
     return key, same_text and (last.selection is not None) == bool(dedup)
@@ -114,26 +112,34 @@ def _check_shrinkage(new: Manifest, current: Manifest, same_recipe: bool) -> Non
             f"{current.version} had {with_text(current):,}, so that version stands. "
             "Check that the source is all there; if it is, pass --allow-shrink."
         )
-    if not _mostly_gone(new, current, lambda manifest: manifest.records.kept):
-        return
+    before, after = _text_bytes(current), _text_bytes(new)
     reason, count = max(new.records.dropped.items(), key=lambda item: item[1])
-    kept = (
-        f"keeps {new.records.kept:,} documents, where version {current.version} has "
-        f"{current.records.kept:,} ({count:,} are dropped as {reason})"
-    )
+    if _mostly_gone(new, current, lambda manifest: manifest.records.kept):
+        kept = (
+            f"keeps {new.records.kept:,} documents, where version {current.version} has "
+            f"{current.records.kept:,} ({count:,} are dropped as {reason})"
+        )
+    elif after < before / 2:
+        kept = f"keeps {after:,} bytes of text, where version {current.version} has {before:,}"
+    else:
+        return
     is_takedown = reason == REASON and count > current.records.dropped.get(REASON, 0)
     if same_recipe and not is_takedown:
         raise DataError(
             f"The same recipe now {kept}, so that version stands. "
-            "Check what has changed in the source; if all is well, pass --allow-shrink."
+            "Check what has changed in the source, and in the files that its steps read; if all "
+            "is well, pass --allow-shrink."
         )
-    alerts.warning("The changed recipe %s.", kept)
+    log.warning("The changed recipe %s.", kept)
 
 
 def _mostly_gone(new: Manifest, current: Manifest, count: Callable[[Manifest], int]) -> bool:
-    before, after = (sum(s.text_bytes for s in each.splits.values()) for each in (current, new))
     # The same text cut into fewer, longer records has lost nothing.
-    return count(new) < count(current) / 2 and after < 0.9 * before
+    return count(new) < count(current) / 2 and _text_bytes(new) < 0.9 * _text_bytes(current)
+
+
+def _text_bytes(manifest: Manifest) -> int:
+    return sum(split.text_bytes for split in manifest.splits.values())
 
 
 def warn_of_surprises(
@@ -145,7 +151,7 @@ def warn_of_surprises(
 ) -> None:
     _warn_about_ids(new)
     if current and _meaning_of_ids(new) != _meaning_of_ids(current):
-        alerts.warning(
+        log.warning(
             "The tokenizer's ids or markers differ from those of version %s (%s, now %s), so a "
             "model trained on that version does not fit this one.",
             *(current.version, one_line(current.tokenizer.name), one_line(new.tokenizer.name)),

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from prep.builder import checks
 from prep.builder.assembly import make_drop_log, make_manifest
 from prep.builder.bad_records import check_bad_records
+from prep.builder.emptied import check_documents
 from prep.builder.result import BuildResult, run_facts, summarize
 from prep.builder.tokenizer_training import load_tokenizer, tokenizer_for_dry_run
 from prep.builder.unit_stage import Units, UnitStage
@@ -119,9 +120,10 @@ def _build(
                     recipe, tokenizer, units.jobs, splits, selection, units.skipped, stage.cache
                 )
 
-        checks.check_documents(new)
+        drop_log = make_drop_log(units.jobs, selection, preceding)
+        check_documents(new, drop_log, store)
         guard.check_version(new, units.jobs, is_same)
-        make_drop_log(units.jobs, selection, preceding).save(store, new.version)
+        drop_log.save(store, new.version)
         return _publish(folder, new, recipe, units, selection_key, executor, started), units.jobs
 
 

@@ -142,6 +142,8 @@ class UnitStage:
 
     def _look_up(self, units: list[Unit]) -> Jobs:
         """A job for each unit, with its cached result if that is valid and its files are whole."""
+        if self._context.curator.reads_path:
+            units = [replace(unit, reads_path=True) for unit in units]
         digests = self._digests(units)
         jobs = [Job(unit, unit.key(self.keys.encoding, digests), unit.text_bytes) for unit in units]
         invalid = self._invalid(jobs)
@@ -176,6 +178,9 @@ class UnitStage:
                 job.input, cached[job.key], self._context.curator
             ):
                 invalid[job.key] = "an earlier release chose its validation documents"
+        changed = self._context.curator.changed(r for p in cached.values() for r in p.files_read)
+        stale = (key for key, result in cached.items() if changed.keys() & result.files_read)
+        invalid |= dict.fromkeys(stale, "a file that a function reads changed")
         if self._is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"
@@ -259,6 +264,8 @@ class UnitStage:
             before, after = self.cache.known.digests.get(each.name), built.digests.get(each.name)
             if (before and after and before != after) or not is_unchanged(each.file):
                 raise SourceChanged(each.file)
+        for error in self._context.curator.changed(built.product.files_read).values():
+            raise error
         key = unit.key(self.keys.encoding, built.digests)
         assert key, "the task hashes every range"
         product = msgspec.structs.replace(

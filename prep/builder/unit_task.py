@@ -211,6 +211,7 @@ def _result(
         read=reader.read,  # Not the tally's, so that a step that loses records is found out.
         dropped=tally.drops.counts,
         repaired=tally.repaired,
+        files_read=context.curator.files_read(),
         rejects=save_rejects(tally.rejects, context.store),
         drops=tally.drops.save(context.store),
         funnel=reader.funnel.stages if context.curator.has_funnel else [],

@@ -17,7 +17,7 @@ import xxhash
 from prep import readers
 from prep.core import keys
 from prep.core.errors import DamagedFile, DataError, TryLater
-from prep.core.formats import FORMATS
+from prep.core.formats import ARCHIVE_FORMATS, FORMATS
 from prep.core.interrupts import thread_pool
 from prep.readers import RangeReader, ReadOptions, open_range
 from prep.recipe.loading import Recipe
@@ -43,6 +43,10 @@ class FileRange:
     @property
     def name(self) -> str:
         return keys.file_range(self.file_key, self.start)
+
+    @property
+    def may_give_path(self) -> bool:
+        return self.options.text_mode == "file" or self.options.format in ARCHIVE_FORMATS
 
     def digest(self, finished: RangeReader | None = None) -> str:
         """A hash of its content. A reader that has been through it saves reading it again."""
@@ -71,6 +75,7 @@ class Unit:
     ranges: tuple[FileRange, ...]
     val_fraction: float  # 1 for a unit of the source's own validation split.
     limit: int | None = None
+    reads_path: bool = False  # Whether a step may look at the path of a file that is one record.
 
     @property
     def size(self) -> int:
@@ -105,6 +110,8 @@ class Unit:
         if not self.is_hashed(digests):
             return None
         content = [each.name if self.limit else digests[each.name] for each in self.ranges]
+        if self.reads_path:
+            content += [each.file.path for each in self.ranges if each.may_give_path]
         return keys.unit(self.settings_key(encoding_key), content)
 
     def settings_key(self, encoding_key: str) -> str:

@@ -112,8 +112,9 @@ def _json(source: str | None, facts: dict[str, Any]) -> str:
 
 
 def _inspect(args: argparse.Namespace) -> int:
+    from prep.core.tables import aligned
     from prep.report.summary import share_out, summarize, warn_of_repeats
-    from prep.report.tables import aligned, describe_summary, shares_table
+    from prep.report.tables import describe_summary, shares_table
 
     opened = _open(args)
     mix = opened if isinstance(opened, Mix) else None
@@ -232,11 +233,9 @@ def _progress_bar(datasets: Iterable[Dataset]) -> Any:
 
 
 def _dropped(args: argparse.Namespace) -> int:
-    from prep.report.dropped import list_dropped
-    from prep.versions.version import open_version
+    from prep.report.dropped import list_dropped, open_drops
 
-    with open_version(args.dataset) as version:
-        datasets = version.datasets(args.source)
+    with open_drops(args.dataset, args.source) as datasets:
         for source, dropped in list_dropped(datasets, args.reason, args.limit):
             if args.json:
                 facts = {name: value for name, value in vars(dropped).items() if value is not None}

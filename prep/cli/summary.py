@@ -85,7 +85,7 @@ def _built(result: BuildResult) -> list[str]:
         rows["units"] += " on Ray" if result.executor == "ray" else " in this process"
     lines = [_headline(result), *(f"  {label:8}{text}" for label, text in rows.items())]
     if funnel and result.status != "unchanged":
-        from prep.report.tables import aligned, funnel_table
+        from prep.core.tables import aligned, funnel_table
 
         lines += ["", *(f"  {line}" for line in aligned(funnel_table(funnel)).splitlines()), ""]
         dataset = f"{path}@{result.version}" if result.status == "held" else path

@@ -8,8 +8,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-alerts = logging.getLogger(__name__)
-
 _MOST_RECORDED = 100
 _recorded: ContextVar[list[str]] = ContextVar("recorded")
 

@@ -19,6 +19,7 @@ from prep.core.ragged import Mask, Ragged, Texts
 
 # A step that asks for this field gets each whole record, as a dict.
 WHOLE_RECORD = "*"
+PATH = "path"  # A field of a record that is a whole file.
 MISSING = object()  # In place of a field that a record lacks, as opposed to a null.
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.

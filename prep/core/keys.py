@@ -153,6 +153,12 @@ def clean_function(name: str, code: object) -> StepKey:
     return {"function": name, "code": code}
 
 
+def function_inputs(args: object, modules: object, files: object, opens_files: bool) -> StepKey:
+    """What a function depends on besides, if anything."""
+    inputs = [args, modules, files, opens_files]
+    return {"function_inputs": inputs} if any(inputs) else {}
+
+
 def tidy(normalize: str | None, lowercase: bool, strip: bool) -> StepKey:
     """Normalizing and lowercasing use Python's tables, which grow with each version of Unicode."""
     key: StepKey = {"normalize": normalize, "lowercase": lowercase, "strip": strip}
@@ -190,6 +196,7 @@ _TOKENIZER_TOPIC = "the tokenizer"
 _CLEANING_TOPIC = "the cleaning"
 _READING_TOPIC = "the reading settings"
 _SPLIT_TOPIC = "the split"
+AS_WRITTEN = "recipe-"
 
 
 @dataclass(frozen=True)
@@ -228,8 +235,13 @@ class RecipeKeys:
         """The part of `by_topic` that decides a document's text, and so its hash."""
         return {topic: self.by_topic[topic] for topic in (_CLEANING_TOPIC, _READING_TOPIC)}
 
+    def as_written(self, settings: object, dedup: object, earlier: Iterable[str]) -> str:
+        """For the shrink guard: changes with the recipe's own words, and not with any file's."""
+        names = sorted(earlier) if dedup else []
+        return AS_WRITTEN + key_of(self.by_topic[_READING_TOPIC], settings, names)
+
     def selecting(self, dedup: object, limit: int | None, earlier: Iterable[str]) -> str:
-        """For the shrink guard: equal for two recipes that keep the same documents.
+        """What earlier releases gave the shrink guard: equal if the same documents are kept.
 
         In a mix that depends on which sources come `earlier`, since they keep the duplicates.
         """

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 # Controls other than newline and tab, direction overrides, and lone surrogates.
@@ -18,6 +19,11 @@ def one_line(name: str) -> str:
     if name.isprintable():
         return name
     return printable(name).translate({10: r"\n", 0x2028: r"\u2028", 0x2029: r"\u2029"})
+
+
+def fold(name: str) -> str:
+    """The same for names that differ only in case and in the spaces around them."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:

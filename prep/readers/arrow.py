@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.errors import DamagedFile, DataError
+from prep.core.printable import fold
 from prep.core.ragged import Texts, gather
 from prep.readers import conversations, field_names
 from prep.readers.detect import FileHead
@@ -260,11 +261,11 @@ def _add_column(chunks: list[Any], options: ReadOptions, records: RawRecords) ->
 
 
 def _rows(table: Any, fields: Sequence[str]) -> list[Record]:
-    wanted = {*fields, *(name.partition(".")[0] for name in fields)}
+    wanted = {fold(part) for name in fields for part in (name, name.partition(".")[0])}
     columns = {
         name: _values(column)
         for name, column in zip(table.column_names, table.columns, strict=True)
-        if name in wanted or WHOLE_RECORD in wanted
+        if fold(name) in wanted or WHOLE_RECORD in wanted
     }
     return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
 

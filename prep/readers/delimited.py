@@ -19,6 +19,7 @@ import numpy as np
 from prep.core.documents import Documents
 from prep.core.errors import DataError, UsageError
 from prep.core.formats import suffix_of
+from prep.core.printable import fold
 from prep.core.ragged import Texts
 from prep.readers import field_names
 from prep.readers.csv_rows import (
@@ -301,7 +302,7 @@ def _given_header(
 ) -> _Header:
     """If the file has the user's names on a line of its own after all, that is its header."""
     for one in candidates if len(names) > 1 else candidates[:1]:
-        if list(map(field_names.fold, one.names)) == list(map(field_names.fold, names)):
+        if list(map(fold, one.names)) == list(map(fold, names)):
             return one
     if len(names) == 1:
         return _Header(-1, delimiters[0], names)

@@ -4,14 +4,13 @@ People follow a suggestion without checking it, so one is made only where the fi
 """
 
 import shlex
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from prep.core.errors import DataError
-from prep.core.printable import some_of
+from prep.core.printable import fold, some_of
 from prep.readers.conversations import looks_like_messages
 from prep.recipe.settings import SourceSettings
 
@@ -26,10 +25,6 @@ _SAVE_AS_LINES = (
     "save the file with one record a line, and each text as one string "
     '(in pandas: to_json(path, orient="records", lines=True)).'
 )
-
-
-def fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def matches(name: str, paths: Iterable[FieldPath]) -> list[FieldPath]:

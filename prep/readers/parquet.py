@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, BinaryIO
 
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_hexdigest
 
 from prep.core.documents import WHOLE_RECORD, Documents
+from prep.core.printable import fold
 from prep.core.ragged import gather
 from prep.readers import arrow, conversations
 from prep.readers.detect import FileHead
@@ -46,6 +47,10 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
 def _batches(reader: RangeReader, fields: Sequence[str]) -> Iterator[Any]:
     parquet = _open(reader.stream)
     wanted = {*fields, *map(".".join, reader.options.fields)}
+    folded = set(map(fold, fields))
+    for column in parquet.schema if fields else ():  # A field may be spelled in another case.
+        paths = accumulate(column.path.split("."), "{}.{}".format)
+        wanted.update(path for path in paths if fold(path) in folded)
     if reader.options.messages:
         wanted.add(conversations.TOOLS)
     names = None if WHOLE_RECORD in wanted else sorted(wanted)

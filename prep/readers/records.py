@@ -1,5 +1,6 @@
 """From a reader's raw records to `Documents`, with every record accounted for."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.documents import MISSING, ORIGIN, WHOLE_RECORD, Documents, Drops, Pairs
+from prep.core.printable import fold
 from prep.core.ragged import Texts
 from prep.recipe.settings import MB
 
@@ -119,13 +121,26 @@ class RawRecords:
 
 
 def _value(record: Any, name: str) -> Any:
-    """A dotted name leads into nested objects."""
+    """A dotted name leads into nested objects. Failing that, it may be spelled in another case."""
     if name == WHOLE_RECORD:
         return record
-    for key in [name] if name in record else name.split("."):
+    if name in record:
+        return record[name]
+    for key in [name] if _spelling(name, record) else name.split("."):
         if record is not None:  # Whatever lies inside a null is null.
-            record = record.get(key, MISSING) if isinstance(record, dict) else MISSING
+            found = _spelling(key, record) if isinstance(record, dict) else None
+            record = MISSING if found is None else record[found]
     return record
+
+
+def _spelling(name: str, record: Record) -> str | None:
+    return name if name in record else _only_match(name, tuple(record))
+
+
+@functools.lru_cache(maxsize=1024)  # Most records share their keys.
+def _only_match(name: str, keys: tuple[str, ...]) -> str | None:
+    close = [key for key in keys if fold(str(key)) == fold(name)]
+    return close[0] if len(close) == 1 else None
 
 
 def describe(value: Any) -> str:

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.builder.emptied import load_emptied
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import FileRange, Unit
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.core.printable import did_you_mean, one_line, some_of
 from prep.dataset import Dataset, Origin
-from prep.dataset.manifest import Manifest
+from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
 from prep.report.passages import read_document
 from prep.select.drop_log import Kept, LoggedSource, LoggedUnit, VersionDrops
 from prep.sources import is_unchanged
 from prep.steps import Curator
-from prep.store import Disk, Store
-from prep.versions.version import load_dataset
+from prep.store import Disk, Location, Store, open_store, translate_os_errors
+from prep.versions.folder import source_folders
+from prep.versions.version import load_dataset, open_version
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,27 @@ class KeptInstead:
     # These two are set if it is in an earlier source of a mix.
     source: str | None = None
     version: str | None = None
+
+
+@contextmanager
+def open_drops(
+    location: str, source: str | None
+) -> Iterator[Mapping[str | None, tuple[Store, Manifest]]]:
+    """The datasets of a version, or the one that the last build left with no documents."""
+    store = open_store(Location.parse(location))
+    if store.can_write and not store.location.version:
+        with translate_os_errors(store.url):
+            folders = [(None, store), *source_folders(store).items()]
+        for name, folder in folders:
+            if source in (None, name) and (manifest := load_emptied(folder)):
+                log.info(
+                    "These are from the last build, which kept nothing to train on and was not "
+                    "published. For a published version's, name it as DIR@VERSION."
+                )
+                yield {name: (folder, manifest)}
+                return
+    with open_version(location) as version:
+        yield version.datasets(source)
 
 
 def list_dropped(
@@ -103,7 +126,7 @@ class _Lister:
         self._earlier: dict[str, _Lister | None] = {}
         self._warn_once = functools.cache(log.warning)
         self._dataset = None
-        if isinstance(store, Disk):
+        if isinstance(store, Disk) and store.stat(version_path(manifest.version)):
             self._dataset = Dataset(Folder(Disk(store.location.at(manifest.version))))
 
     def dropped(self) -> Iterator[Dropped]:

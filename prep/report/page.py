@@ -17,6 +17,7 @@ import numpy as np
 from prep.core.errors import ShardmillError
 from prep.core.files import write_atomically
 from prep.core.printable import printable, some_of
+from prep.core.tables import count, percent, size
 from prep.dataset import Dataset, Origin, Split
 from prep.dataset.packing.layout import Array
 from prep.dataset.shuffle import shuffled
@@ -69,9 +70,9 @@ def render(dataset: Dataset, summary: Summary) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "count": tables.count,
-        "percent": tables.percent,
-        "size": tables.size,
+        "count": count,
+        "percent": percent,
+        "size": size,
         "some_of": some_of,
         "css": "{:.3%}".format,
         "visible": _visible,

@@ -5,19 +5,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from prep.core.documents import FunnelRow
 from prep.core.printable import one_line, some_of
+from prep.core.tables import Table, aligned, count, funnel_table, percent, size
 from prep.report.summary import Changes, Share, Summary
 
 ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else is exact."
-
-
-@dataclass(frozen=True)
-class Table:
-    head: list[str]
-    rows: list[list[str]]
 
 
 def describe_summary(summary: Summary) -> str:
@@ -45,17 +40,6 @@ def describe_summary(summary: Summary) -> str:
     if has_estimates(summary):
         parts.append(ESTIMATE_NOTE)
     return "\n\n".join(filter(None, parts))
-
-
-def aligned(table: Table) -> str:
-    if not table.rows:
-        return ""
-    lines = [table.head, *table.rows]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for label, *cells in lines
-    )
 
 
 def splits_table(summary: Summary) -> Table:
@@ -101,25 +85,6 @@ def records_table(summary: Summary) -> Table:
     return Table(["Records", "count", "share"], rows)
 
 
-def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
-    """What is left after each step. The lines under a step say where the rest went."""
-    rows, before = [], 0
-    total = max(1, funnel[0]["bytes"]) if funnel else 1
-    for stage in funnel:
-        left = stage["bytes"]
-        rows.append([stage["step"], count(stage["documents"]), size(left), percent(left / total)])
-        dropped = sorted(stage["dropped"].items(), key=lambda item: -item[1]["documents"])
-        for reason, amount in dropped:
-            rule = reason.removeprefix(f"{stage['step']}.")
-            rule = "no match" if reason == "where" else rule
-            rows.append([f"  {rule}", f"{-amount['documents']:,}", _change(-amount["bytes"]), ""])
-            before -= amount["bytes"]
-        if stage is not funnel[0] and left != before:
-            rows.append(["  rewritten", "", _change(left - before), ""])
-        before = left
-    return Table(["Left after", "documents", "text", "share"], rows)
-
-
 def benchmarks_table(funnel: Sequence[FunnelRow]) -> Table:
     rows = []
     for stage in funnel:
@@ -128,10 +93,6 @@ def benchmarks_table(funnel: Sequence[FunnelRow]) -> Table:
             hits = dropped["documents"] if dropped else 0
             rows.append([name, *map(count, [items["items"], items["too_short"], hits])])
     return Table(["Benchmark", "items", "too short to match", "documents dropped"], rows)
-
-
-def _change(number: int) -> str:
-    return f"{'-' if number < 0 else '+'}{size(abs(number))}" if number else ""
 
 
 def layouts_table(summary: Summary) -> Table:
@@ -212,23 +173,3 @@ def markers(summary: Summary) -> str:
     parts += [f"EOS {tokenizer.eos_id} after"] if tokenizer.appends_eos else []
     each = "each input and target" if summary.pairs else "each document"
     return f"{' and '.join(parts)} {each}" if parts else "no BOS or EOS"
-
-
-def count(number: int, estimated: bool = False) -> str:
-    return f"{'~' * estimated}{number:,}"
-
-
-def percent(share: float, estimated: bool = False) -> str:
-    """Shows 0% and 100% only when they are exact."""
-    if 0 < share < 0.0001:
-        figure = "<0.01%"
-    elif 0.999 < share < 1:
-        figure = ">99.9%"
-    else:
-        figure = f"{share:.{0 if share in (0, 1) else 2 if share < 0.01 else 1}%}"
-    return "~" * estimated + figure
-
-
-def size(number: int) -> str:
-    power = min(4, (len(str(number)) - 1) // 3)
-    return f"{number / 1000**power:,.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,13 +1,16 @@
 """The [clean] table, as steps that each document goes through before it is tokenized."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from prep.core import keys
 from prep.core.columns import Numbers
 from prep.core.documents import Documents, held_out
+from prep.core.errors import TryLater
 from prep.core.ragged import Mask
 from prep.recipe.settings import CleanSettings
 from prep.steps.by_name import parse_step
@@ -15,6 +18,11 @@ from prep.steps.minhash import MinHash
 from prep.steps.plain import Length, Template, Tidy, is_blank
 from prep.steps.step import Funnel, Step, empty_stage
 from prep.steps.where import Where
+
+if TYPE_CHECKING:
+    from prep.steps.user_code import UserCode
+
+FileRead = tuple[bytes, bytes, str]  # A function's file, a path that it opened, and the digest.
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,30 @@ class Curator:
         """Whether there are slow steps, and several threads can share their work."""
         has_slow_steps = bool(self.steps and (self.listed or self.annotators))
         return has_slow_steps and all(step.thread_safe for step in self.steps)
+
+    @property
+    def reads_path(self) -> bool:
+        return any(step.reads_path() for step in self.steps)
+
+    def files_read(self) -> list[FileRead]:
+        """What its functions have opened in this process, other than the files in its key."""
+        return [
+            (os.fsencode(code.file), os.fsencode(path), digest)
+            for code in self._functions()
+            for path, digest in code.read_later().items()
+        ]
+
+    def changed(self, reads: Iterable[FileRead]) -> dict[FileRead, TryLater]:
+        """Those that would now give something else. A function that has moved may read others."""
+        codes, changed = {os.fsencode(code.file): code for code in self._functions()}, {}
+        for read in set(reads):
+            code, path = codes.get(read[0]), os.fsdecode(read[1])
+            if not code or code.digest(path) != read[2]:
+                changed[read] = (code or next(iter(codes.values()))).changed(path)
+        return changed
+
+    def _functions(self) -> list["UserCode"]:
+        return [step.code for step in self.steps if hasattr(step, "code")]
 
     def key(self) -> object:
         listed = [(step.name, step.key()) for step in self.listed]

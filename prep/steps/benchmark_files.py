@@ -16,7 +16,7 @@ from prep import readers
 from prep.core.documents import WHOLE_RECORD
 from prep.core.errors import DataError
 from prep.core.formats import FORMATS, suffix_of
-from prep.core.printable import one_line
+from prep.core.printable import fold, one_line
 from prep.readers import field_names
 from prep.readers.detect import FileHead, examine
 from prep.readers.field_names import NO_TEXT, FieldPath
@@ -88,8 +88,8 @@ def _strings(record: Any) -> Iterator[tuple[FieldPath, str]]:
 
 def is_within(path: FieldPath, field: str) -> bool:
     """Whether a string lies in the field, or anywhere inside it."""
-    dotted = ".".join(map(field_names.fold, path))
-    return f"{dotted}.".startswith(f"{field_names.fold(field)}.")
+    dotted = ".".join(map(fold, path))
+    return f"{dotted}.".startswith(f"{fold(field)}.")
 
 
 def _read_records(file: SourceFile, likely_names: Sequence[str]) -> Iterator[list[Any]]:

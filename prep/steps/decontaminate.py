@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MOST_NGRAMS = 100_000_000  # One a word. Every worker holds their index, at 16 bytes each.
+
 
 @dataclass(frozen=True)
 class _Benchmark:
@@ -72,13 +74,15 @@ class Decontaminate(BuiltinStep):
         """Made by `prepare` and kept in the instance, so that workers need not see the files."""
         from prep.steps.kernels import ngrams
 
-        benchmarks = [self._read(file) for _, file in self._files]
+        benchmarks, room = [], MOST_NGRAMS
+        for _, file in self._files:
+            benchmarks.append(self._read(file, room))
+            room -= len(benchmarks[-1].ngrams)
         self._check(benchmarks)
         counts = {}
         for (name, _), one in zip(self._files, benchmarks, strict=True):
             counts[name] = {"items": one.items, "too_short": one.too_short}
-            log.log(
-                logging.INFO if len(one.ngrams) else logging.WARNING,
+            log.info(
                 "%s",
                 f"Benchmark {name}: {one.too_short:,} of {one.items:,} items are too short to "
                 f"match (under {self.ngram} words).",
@@ -90,7 +94,7 @@ class Decontaminate(BuiltinStep):
         named = any(benchmark_files.is_within(path, field) for field in self.fields)
         return named or not (self.fields and path)
 
-    def _read(self, file: StepFile) -> _Benchmark:
+    def _read(self, file: StepFile, room: int) -> _Benchmark:
         from prep.steps.kernels import ngrams
 
         parts, items, matchable = [np.empty(0, np.uint64)], 0, 0
@@ -102,6 +106,12 @@ class Decontaminate(BuiltinStep):
             texts = Texts.of(text.encode(errors="replace") for item in used for text in item)
             found = ngrams.list_ngrams(texts, self.ngram)
             item_numbers = np.arange(len(used)).repeat(list(map(len, used)))
+            if (room := room - len(found.values)) < 0:
+                raise DataError(
+                    f"Step decontaminate: with {file.source.shown}, the benchmarks pass the limit "
+                    f"of {MOST_NGRAMS:,} words. Name only their test splits in `against`, or "
+                    "only their questions and answers in `fields`."
+                )
             parts.append(found.values)
             items += len(batch)
             matchable += len(np.unique(item_numbers[found.lengths > 0]))
@@ -128,9 +138,10 @@ class Decontaminate(BuiltinStep):
                     f"Step decontaminate: no benchmark has text in the field {field!r} (found: "
                     f"{field_names.listed(paths)}). Correct `fields`."
                 )
-        if not any(len(one.ngrams) for one in benchmarks):
-            raise DataError(
-                f"Step decontaminate: none of the {sum(one.items for one in benchmarks):,} items "
-                f"in `against` has {self.ngram} words in a row, so nothing could match. "
-                "Lower `ngram`, or name other files or `fields`."
-            )
+        for (_, file), one in zip(self._files, benchmarks, strict=True):
+            if not len(one.ngrams):
+                raise DataError(
+                    f"Step decontaminate: none of the {one.items:,} items in {file.source.shown} "
+                    f"has {self.ngram} words in a row, so nothing could match. Give that file a "
+                    "step of its own with a lower `ngram`, or name other `fields`."
+                )

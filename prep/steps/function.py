@@ -1,16 +1,21 @@
 """The step that calls the user's own function."""
 
+import inspect
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import date, datetime, time
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from prep.core import keys
-from prep.core.documents import WHOLE_RECORD, Documents
+from prep.core.documents import PATH, WHOLE_RECORD, Documents
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
+from prep.readers.field_names import walk
 from prep.steps.step import Step, StepFailed
 from prep.steps.user_code import UserCode, describe_error
 
@@ -33,9 +38,11 @@ class Drop:
 @dataclass(frozen=True)
 class Function(Step):
     function: str  # "file.py:name"
-    watch: tuple[str, ...] = ()
+    watch: tuple[str, ...] = ()  # Files that it depends on in a way that cannot be seen.
+    args: dict[str, Any] = field(default_factory=dict)
 
     name = "function"
+    label = "Step function"
     rewrites = True
 
     def __post_init__(self) -> None:
@@ -43,27 +50,61 @@ class Function(Step):
             raise UsageError(f'Step function: write {self.function!r} as "file.py:name".')
 
     @cached_property
-    def _code(self) -> UserCode:
-        return UserCode.read(self.function, "Step function", self.watch, siblings=True)
+    def code(self) -> UserCode:
+        strings = [value for _, value in walk(self._plain_args()) if isinstance(value, str)]
+        return UserCode.read(self.function, self.label, self.watch, strings)
+
+    def _plain_args(self) -> Any:
+        """In a form that is spelled the same way in every process."""
+        try:
+            kept = date, datetime, time
+            return msgspec.to_builtins(
+                self.args, builtin_types=kept, enc_hook=os.fspath, order="sorted"
+            )
+        except TypeError:
+            raise UsageError(
+                f"{self.label}: args takes text, numbers, dates, true or false, lists and tables."
+            ) from None
 
     def record_fields(self) -> tuple[str, ...]:
         return (WHOLE_RECORD,)
 
+    def reads_path(self) -> bool:
+        return self.code.may_read_field(PATH)
+
     def load(self) -> Self:
-        self._code.function()
+        try:
+            inspect.signature(self.code.function()).bind("text", "record", **self.args)
+        except TypeError as error:
+            raise UsageError(
+                f"{self.label}: cannot call {self.code.name}(text, record, **args): {error}. "
+                'Correct the function, or `args` in { step = "function", ... }.'
+            ) from None
+        except ValueError:  # A compiled function may have no signature.
+            pass
         return self
 
     def key(self) -> dict[str, object]:
-        code = self._code
+        code = self.code
         watched = [sha256 for _, sha256 in code.watched]
-        return keys.function_step(code.name, code.main, code.siblings, watched)
+        return keys.function_step(code.name, code.main, code.siblings, watched) | self._inputs()
+
+    def _inputs(self, *modules: tuple[str, bytes]) -> dict[str, object]:
+        args = repr(self._plain_args()) if self.args else None
+        # Units of earlier releases do not say what a function opened while it made them.
+        unlisted = not self.watch and self.code.may_open_files_later()
+        return keys.function_inputs(args, modules, self.code.found_key(), unlisted)
 
     def apply(self, documents: Documents) -> Documents:
-        function, texts, verdicts = self._code.function(), list[bytes](), list[int]()
+        with self.code.running():
+            return self._apply(documents)
+
+    def _apply(self, documents: Documents) -> Documents:
+        function, texts, verdicts = self.code.function(), list[bytes](), list[int]()
         reasons: dict[str, int] = {}
         try:
             for text, record in zip(documents.texts, documents.fields[WHOLE_RECORD], strict=True):
-                result = function(text.decode(), record)
+                result = function(text.decode(), record, **self.args)
                 reason = _reason(result)
                 texts.append(b"" if reason else str.encode(result))
                 if not (documents.rewritable or reason or texts[-1] == text):
@@ -76,22 +117,20 @@ class Function(Step):
                     raise ValueError(f"it gave over {_MOST_REASONS} reasons; each names a rule")
                 verdicts.append(verdict)
         except (Exception, SystemExit) as error:
-            problem = f"{self._code.label} failed: {describe_error(error)}"
+            problem = f"{self.label} failed: {describe_error(error)}"
             raise StepFailed(documents.origins[len(verdicts)], problem) from error
-        self._code.check_watched()
         rewritten = Texts.of(texts) if documents.rewritable else None
         return documents.drop_by_rule(np.array(verdicts, np.int64), list(reasons), rewritten)
 
 
 class FunctionStep(Function):
-    """The key `clean.function`. Only its own file is in the cache key, as it has always been."""
+    """The key `clean.function`."""
 
-    @cached_property
-    def _code(self) -> UserCode:
-        return UserCode.read(self.function, "clean.function", (), siblings=False)
+    label = "clean.function"
 
     def key(self) -> dict[str, object]:
-        return keys.clean_function(self._code.name, self._code.main)
+        code = self.code
+        return keys.clean_function(code.name, code.main) | self._inputs(*code.siblings)
 
 
 def _reason(result: object) -> str | None:

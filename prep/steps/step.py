@@ -23,6 +23,10 @@ class Step(ABC):
         """The fields that it needs. No others are read."""
         return ()
 
+    def reads_path(self) -> bool:
+        """Whether it may look at a file's path, so that renaming the file changes its output."""
+        return False
+
     def load(self) -> Self:
         """With the files that it names read or hashed. Every build waits for this."""
         return self

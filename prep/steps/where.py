@@ -1,17 +1,20 @@
 """Keeps the records whose fields pass some comparisons, written like pyarrow's `filters`."""
 
 import operator
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prep.core import keys
-from prep.core.documents import MISSING, Documents, Drops
+from prep.core.documents import MISSING, PATH, Documents, Drops
 from prep.core.errors import UsageError
+from prep.core.printable import fold
 from prep.steps.step import Step
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -53,12 +56,20 @@ class Where(Step):
     def key(self) -> dict[str, object]:
         return keys.where(self.groups)
 
+    def reads_path(self) -> bool:
+        return PATH in map(fold, self.record_fields())
+
+    @cached_property
+    def _converted(self) -> list[list[Condition]]:
+        """Made once, since a list may hold millions of values."""
+        return [[each._replace(value=_wanted(each)) for each in group] for group in self.groups]
+
     def apply(self, documents: Documents) -> Documents:
         passed, problems = np.zeros(len(documents), bool), dict[int, str]()
-        for group in self.groups:
+        for group, converted in zip(self.groups, self._converted, strict=True):
             rows = np.flatnonzero(~passed).tolist()
-            for condition in group:
-                rows = _passing(rows, documents.fields[condition.field], condition, problems)
+            for kind, condition in zip(map(_kind, group), converted, strict=True):
+                rows = _passing(rows, documents.fields[condition.field], condition, kind, problems)
             passed[rows] = True
         bad = sorted(row for row in problems if not passed[row])
         sound = np.ones(len(documents), bool)
@@ -70,12 +81,19 @@ class Where(Step):
         return documents.drop(~passed[sound], "where")
 
 
+def _wanted(condition: Condition) -> Any:
+    convert, value = _kind(condition), condition.value
+    return set(map(convert, value)) if _is_list(value) else convert(value)
+
+
 def _passing(
-    rows: list[int], column: Any, condition: Condition, problems: dict[int, str]
+    rows: list[int],
+    column: Any,
+    condition: Condition,
+    convert: Callable[[Any], Any],
+    problems: dict[int, str],
 ) -> list[int]:
-    compare, convert = _COMPARISONS[condition.comparison], _kind(condition)
-    wanted = condition.value
-    wanted = set(map(convert, wanted)) if _is_list(wanted) else convert(wanted)
+    compare, wanted = _COMPARISONS[condition.comparison], condition.value
     passing = []
     for row in rows:
         value = column[row]
@@ -162,7 +180,7 @@ def _parse_condition(item: Any) -> Condition:
         needed = "a list of values of one kind" if takes_list else "one value"
         raise UsageError(
             f"clean.where: {field} {comparison} takes {needed} (text, a number, a date, true or "
-            f"false), not {value!r}."
+            f"false), not {reprlib.repr(value)}."
         )
     return Condition(field, comparison, value)
 

@@ -31,6 +31,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     # False in older caches, where a shard lacks `READ_HASH` even if its texts were rewritten.
     knows_text_as_read: bool = False
     redealt: bool = False  # Whether the cleaned text would put any document in the other split.
+    files_read: list[tuple[bytes, bytes, str]] = []  # `Curator.files_read`
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 

@@ -67,7 +67,7 @@ class Encoder:
                 return encode_in_parts(encode, texts, self._reference, FAST_PART_BYTES)
             except Refused as reason:
                 names = fast.name, self._reference.name
-                log.warning("%s failed on a batch, so %s takes over: %s", *names, reason)
+                log.warning("%s failed on a batch, so %s takes over.\n%s", *names, reason)
                 self._fast = None
         return self._encode_by_reference(texts, threads)
 

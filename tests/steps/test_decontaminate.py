@@ -244,10 +244,11 @@ def test_wrong_settings_are_refused(against, ngram, message):
 
 def test_a_benchmark_with_no_ngram_stops_the_build_and_the_advice_works(tmp_path):
     write(tmp_path / "evals/a.jsonl", {"q": "Which way does the tide run?"}, {"q": "Why?"})
+    write(tmp_path / "evals/b.jsonl", {"q": FERRY})
     texts = ["So: which way does the tide run here?", CLEAN]
     done = run_prep("build", write_recipe(tmp_path, texts))
     assert done.returncode == 1
-    assert "none of the 2 items in `against` has 13 words in a row" in done.stderr
+    assert f"none of the 2 items in {tmp_path}/evals/a.jsonl has 13 words" in done.stderr
     assert not (tmp_path / "out/manifest.json").exists()
     build(write_recipe(tmp_path, texts, ", ngram = 6"))
     assert texts_of(tmp_path / "out") == [CLEAN]
@@ -283,3 +284,13 @@ def test_a_pair_goes_if_either_half_leaks(tmp_path):
     records = [{"text": text, "to": target} for text, target in pairs]
     build(write_recipe(tmp_path, records, source='target_field = "to"'))
     assert texts_of(tmp_path / "out") == ["Tell", CLEAN]
+
+
+def test_benchmarks_past_the_limit_are_refused(tmp_path, monkeypatch):
+    for name in "ab":
+        write(tmp_path / f"{name}.jsonl", {"q": "one two three four"})
+    monkeypatch.setattr("prep.steps.decontaminate.MOST_NGRAMS", 8)
+    Decontaminate((str(tmp_path),), ngram=1).load().prepare()
+    monkeypatch.setattr("prep.steps.decontaminate.MOST_NGRAMS", 7)
+    with pytest.raises(DataError, match=r"b\.jsonl, the benchmarks pass the limit of 7 words"):
+        Decontaminate((str(tmp_path),), ngram=1).load().prepare()

@@ -1,14 +1,18 @@
 import csv
 import datetime as dt
 import random
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import prep
+from prep.steps.where import Where
 from tests.support.archives import tar
 from tests.support.corpus import texts_of, write_jsonl
+from tests.support.steps import as_documents
 
 DRAW = random.Random(0)
 RECORDS = [
@@ -102,6 +106,39 @@ def test_so_does_a_member_of_an_archive_that_lacks_it(tmp_path, lacking):
     path.write_bytes(tar(members | {f"{lacking}.jsonl": b'{"text": "x", "quality": 2}'}))
     with pytest.raises(prep.DataError, match=rf"in.tar/{lacking}.jsonl: .*found: text, quality"):
         build(path, [["score", ">", 1]])
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl", "csv"])
+def test_a_field_is_found_in_another_case(tmp_path, format):
+    expected = [record["text"] for record in RECORDS if record["language"] == "de"]
+    assert kept(save(tmp_path, format), [["Language", "=", "de"]]) == expected
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_the_exact_spelling_comes_first_and_two_others_are_no_match(tmp_path, format):
+    records = [{"text": str(n), "Meta": {"ID": n, "Id": 1 - n, "N": n}} for n in (0, 1)]
+    path = write_jsonl(tmp_path / f"in.{format}", records)
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    assert kept(path, [["meta.n", "=", 1]]) == ["1"]
+    assert kept(path, [["Meta.Id", "=", 1]]) == ["0"]
+    with pytest.raises(prep.DataError, match=r"found: text, Meta\.ID, Meta\.Id"):
+        build(path, [["meta.id", "=", 1]])
+
+
+def test_a_long_list_is_not_gone_through_for_each_batch():
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    step = Where.parse([["id", "in", values := Counted(range(0, 1000, 2))]])
+    batch = replace(as_documents(["a", "b"]), fields={"id": np.array([3, 4], object)})
+    assert list(step.apply(batch).texts) == [b"b"]
+    passes = values.passes
+    assert (list(step.apply(batch).texts), values.passes) == ([b"b"], passes)
 
 
 def test_a_value_of_another_kind_is_a_bad_record(tmp_path):
