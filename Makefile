@@ -8,7 +8,7 @@ NPROC ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,1)
 
 BIN := $(VENV)/bin
 PINS := pyproject.toml constraints.txt
-TEST_EXTRAS := dev,s3,curate,html
+TEST_EXTRAS := dev,s3,curate,html,trafilatura
 ALL_EXTRAS := train,hf,$(TEST_EXTRAS)
 RAY_TESTS := tests/builder/test_executor.py tests/operations/test_cluster.py \
   tests/operations/test_private_ray.py
@@ -41,7 +41,7 @@ shards: $(VENV)/.prep ## DATASET=name|recipe.toml|owner/name [SOURCE=local/copy]
 	@$(BIN)/prep build "$$DATASET" $(if $(SOURCE),--source "$$SOURCE") $(ARGS)
 
 # When a recipe needs one of these, `prep` makes the target below and starts again.
-shards: export SHARDMILL_MAKE_EXTRAS := curate html s3 gcs
+shards: export SHARDMILL_MAKE_EXTRAS := curate html trafilatura s3 gcs
 
 extra-%:
 	@echo "Setting up the extra $*; this happens once." >&2

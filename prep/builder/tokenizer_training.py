@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -89,7 +89,7 @@ def _train(sample: Iterator[bytes], settings: TrainTokenizerSettings, path: Path
 
 
 def _sample(
-    recipe: Recipe, settings: TrainTokenizerSettings, files: list[SourceFile]
+    recipe: Recipe, settings: TrainTokenizerSettings, files: Sequence[SourceFile]
 ) -> Iterator[bytes]:
     draw = random.Random(settings.seed)
     budget = settings.sample_mb * MB

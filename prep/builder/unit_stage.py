@@ -22,6 +22,7 @@ from prep.core.documents import WHOLE_RECORD
 from prep.core.interrupts import thread_pool
 from prep.core.keys import RecipeKeys
 from prep.core.printable import some_of
+from prep.readers import misread_crawls
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
 from prep.tasks.cache import Cache, CachedTasks, Entries, Job
@@ -181,6 +182,9 @@ class UnitStage:
         changed = self._context.curator.changed(r for p in cached.values() for r in p.files_read)
         stale = (key for key, result in cached.items() if changed.keys() & result.files_read)
         invalid |= dict.fromkeys(stale, "a file that a function reads changed")
+        for key, result in cached.items():
+            if not result.has_current_pages and any(map(misread_crawls, result.members.values())):
+                invalid[key] = "web pages are now read differently"
         if self._is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"

@@ -208,6 +208,7 @@ def _result(
         shards=shards,
         lines=tuple(reader.lines),
         members=reader.members,
+        has_current_pages=bool(reader.members),
         read=reader.read,  # Not the tally's, so that a step that loses records is found out.
         dropped=tally.drops.counts,
         repaired=tally.repaired,

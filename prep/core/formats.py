@@ -3,6 +3,7 @@
 A new format is a module in `prep.readers`, and a line in `FORMATS`.
 """
 
+import re
 from dataclasses import dataclass
 
 
@@ -24,10 +25,10 @@ FORMATS = {
     "parquet": Format("parquet", "row", ("parquet", "pq"), (b"PAR1\x15",), compressed=True),
     "arrow": Format("arrow", "row", ("arrow", "feather"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
     "csv": Format("delimited", "line", ("csv", "tsv"), revision=1),
-    "warc": Format("warc", "record", ("warc", "wet")),
-    "text": Format("text", "line", revision=1),
+    "warc": Format("warc", "record", ("warc", "wet"), revision=1),
+    "text": Format("text", "line", revision=2),
     "tar": Format("archive", "member", ("tar", "tbz", "tbz2", "tgz", "txz", "tzst")),
-    "zip": Format("archive", "member", ("zip",), compressed=True),
+    "zip": Format("archive", "member", ("zip", "wacz"), compressed=True),
 }
 ARCHIVE_FORMATS = ("tar", "zip")
 # What source.format can name. In an archive, it is the format of the members.
@@ -60,6 +61,12 @@ def suffix_of(path: str) -> str:
     if parts and parts[-1] in _COMPRESSED_SUFFIXES:
         parts.pop()
     return parts[-1] if parts else ""
+
+
+def is_crawl_index(path: str) -> bool:
+    """Whether it is named like a list of a crawl's files or pages."""
+    lists = r"(warc|wet|wat|robotstxt|non200responses|segment|cc-index(-table)?)\.paths"
+    return bool(re.search(rf"(\b{lists}|\.cdxj?|\bcdx-\d+)(\.gz|\.zst)?$", path.lower()))
 
 
 def has_compressed_suffix(path: str) -> bool:

@@ -220,6 +220,7 @@ class RecipeKeys:
         """`fields` are those that the steps read from each record, or True for all of them."""
         always = [getattr(source, name) for name in _READING.split()]
         newer = [(name, now) for name in _READING_IF_SET.split() if (now := getattr(source, name))]
+        newer += [("extractor", source.extractor)] * (source.extractor != "resiliparse")
         reading = key_of(always + newer, unit_bytes)
         encoding = {
             _TOKENIZER_TOPIC: key_of(fingerprint, _shard_format(shard_format)),

@@ -5,12 +5,12 @@
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from prep.core.documents import Documents
-from prep.core.formats import ARCHIVE_FORMATS, FORMATS, LINE_SUFFIXES, suffix_of
+from prep.core.formats import ARCHIVE_FORMATS, FORMATS, LINE_SUFFIXES, is_crawl_index, suffix_of
 from prep.readers.detect import examine, module_for
 from prep.readers.ranges import RangeReader, ReadOptions, Survey, member_settings, open_range
 from prep.readers.records import NOT_UTF8, BadRecord, bad_records
@@ -28,6 +28,7 @@ __all__ = [
     "bad_records",
     "is_current",
     "lines_before",
+    "misread_crawls",
     "open_range",
     "read",
     "survey",
@@ -52,6 +53,16 @@ def is_current(saved: Survey, settings: SourceSettings) -> bool:
     if options.format in ARCHIVE_FORMATS and options.member_settings != member_settings(settings):
         return False  # Such as source.exclude, which matters to no other survey.
     return saved.revision == FORMATS[options.format].revision
+
+
+def misread_crawls(members: Iterable[tuple[str, str]]) -> bool:
+    """Whether earlier releases read one of these members of an archive wrongly."""
+    return any(
+        (position == FORMATS["warc"].position and suffix_of(name) != "wet")
+        or suffix_of(name) == "arc"
+        or is_crawl_index(name)
+        for name, position in members
+    )
 
 
 def read(reader: RangeReader, fields: Sequence[str] = ()) -> Iterator[Documents]:

@@ -5,6 +5,7 @@ pass over it. So a survey does little, and the task lists, surveys and reads the
 """
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _MEMBERS = {"tar": tar_members, "zip": zip_members}
 _MOST_MEMBERS = 1_000_000
 _MOST_NAME_BYTES = 200 * _MOST_MEMBERS
+_WACZ_CRAWL = re.compile(r"/archive/.*\.warc(\.gz)?$")
 _OFFICE_MEMBERS = {"[Content_Types].xml", "META-INF/manifest.xml"}
 
 
@@ -90,7 +92,11 @@ def _choose(reader: RangeReader, settings: SourceSettings) -> list[tuple[SourceF
             )
         read_start = None if member.is_link else member.read_start
         members[chooser.add(member.name, member.size, read_start)] = member
-    return [(file, members[file.path]) for file in chooser.chosen()]
+    chosen, root = chooser.chosen(), reader.file.path
+    crawls = [file for file in chosen if _WACZ_CRAWL.match(file.path, len(root))]
+    if crawls and f"{root}/datapackage.json" in members:
+        chosen = crawls  # The rest of a WACZ file describes its pages.
+    return [(file, members[file.path]) for file in chosen]
 
 
 def _survey_member(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Survey:

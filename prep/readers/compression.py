@@ -34,10 +34,16 @@ _NOT_READ = {
     "LZMA": ((), (b"]\0\0",)),
     "Unix compress": ((), (b"\x1f\x9d",)),
 }
+_WARC_DICTIONARY = b"\x5d\x2a\x4d\x18"  # The skippable frame that holds it.
 _TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]{16,}")
 
 
 def detect(start: bytes, file: SourceFile) -> Compression | None:
+    if start.startswith(_WARC_DICTIONARY):
+        raise DataError(
+            f"{file.shown} is a WARC file in zstd with a dictionary, which cannot be read. "
+            "Convert it to gzip, or to zstd without one."
+        )
     for name, magic in _MAGIC.items():
         if magic.match(start):
             return name

@@ -15,6 +15,7 @@ from prep.core.formats import (
     DOCUMENT_SUFFIXES,
     FORMATS,
     has_compressed_suffix,
+    is_crawl_index,
     suffix_of,
 )
 from prep.core.ragged import gather
@@ -76,6 +77,8 @@ def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Fi
     if codec:
         head = _first(reader(ReadOptions("text", limit, codec)).decompressed())
     _refuse_what_is_not_data(file, head, codec)
+    if settings.format != "text":
+        _refuse_other_files_of_crawls(file, head)
     marked = (format for format, about in FORMATS.items() if head.startswith(about.magic))
     if binary := _archive_format(head, suffix) or next(marked, None):
         if codec and binary != "tar":
@@ -124,6 +127,19 @@ def _refuse_what_is_not_data(file: SourceFile, head: bytes, codec: str | None) -
     if head.startswith(_OTHER_ARCHIVE_START):
         raise DataError(
             f"{file.shown} is a 7z or RAR archive. Unpack it, or pack it as tar or zip."
+        )
+
+
+def _refuse_other_files_of_crawls(file: SourceFile, head: bytes) -> None:
+    if head.startswith(b"filedesc://"):
+        raise DataError(
+            f"{file.shown} is a crawl in the ARC format, which cannot be read. Convert it to "
+            "WARC, as `warcio recompress` does."
+        )
+    if is_crawl_index(file.path) or head.startswith(b" CDX "):
+        raise DataError(
+            f"{file.shown} is an index of a crawl, and holds none of its pages. Leave it out with "
+            "source.exclude, or match only the WARC or WET files."
         )
 
 

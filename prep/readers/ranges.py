@@ -75,6 +75,8 @@ class ReadOptions:
 
     columns: str = ""  # Parquet: a hash of the footer's schema, which most ranges do not hold.
 
+    extractor: str = ""  # WARC. Earlier releases, whose text lacked some words, named none.
+
     member_settings: str = ""  # Archives: each member is surveyed when it is reached.
     archive_path: str = ""  # Only under source.exclude, whose patterns may name the archive.
 

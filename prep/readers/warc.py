@@ -18,6 +18,7 @@ from prep.core.errors import DamagedFile, DataError, MissingExtra
 from prep.core.ragged import Texts, gather
 from prep.readers import compression
 from prep.readers.detect import FileHead
+from prep.readers.page_limits import is_too_costly
 from prep.readers.ranges import PartialRecord, RangeReader, Survey
 from prep.readers.records import BATCH_BYTES, RawRecords, Record, all_utf8, is_utf8, too_long
 from prep.recipe.settings import SourceSettings
@@ -30,6 +31,8 @@ class NoText(StrEnum):
     NOT_TEXT = "warc.not_text"
     REVISIT = "warc.revisit"  # Stands for a page that is stored elsewhere.
     SEGMENT = "warc.segment"  # A part of a page that is spread over several files.
+    GARBLED = "warc.garbled"  # It is not in the charset that it claims.
+    TOO_COSTLY = "warc.too_costly"
     TOO_DEEP = "warc.too_deep"  # The extractor's time grows with the square of the nesting.
     UNDECODABLE = "warc.undecodable"
 
@@ -42,7 +45,8 @@ def _header(name: str) -> Callable[[bytes], bytes]:
 
 _LONGEST_HEADERS = 256 << 10
 _HEADERS = re.compile(rb"[\r\n]*+WARC/\d+\.\d+\r?(\n(?:[^\r\n].*+\n)*+)\r?\n")
-_RECORD_END = re.compile(rb"\r\n\r\n|\n\n")
+# Some releases of wget count the first byte of a record's end as part of its body.
+_RECORD_END = re.compile(rb"\r?\n\r\n|\n\n")
 _TYPE, _LENGTH = _header("WARC-Type"), _header("Content-Length")
 _URL, _DATE = _header("WARC-Target-URI"), _header("WARC-Date")
 _PAGE_TYPES = (b"conversion", b"response", b"resource", b"revisit", b"continuation")
@@ -59,9 +63,11 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         raise DataError(f"{file.shown} is a web crawl, so it has no --target-field.")
     if not head.text.strip():
         raise DamagedFile(f"{file.shown} is truncated: it holds no WARC record.")
-    options = replace(head.options, fields=((settings.text_field,),))
+    options = replace(head.options, fields=((settings.text_field,),), extractor=settings.extractor)
     # Reading the first page finds a missing extra before any work begins.
-    list(islice(_pages(head.reader(options), most_records=10), 1))
+    first = next(_pages(head.reader(options), most_records=10), None)
+    if first and _TYPE(first[1]).lower() == b"conversion" and settings.extractor == "resiliparse":
+        options = replace(options, extractor="")  # WET keeps the key that it has always had.
     return Survey(options, (0, file.size))
 
 
@@ -106,14 +112,13 @@ def _url(headers: bytes) -> bytes:
 
 
 def _pages(reader: RangeReader, most_records: int | None = None) -> Iterator[_Page]:
-    limit = reader.options.max_record_bytes
     for number, headers, body, rest in islice(_records(reader), most_records):
         kind = _TYPE(headers).lower()
         if kind not in _PAGE_TYPES:
             continue
         if kind != b"conversion" and _url(headers).startswith(_NOT_A_PAGE_URL):
             continue
-        text = _text_of(kind, headers, body, limit, reader.file.shown)
+        text = _text_of(kind, headers, body, reader)
         if text is None:
             too_much = PartialRecord(reader)  # Gives up on a record that goes on and on.
             too_much.size = len(body)
@@ -143,6 +148,8 @@ def _records(reader: RangeReader) -> Iterator[tuple[int, bytes, bytes, Iterator[
         if len(body) < min(size, most):
             raise damage("stops short")
         rest = stream.parts(size - most) if size > most else iter(())
+        if size <= most and body.endswith(b"\r") and stream.peek(3) == b"\n\r\n":
+            body = body[:-1]
         yield reader.lines_read, headers, body, rest
         for _ in rest:
             pass
@@ -172,6 +179,11 @@ class _Stream:
             self._buffer, self._at = self._buffer[self._at :] + chunk, 0
         self._at = found.end()
         return found
+
+    def peek(self, size: int) -> bytes:
+        while len(self._buffer) - self._at < size and (chunk := next(self._chunks, b"")):
+            self._buffer, self._at = self._buffer[self._at :] + chunk, 0
+        return self._buffer[self._at : self._at + size]
 
     def read(self, size: int) -> bytes:
         if (end := self._at + size) > len(self._buffer):
@@ -204,17 +216,18 @@ _SEGMENT_NUMBER = _header("WARC-Segment-Number")
 _HTML, _PLAIN = (b"text/html", b"application/xhtml+xml"), b"text/plain"
 _RESPONSE = re.compile(rb"\s*+HTTP/[\d.]++ ++(\d{3}).*+(\n(?:[^\r\n].*+\n)*+)\r?\n")
 _CHUNK_SIZE = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]{1,15})[ \t]*+(?:;.*+)?\r?\n")
-_CHARSET = re.compile(rb"""charset\s*=\s*["']?([\w.:-]+)""", re.I)
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
-_NOT_ASCII = bytes(range(128, 256))
-_TOO_DEEP = " > ".join("*" * 1000)
-_BOMS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+_CONTROL = re.compile(_CONTROL_BYTE.pattern.decode())
+_MOST_CONTROLS = 4  # In a page's first 1,024 characters.
+_OTHER_DOCUMENTS = ("%PDF-", "%!PS", "{\\rtf")  # Their starts look like text.
+_MOST_REPLACED = 0.005  # Of a text's characters. French or German in the wrong charset has more.
 
 
 def _text_of(
-    kind: bytes, warc_headers: bytes, body: bytes, limit: int, shown: str
+    kind: bytes, warc_headers: bytes, body: bytes, reader: RangeReader
 ) -> bytes | NoText | None:
-    """None for a page of more than `limit` bytes. `kind` is the record's WARC-Type."""
+    """None for a page that is longer than a record may be. `kind` is the record's WARC-Type."""
+    limit, extractor = reader.options.max_record_bytes, reader.options.extractor
     content_type = _CONTENT_TYPE(warc_headers).lower()
     if kind == b"conversion" and (content_type or _PLAIN).startswith(_PLAIN):
         return body if len(body) <= limit else None  # WET, which is UTF-8.
@@ -222,8 +235,10 @@ def _text_of(
         return NoText.REVISIT
     if _SEGMENT_NUMBER(warc_headers):
         return NoText.SEGMENT
-    if not find_spec("resiliparse"):
-        raise MissingExtra(f"Reading the web pages in {shown}", "html")
+    if not (find_spec("resiliparse") and find_spec("w3lib")):
+        raise MissingExtra(f"Reading the web pages in {reader.file.shown}", "html")
+    if extractor == "trafilatura" and not find_spec("trafilatura"):
+        raise MissingExtra('source.extractor = "trafilatura"', "trafilatura")
 
     http_headers = b""
     if kind == b"response":
@@ -244,7 +259,8 @@ def _text_of(
         return None
     if (payload := _payload(http_headers, body, limit + 1)) is None:
         return NoText.UNDECODABLE
-    return _text(payload, content_type, media_type) if len(payload) <= limit else None
+    is_html = media_type.startswith(_HTML)
+    return _text(payload, content_type, is_html, extractor) if len(payload) <= limit else None
 
 
 def _payload(headers: bytes, body: bytes, most: int) -> bytes | None:
@@ -270,33 +286,19 @@ def _payload(headers: bytes, body: bytes, most: int) -> bytes | None:
         return None
 
 
-def _text(payload: bytes, content_type: bytes, media_type: bytes) -> bytes | NoText:
-    from resiliparse.extract.html2text import extract_plain_text
-    from resiliparse.parse.encoding import bytes_to_str
-    from resiliparse.parse.html import HTMLTree
+def _text(payload: bytes, content_type: bytes, is_html: bool, extractor: str) -> bytes | NoText:
+    from w3lib.encoding import html_to_unicode
 
-    text = bytes_to_str(payload, _charset(payload, content_type), "replace", fallback_encodings=())
-    if text.count("\0", 0, 1024) > 4:
+    from prep.readers.main_text import main_text
+
+    _, page = html_to_unicode(content_type.decode("latin-1"), payload)
+    if page.startswith(_OTHER_DOCUMENTS) or len(_CONTROL.findall(page, 0, 1024)) > _MOST_CONTROLS:
         return NoText.NOT_TEXT
-    if not media_type.startswith(_HTML):
-        return text.replace("\r\n", "\n").encode()
-    tree = HTMLTree.parse(text)
-    if tree.document and tree.document.query_selector(_TOO_DEEP):
+    if is_html and is_too_costly(page):
+        return NoText.TOO_COSTLY
+    text = main_text(page, extractor) if is_html else page.replace("\r\n", "\n")
+    if text is None:
         return NoText.TOO_DEEP
-    return extract_plain_text(tree, main_content=True, alt_texts=False).encode()
-
-
-def _charset(payload: bytes, content_type: bytes) -> str:
-    """A byte order mark comes first, then the HTTP header, as in a browser."""
-    from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
-
-    for bom, name in _BOMS.items():
-        if payload.startswith(bom):
-            return name
-    named = _CHARSET.search(content_type)
-    if named and (known := map_encoding_to_html5(named[1].decode(), fallback_utf8=False)):
-        return known
-    # The detector often mistakes UTF-8 that is mostly ASCII. The end may be half a character.
-    if not (start := payload.rstrip(_NOT_ASCII)).isascii() and is_utf8(start):
-        return "utf-8"
-    return detect_encoding(payload, from_html_meta=True) or "utf-8"
+    # A crawler may cut a page in the middle of its last character.
+    is_garbled = text.count("\ufffd", 0, -1) > _MOST_REPLACED * len(text)
+    return NoText.GARBLED if is_garbled else text.encode()

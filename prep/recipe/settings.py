@@ -103,6 +103,7 @@ class SourceSettings:
     columns: tuple[str, ...] = ()  # Of a table with no header.
     records: str | None = None  # The key of the list that holds a JSON object's records.
     messages_field: _FieldName | None = None  # In place of `text_field`, for conversations.
+    extractor: Literal["resiliparse", "trafilatura"] = "resiliparse"  # Finds a page's main text.
 
     @property
     def fields(self) -> dict[str, str]:

@@ -41,7 +41,8 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     # A pattern may be meant for members, which are not listed yet.
     if settings.exclude and ARCHIVE_SUFFIXES.isdisjoint(map(suffix_of, paths_read)):
         chooser.warn_of_unused_patterns()
-    return replace(listing, passed_over=tuple(chooser.passed_over))
+    found = {name: paths.looked_up(files, chooser) for name, files in listing.splits.items()}
+    return replace(listing, splits=found, passed_over=tuple(chooser.passed_over))
 
 
 def find_model(location: str) -> SourceFile:

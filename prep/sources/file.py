@@ -1,5 +1,6 @@
 """A source's files, as a build sees them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,9 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Listing:
-    splits: dict[str, list[SourceFile]]  # "train", and "val" if the source has one; sorted by path.
+    # "train", and "val" if the source has one; sorted by path. Under --limit, each file of a
+    # crawl's list costs a request when it is first taken, so take only those that are read.
+    splits: Mapping[str, Sequence[SourceFile]]
     commit: str | None = None
     passed_over: tuple[str, ...] = ()  # Full paths of files in its folders that are not read.
     card_settings: dict[str, Any] = field(default_factory=dict)  # [source] keys from a Hub card.

@@ -20,6 +20,7 @@ from prep.core.formats import (
     LINE_SUFFIXES,
     NOT_TEXT_SUFFIXES,
     has_compressed_suffix,
+    is_crawl_index,
     suffix_of,
 )
 from prep.core.printable import one_line, some_of
@@ -72,7 +73,7 @@ def file_kind(file: SourceFile, read_start: Callable[[int], bytes] | None = None
         return "archive"
     if suffix in NOT_TEXT_SUFFIXES or _NEVER_DATA.fullmatch(name):
         return "other"
-    if _ABOUT_THE_DATA.fullmatch(name):
+    if _ABOUT_THE_DATA.fullmatch(name) or is_crawl_index(name):
         return "about"
     if suffix in BY_SUFFIX:
         return "records"

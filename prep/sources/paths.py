@@ -11,7 +11,7 @@ from types import ModuleType
 
 from prep.core.errors import DataError
 from prep.core.printable import one_line, some_of
-from prep.sources import local
+from prep.sources import crawl_lists, local
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter, divide
 from prep.store import is_url
@@ -34,10 +34,23 @@ def list_split(entries: Sequence[str], chooser: FileFilter) -> list[SourceFile]:
     return _with_relative_paths([_find(entry, chooser) for entry in entries])
 
 
+def looked_up(files: Sequence[SourceFile], chooser: FileFilter) -> Sequence[SourceFile]:
+    """A crawl's list gives only the names of its files."""
+
+    def find(url: str) -> SourceFile:
+        file: SourceFile = module_for(url).find(url, chooser)[1][0]
+        return file
+
+    return crawl_lists.looked_up(files, find, lazily=chooser.settings.limit is not None)
+
+
 def _find(entry: str, chooser: FileFilter) -> _Found:
     entry = entry.removeprefix("file://")
     exclusions = chooser.exclusions.total()
     root, files = module_for(entry).find(entry, chooser)
+    if crawl_lists.is_list(entry) and len(files) == 1 and chooser.settings.format != "text":
+        with module_for(entry).open_file(files[0]) as stream:
+            root, files = crawl_lists.listed_files(entry, stream.read())
     if not files and chooser.exclusions.total() == exclusions:
         raise DataError(
             f"{one_line(root)} holds no file that can be read, so there are no documents."

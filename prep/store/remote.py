@@ -39,6 +39,7 @@ DEADLINE_S = 20.0
 _LONGEST_WAIT_S = 300  # The Hub's rate limits last five minutes.
 # A server that never answered is given up on in seconds; one that was working gets a minute.
 FEW_ATTEMPTS, MANY_ATTEMPTS = 5, 8
+_THROTTLED_ATTEMPTS, _MOST_DOUBLINGS = 16, 7  # About ten minutes.
 _HASTY_ATTEMPTS = 3  # At a file that another reader has just failed to get.
 _DOWNLOADS = 3  # Of a file that fails its checksum.
 
@@ -56,6 +57,10 @@ class Transient(Exception):
         self.retry_after = retry_after
 
 
+class Throttled(Transient):
+    """From a server that is known to turn clients away for minutes at a time."""
+
+
 class Refused(DataError):
     """An answer that a retry will not change, as to a request without the right credentials."""
 
@@ -63,18 +68,22 @@ class Refused(DataError):
 def retried(action: Callable[[], T], shown: str, attempts: int) -> T:
     """Try with doubling waits, or longer ones if the server asks, and then raise TryLater."""
 
+    def is_last(state: tenacity.RetryCallState) -> bool:
+        throttled = state.outcome and isinstance(state.outcome.exception(), Throttled)
+        return state.attempt_number >= (_THROTTLED_ATTEMPTS if throttled else attempts)
+
     def wait(state: tenacity.RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
         assert isinstance(error, Transient)
-        backoff: float = FIRST_WAIT_S * 2 ** (state.attempt_number - 1)
+        backoff: float = FIRST_WAIT_S * 2 ** min(state.attempt_number - 1, _MOST_DOUBLINGS)
         seconds = min(max(backoff, error.retry_after), _LONGEST_WAIT_S)
-        if seconds > 2 and state.attempt_number < attempts:
+        if seconds > 2 and not is_last(state):
             log.info("%s: %s; trying again in %.0f s.", shown, error, seconds)
         return seconds
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(Transient),
-        stop=tenacity.stop_after_attempt(attempts),
+        stop=is_last,
         wait=wait,
         reraise=True,
     )

@@ -25,12 +25,15 @@ from prep.store.remote import (
     Chunks,
     Refused,
     RemoteStore,
+    Throttled,
     Transient,
     retried,
     retried_briefly,
 )
 
 _TIMEOUTS_S = (5, 30)  # To connect, and between two bytes.
+# Its files, there or on a mirror. They are public, so a 403 is throttling too.
+_COMMON_CRAWL = re.compile(r"//data\.commoncrawl\.org/|/crawl-data/|\b(warc|wet)\.paths(\.gz)?$")
 
 # For each parameter that holds a URL's signature, all the parameters that change with it.
 _SIGNING = {
@@ -138,11 +141,14 @@ class WebServer(RemoteStore):
         status = response.status_code
         if status in (404, 410):
             return self.missing(name)
+        is_anonymous = not (self.location.login or self.location.query or self.token)
+        if is_anonymous and status in (403, 429, 503) and _COMMON_CRAWL.search(self.shown(name)):
+            return Throttled(f"the server is throttling (HTTP {status})", seconds_to_wait(response))
         if is_temporary(status):
             reason = "the rate limit is reached (HTTP 429)" if status == 429 else f"HTTP {status}"
             return Transient(reason, seconds_to_wait(response))
         advice = "Check the credentials." if status in (401, 403) else "Check the address."
-        if status in (401, 403) and not (self.location.login or self.location.query or self.token):
+        if status in (401, 403) and is_anonymous:
             advice += " If the URL has a password or a query, give all of it."
         return Refused(f"{self.shown(name)}: the server answers HTTP {status}. {advice}")
 

@@ -32,6 +32,8 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     knows_text_as_read: bool = False
     redealt: bool = False  # Whether the cleaned text would put any document in the other split.
     files_read: list[tuple[bytes, bytes, str]] = []  # `Curator.files_read`
+    # Whether crawls inside its archives were read as they are now. No survey sees a member.
+    has_current_pages: bool = False
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 

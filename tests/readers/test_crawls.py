@@ -1,6 +1,7 @@
 import gzip
 import random
 import sys
+import zipfile
 import zlib
 from itertools import accumulate
 
@@ -69,11 +70,49 @@ def test_cut_or_corrupt_gzip_members_are_damage(tmp_path):
     assert read_all(write(tmp_path / "a.wet.gz", padded)).texts == ["one", filler, "two"]
 
 
-@pytest.mark.parametrize("length", [b"21", b"23", b"-22", b"", b"9" * 17, b"9" * 5000], ids=len)
+@pytest.mark.parametrize("length", [b"21", b"24", b"-22", b"", b"9" * 17, b"9" * 5000], ids=len)
 def test_a_wrong_length_is_damage(tmp_path, length):
     data = wet(["The ferry left at six.", "x"]).replace(b"Length: 22", b"Length: " + length)
     with pytest.raises(DamagedFile, match="WARC record 2 "):
         read_all(write(tmp_path / "a.wet", data))
+
+
+def test_a_length_that_takes_in_a_byte_of_the_records_end_loses_nothing(tmp_path):
+    data = wet(["The ferry left at six."] * 2).replace(b"Length: 22", b"Length: 23")
+    assert read_all(write(tmp_path / "a.wet", data)).texts == ["The ferry left at six."] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.arc.gz", gzip.compress(b"filedesc://a.arc 0.0.0.0 2009 text/plain 9\n"), "ARC format"),
+        ("a.warc.zst", b"\x5d\x2a\x4d\x18\4\0\0\0\x37\xa4\x30\xec", "dictionary"),
+        ("a.cdx.gz", gzip.compress(b"example,site)/ 2024 http://site.example/\n"), "index"),
+        ("wat.paths.gz", gzip.compress(b"crawl-data/a.warc.wat.gz\n"), "index"),
+    ],
+    ids=["ARC", "dictionary", "CDX", "paths"],
+)
+def test_a_crawls_other_files_are_refused_by_name(tmp_path, name, data, message):
+    with pytest.raises(DataError, match=message):
+        read_all(write(tmp_path / name, data))
+
+
+def test_a_folders_indexes_are_passed_over(tmp_path):
+    (folder := tmp_path / "crawl").mkdir()
+    write(folder / "a.warc.wet.gz", gzip.compress(wet(["one"])))
+    for name in "wet.paths.gz", "a.cdx.gz", "cdx-00000.gz":
+        write(folder / name, gzip.compress(b"crawl-data/a.warc.wet.gz\n"))
+    build(folder, "--out", tmp_path / "out", *BYTES)
+    assert built_texts(tmp_path / "out") == ["one"]
+
+
+def test_a_wacz_file_gives_its_pages_and_not_their_list(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.wacz", "w") as archive:
+        archive.writestr("datapackage.json", '{"profile": "data-package"}')
+        archive.writestr("pages/pages.jsonl", '{"text": "A title"}\n')
+        archive.writestr("archive/data.warc.gz", gzip.compress(response(HTML)))
+    build(tmp_path / "a.wacz", "--out", tmp_path / "out", *BYTES)
+    assert built_texts(tmp_path / "out") == [SENTENCE]
 
 
 def test_a_saved_error_page_is_no_crawl(tmp_path):

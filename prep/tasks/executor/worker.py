@@ -30,6 +30,9 @@ _OPTIONAL = {
     "pycld2": ["pycld2"],
     "fasttext": ["fasttext-predict", "fasttext-wheel", "fasttext"],
     "resiliparse": ["resiliparse"],
+    "w3lib": ["w3lib"],
+    "trafilatura": ["trafilatura"],
+    "stopwordsiso": ["stopwordsiso"],
 }
 
 
