@@ -16,6 +16,7 @@ from prep.builder import checks
 from prep.builder.assembly import make_drop_log, make_manifest
 from prep.builder.bad_records import check_bad_records
 from prep.builder.emptied import check_documents
+from prep.builder.language_check import check_language
 from prep.builder.result import BuildResult, run_facts, summarize
 from prep.builder.tokenizer_training import load_tokenizer, tokenizer_for_dry_run
 from prep.builder.unit_stage import Units, UnitStage
@@ -114,6 +115,7 @@ def _build(
             units = stage.build(listing, options.show_progress, folder.takedowns)
             with stage.cache.ending_attempt():
                 check_bad_records(units.jobs, recipe.source.max_bad, store)
+                check_language(curator, units.jobs)
                 splits, selection = _select(recipe, units, stage.tasks, earlier)
                 splits = _pack(splits, recipe.pack, stage.tasks)
                 new = make_manifest(

@@ -132,7 +132,7 @@ def _requiring(
     if unseen and count:
         shown, found = _describe_fields(each, member)
         raise DataError(
-            f'{shown}: clean.where needs the field "{unseen[0]}", which none of the '
+            f'{shown}: clean.where or a step needs the field "{unseen[0]}", which none of the '
             f"first {count:,} records has (found: {found}). Correct the name, or use a function "
             "step for a field that may be absent."
         )

@@ -99,6 +99,7 @@ _STEP_FIELDS = {
         max_repeated_lines max_repeated_line_chars max_top_ngram_chars max_repeated_ngram_chars""",
     "language": "keep min_score excerpt_bytes",
     "pii": "emails ips email_replacement ip_replacement",
+    "url": "domains words field",
 }
 _WHERE_KINDS: dict[type, str] = {
     bool: "_truth",
@@ -136,6 +137,11 @@ def cleaning(
 def step_settings(name: str, step: Any) -> StepKey:
     """For a built-in step. One that reads files puts their hashes in place of their paths."""
     return to_table(step, _STEP_FIELDS[name])
+
+
+def corrected(key: StepKey) -> StepKey:
+    """For a step whose earlier releases may have given another result with these settings."""
+    return key | {"revision": 1}
 
 
 def where(groups: Sequence[Sequence[tuple[str, str, Any]]]) -> StepKey:

@@ -92,7 +92,8 @@ def _choose(reader: RangeReader, settings: SourceSettings) -> list[tuple[SourceF
             )
         read_start = None if member.is_link else member.read_start
         members[chooser.add(member.name, member.size, read_start)] = member
-    chosen, root = chooser.chosen(), reader.file.path
+    is_benchmark = settings.text_field == NO_TEXT
+    chosen, root = chooser.chosen(all_splits=is_benchmark), reader.file.path
     crawls = [file for file in chosen if _WACZ_CRAWL.match(file.path, len(root))]
     if crawls and f"{root}/datapackage.json" in members:
         chosen = crawls  # The rest of a WACZ file describes its pages.

@@ -38,7 +38,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # grow: a scheduled build would move to a new folder, and leave its readers with the old one.
 _NOT_IN_OUT = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz|zst|bz2|xz))+$")
 
-_STEP_PATHS = ("function", "watch", "model", "against")  # These name files, in any step.
+# These name files, in any step.
+_STEP_PATHS = ("function", "watch", "model", "against", "domains", "words")
 
 WEIGHT = "sources.NAME.weight"
 _KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)

@@ -45,13 +45,13 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     return replace(listing, splits=found, passed_over=tuple(chooser.passed_over))
 
 
-def find_model(location: str) -> SourceFile:
+def find_model(location: str, noun: str = "model") -> SourceFile:
     """The one file that a path, a URL or hf://OWNER/NAME/FILE names."""
     location = location.removeprefix("file://")
     if not is_url(location):
         if not os.path.isfile(location):
             raise UsageError(
-                f"The model {location} is not a file. Give a path, a URL or hf://OWNER/NAME/FILE."
+                f"The {noun} {location} is not a file. Give a path, a URL or hf://OWNER/NAME/FILE."
             )
         return local.describe(os.path.abspath(location))
     from prep.sources import remote
@@ -60,7 +60,7 @@ def find_model(location: str) -> SourceFile:
         return remote.find_model_file(location)
     _, files = remote.find(location, FileFilter(SourceSettings(), ""))
     if len(files) != 1:
-        raise UsageError(f"The model's URL names {len(files)} files. It must name one.")
+        raise UsageError(f"The {noun}'s URL names {len(files)} files. It must name one.")
     return files[0]
 
 

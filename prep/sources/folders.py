@@ -314,7 +314,7 @@ class MemberFilter:
         self._files[path], self._kinds[path] = file, kind
         return path
 
-    def chosen(self) -> list[SourceFile]:
+    def chosen(self, all_splits: bool = False) -> list[SourceFile]:
         """In the order in which they were added."""
         if self._links:
             log.warning(
@@ -322,6 +322,8 @@ class MemberFilter:
             )
         root, files = self._archive.path, list(self._files.values())
         files = self._filter.choose(root, files)
+        if all_splits:
+            return files
         train = {file.path for file in divide(root, files, self._filter, False)[0]}
         if not train:
             log.warning("%s holds no file that can be read.", self._archive.shown)

@@ -21,6 +21,7 @@ _CLASSES = {
     "fasttext": "FastText",
     "decontaminate": "Decontaminate",
     "pii": "Pii",
+    "url": "Url",
     "function": "Function",
 }
 

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
-from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep, Count
+import numpy as np
+
+from prep.core.ragged import Texts
+from prep.steps.builtin import Count
+from prep.steps.word_filter import Judgement, WordFilter, Writing
 
 
 @dataclass(frozen=True)
-class C4(CompiledStep):
+class C4(WordFilter):
     min_line_words: Count = 3
     max_word_chars: Count = 1000
     citations: bool = True
@@ -21,24 +24,29 @@ class C4(CompiledStep):
     name = "c4"
     rewrites = True
 
-    def apply(self, documents: Documents) -> Documents:
+    def judge(self, texts: Texts, writing: Writing) -> Judgement:
         from prep.steps.kernels import boilerplate
 
         rules = boilerplate.Rules(
             self.min_line_words,
             self.max_word_chars,
             self.citations,
-            self.terminal_punctuation,
+            self.terminal_punctuation and writing.has_full_stops,
+            any_script=not writing.is_english,
             marks=self.lorem_ipsum * boilerplate.LOREM_IPSUM
             | self.javascript * boilerplate.JAVASCRIPT
             | self.curly_bracket * boilerplate.CURLY_BRACKET
             | self.policy * boilerplate.POLICY,
         )
-        texts, marks = boilerplate.clean(documents.texts, rules)
-        sentences = boilerplate.count_sentences(texts, self.min_sentences)
+        in_words, marks = boilerplate.clean(writing.in_words(texts), rules)
+        texts = writing.restored(in_words)
+        if writing.has_full_stops:
+            sentences = boilerplate.count_sentences(in_words, self.min_sentences)
+        else:  # A space ends a sentence.
+            sentences = np.array([len(text.split()) for text in texts], np.int64)
         broken = {
             "lorem_ipsum": marks == boilerplate.LOREM_IPSUM,
             "curly_bracket": marks == boilerplate.CURLY_BRACKET,
             "too_few_sentences": sentences < self.min_sentences,
         }
-        return self.drop_broken(documents, broken, texts)
+        return broken, texts

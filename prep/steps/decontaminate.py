@@ -1,4 +1,7 @@
-"""Drops documents that share a run of words with a benchmark, as GPT-3 (Brown et al., 2020) did."""
+"""Drops documents that share a run of words with a benchmark, as GPT-3 (Brown et al., 2020) did.
+
+A string that is too short for such a run must be found whole.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -8,9 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core import keys
 from prep.core.documents import Documents, FunnelRow
 from prep.core.errors import DataError
+from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
 from prep.core.ragged import Texts
+from prep.core.user_cache import memoized
 from prep.readers import field_names
 from prep.readers.field_names import FieldPath
 from prep.recipe.settings import between
@@ -23,12 +29,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_FEWEST_WORDS = 8  # A shorter string is too often met by chance.
 MOST_NGRAMS = 100_000_000  # One a word. Every worker holds their index, at 16 bytes each.
 
 
 @dataclass(frozen=True)
 class _Benchmark:
-    ngrams: NDArray[np.uint64]
+    ngrams: dict[int, NDArray[np.uint64]]  # By their words: the runs, and whole short strings.
+    short_starts: NDArray[np.uint64]  # The first _FEWEST_WORDS of each short string.
     items: int
     too_short: int  # Items with no n-gram in any string that is used.
     paths: list[FieldPath]  # Of all its strings, used or not.
@@ -36,7 +44,9 @@ class _Benchmark:
 
 @dataclass(frozen=True)
 class _Index:
-    ngrams: "NgramIndex"
+    runs: "NgramIndex"
+    short_starts: "NgramIndex"
+    short: list["NgramIndex"]  # One for each length.
     counts: dict[str, dict[str, int]]  # As in `FunnelRow`.
 
 
@@ -56,15 +66,43 @@ class Decontaminate(BuiltinStep):
 
     def key(self) -> dict[str, object]:
         against = [(name, file.sha256) for name, file in self._files]
-        return super().key() | {"against": against, "fields": sorted(set(self.fields))}
+        key = super().key() | {"against": against, "fields": sorted(set(self.fields))}
+        # Every build asks for the key, so the answer is remembered.
+        was_missed = memoized("benchmarks", [keys.key_of(key).encode()], bool, self._was_missed)
+        return keys.corrected(key) if was_missed else key
+
+    def _was_missed(self) -> bool:
+        """Whether earlier releases missed items: short ones, or an archive's held-out splits."""
+        has_archive = any(suffix_of(name) in ARCHIVE_SUFFIXES for name, _ in self._files)
+        return has_archive or any(len(one.short_starts) for one in self._benchmarks())
 
     def apply(self, documents: Documents) -> Documents:
-        from prep.steps.kernels import ngrams
-
         # A pair's target is searched too: an answer is as much of a leak as its question.
-        by_segment = ngrams.match(documents.segments, self._index.ngrams)
+        by_segment = self._match(documents.segments)
         verdicts = np.maximum.reduceat(by_segment, documents.first_segments)
         return documents.drop_by_rule(verdicts, [f"{self.name}.{name}" for name, _ in self._files])
+
+    def _match(self, texts: Texts) -> NDArray[np.int64]:
+        from prep.steps.kernels.ngrams import match
+
+        found = match(texts, self._index.runs)
+        if self._index.short:
+            # One pass finds the few texts that need a pass for each length.
+            suspect = (found == 0) & (match(texts, self._index.short_starts) != 0)
+            suspects = texts.select(suspect)
+            found[suspect] = np.max([match(suspects, index) for index in self._index.short], axis=0)
+        return found
+
+    @property
+    def _fewest_words(self) -> int:
+        return min(self.ngram, _FEWEST_WORDS)
+
+    def _benchmarks(self) -> list[_Benchmark]:
+        benchmarks, room = [], MOST_NGRAMS
+        for _, file in self._files:
+            benchmarks.append(self._read(file, room))
+            room -= sum(map(len, benchmarks[-1].ngrams.values()))
+        return benchmarks
 
     def empty_stage(self) -> FunnelRow:
         return super().empty_stage() | {"benchmarks": self._index.counts}
@@ -74,10 +112,7 @@ class Decontaminate(BuiltinStep):
         """Made by `prepare` and kept in the instance, so that workers need not see the files."""
         from prep.steps.kernels import ngrams
 
-        benchmarks, room = [], MOST_NGRAMS
-        for _, file in self._files:
-            benchmarks.append(self._read(file, room))
-            room -= len(benchmarks[-1].ngrams)
+        benchmarks = self._benchmarks()
         self._check(benchmarks)
         counts = {}
         for (name, _), one in zip(self._files, benchmarks, strict=True):
@@ -85,9 +120,13 @@ class Decontaminate(BuiltinStep):
             log.info(
                 "%s",
                 f"Benchmark {name}: {one.too_short:,} of {one.items:,} items are too short to "
-                f"match (under {self.ngram} words).",
+                f"match (under {self._fewest_words} words).",
             )
-        return _Index(ngrams.new_index(self.ngram, [one.ngrams for one in benchmarks]), counts)
+        *short, runs = (
+            ngrams.new_index(n, [one.ngrams[n] for one in benchmarks]) for n in benchmarks[0].ngrams
+        )
+        starts = ngrams.new_index(_FEWEST_WORDS, [one.short_starts for one in benchmarks])
+        return _Index(runs, starts, [index for index in short if len(index.ngrams)], counts)
 
     def _is_used(self, path: FieldPath) -> bool:
         """Plain text has no fields, so it always is."""
@@ -97,14 +136,21 @@ class Decontaminate(BuiltinStep):
     def _read(self, file: StepFile, room: int) -> _Benchmark:
         from prep.steps.kernels import ngrams
 
-        parts, items, matchable = [np.empty(0, np.uint64)], 0, 0
+        fewest, none = self._fewest_words, np.empty(0, np.uint64)
+        parts = {n: [none] for n in range(fewest, self.ngram + 1)}
+        starts, items, matchable = [none], 0, 0
         paths: dict[FieldPath, None] = {}
         is_used = cache(self._is_used)
         for batch in benchmark_files.read_items(file, self.fields):
             paths |= {path: None for item in batch for path, _ in item}
             used = [[text for path, text in item if is_used(path)] for item in batch]
             texts = Texts.of(text.encode(errors="replace") for item in used for text in item)
-            found = ngrams.list_ngrams(texts, self.ngram)
+            found = ngrams.list_ngrams(texts, fewest)
+            words = np.where(found.lengths > 0, found.lengths + fewest - 1, 0)
+            for n in parts:
+                chosen = texts.select(words.clip(max=self.ngram) == n)
+                parts[n].append(ngrams.list_ngrams(chosen, n).values)
+            starts.append(found.values[found.offsets[:-1][(words > 0) & (words < self.ngram)]])
             item_numbers = np.arange(len(used)).repeat(list(map(len, used)))
             if (room := room - len(found.values)) < 0:
                 raise DataError(
@@ -112,10 +158,10 @@ class Decontaminate(BuiltinStep):
                     f"of {MOST_NGRAMS:,} words. Name only their test splits in `against`, or "
                     "only their questions and answers in `fields`."
                 )
-            parts.append(found.values)
             items += len(batch)
             matchable += len(np.unique(item_numbers[found.lengths > 0]))
-        return _Benchmark(np.concatenate(parts), items, items - matchable, list(paths))
+        by_length = {n: np.concatenate(each) for n, each in parts.items()}
+        return _Benchmark(by_length, np.concatenate(starts), items, items - matchable, list(paths))
 
     def _check(self, benchmarks: list[_Benchmark]) -> None:
         """A mistake here would otherwise look like a clean corpus."""
@@ -139,9 +185,9 @@ class Decontaminate(BuiltinStep):
                     f"{field_names.listed(paths)}). Correct `fields`."
                 )
         for (_, file), one in zip(self._files, benchmarks, strict=True):
-            if not len(one.ngrams):
+            if one.too_short == one.items:
                 raise DataError(
                     f"Step decontaminate: none of the {one.items:,} items in {file.source.shown} "
-                    f"has {self.ngram} words in a row, so nothing could match. Give that file a "
-                    "step of its own with a lower `ngram`, or name other `fields`."
+                    f"has {self._fewest_words} words in a row, so nothing could match. Give "
+                    "that file a step of its own with a lower `ngram`, or name other `fields`."
                 )

@@ -1,15 +1,22 @@
 """Drops text that does not read like prose, by the rules of Gopher (Rae et al., 2021, A.1.1)."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from itertools import islice
 
 import numpy as np
 
-from prep.core.documents import Documents
-from prep.steps.builtin import CompiledStep, Count, Number, Share
+from prep.core.errors import MissingExtra
+from prep.core.ragged import Texts
+from prep.steps.builtin import Count, Number, Share
+from prep.steps.word_filter import Judgement, WordFilter, Writing
+
+_ENGLISH_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 
 
 @dataclass(frozen=True)
-class GopherQuality(CompiledStep):
+class GopherQuality(WordFilter):
     min_words: Count = 50
     max_words: Count = 100_000
     min_mean_word_chars: Number = 3.0
@@ -20,7 +27,7 @@ class GopherQuality(CompiledStep):
     max_ellipsis_lines: Share = 0.3
     min_alphabetic_words: Share = 0.8
     min_stop_words: Count = 2
-    stop_words: tuple[str, ...] = ("the", "be", "to", "of", "and", "that", "have", "with")
+    stop_words: tuple[str, ...] = _ENGLISH_STOP_WORDS
 
     name = "gopher_quality"
 
@@ -31,23 +38,45 @@ class GopherQuality(CompiledStep):
         must = f"be at most the number of stop_words ({listed})"
         self.require(self.min_stop_words <= listed, "min_stop_words", must)
 
-    def apply(self, documents: Documents) -> Documents:
+    def judge(self, texts: Texts, writing: Writing) -> Judgement:
         from prep.steps.kernels import quality
 
-        counts = quality.gopher_counts(documents.texts, self.stop_words, self.min_stop_words)
+        is_own = writing.is_english or self.stop_words != _ENGLISH_STOP_WORDS
+        stop_words = self.stop_words if is_own else _stop_words(writing.code)
+        enough = min(self.min_stop_words, len(stop_words))
+        # Without spaces, or with particles as in Korean, a stop word may stand anywhere.
+        is_plain = writing.has_spaces and writing.letters_per_char == 1
+        counts = quality.gopher_counts(writing.in_words(texts), stop_words * is_plain, enough)
+        if not is_plain:
+            counts["stop_words"] = [_occurring(stop_words, text.decode(), enough) for text in texts]
         words, lines = counts["words"], counts["lines"]
         with np.errstate(invalid="ignore"):  # Punctuation alone has no mean, and breaks no limit.
             mean_chars = counts["content_chars"] / counts["content_words"]
         broken = {
             "too_few_words": counts["content_words"] < self.min_words,
             "too_many_words": counts["content_words"] > self.max_words,
-            "short_words": mean_chars < self.min_mean_word_chars,
+            "short_words": mean_chars < self.min_mean_word_chars * is_plain,
             "long_words": mean_chars > self.max_mean_word_chars,
             "hashes": counts["hashes"] / words > self.max_hashes_per_word,
             "ellipses": counts["ellipses"] / words > self.max_ellipses_per_word,
             "bullet_lines": counts["bullet_lines"] / lines > self.max_bullet_lines,
             "ellipsis_lines": counts["ellipsis_lines"] / lines > self.max_ellipsis_lines,
             "few_alphabetic_words": counts["alphabetic_words"] / words < self.min_alphabetic_words,
-            "few_stop_words": counts["stop_words"] < self.min_stop_words,
+            "few_stop_words": counts["stop_words"] < enough,
         }
-        return self.drop_broken(documents, broken)
+        return broken, None
+
+
+@cache
+def _stop_words(language: str) -> tuple[str, ...]:
+    """None for a language that has no list. The lists hold stray letters, digits and marks too."""
+    if not find_spec("stopwordsiso"):
+        raise MissingExtra("Step gopher_quality", "curate")
+    from stopwordsiso import stopwords
+
+    words = (word for word in stopwords(language) if word[0].isalpha())
+    return tuple(sorted(word for word in words if len(word) > 1 or not word.isascii()))
+
+
+def _occurring(words: tuple[str, ...], text: str, enough: int) -> int:
+    return len(list(islice(filter(text.__contains__, dict.fromkeys(words)), enough)))

@@ -6,9 +6,11 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from prep.core.documents import Documents
+from prep.core import keys
+from prep.core.ragged import Texts
 from prep.recipe.settings import between
-from prep.steps.builtin import CompiledStep, Share
+from prep.steps.builtin import Share
+from prep.steps.word_filter import Judgement, WordFilter, Writing, with_plain_line_ends
 
 NgramLimits = Annotated[
     tuple[tuple[Annotated[int, between(2, 32)], Share], ...],
@@ -17,7 +19,7 @@ NgramLimits = Annotated[
 
 
 @dataclass(frozen=True)
-class GopherRepetition(CompiledStep):
+class GopherRepetition(WordFilter):
     max_repeated_paragraphs: Share = 0.3
     max_repeated_paragraph_chars: Share = 0.2
     max_repeated_lines: Share = 0.3
@@ -35,7 +37,10 @@ class GopherRepetition(CompiledStep):
             pairs = getattr(self, key)
             self.require(len(dict(pairs)) == len(pairs), key, "have one share for each n")
 
-    def apply(self, documents: Documents) -> Documents:
+    def key(self) -> dict[str, object]:
+        return keys.corrected(super().key())  # Earlier releases took blank CRLF lines for repeats.
+
+    def judge(self, texts: Texts, writing: Writing) -> Judgement:
         from prep.steps.kernels import repetition
 
         limits = {  # In the order in which the kernel measures.
@@ -49,5 +54,6 @@ class GopherRepetition(CompiledStep):
             limits[f"top_{n}_gram"] = top.get(n, np.inf)
             limits[f"repeated_{n}_grams"] = repeated.get(n, np.inf)
         in_order = np.array(list(limits.values()), np.float64)
-        exceeded = repetition.measure(documents.texts, in_order) > in_order
-        return self.drop_broken(documents, dict(zip(limits, exceeded.T, strict=True)))
+        texts = writing.in_words(with_plain_line_ends(texts))
+        exceeded = repetition.measure(texts, in_order) > in_order
+        return dict(zip(limits, exceeded.T, strict=True)), None

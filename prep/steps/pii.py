@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from prep.core import keys
 from prep.core.documents import Documents
 from prep.core.ragged import Texts
 from prep.steps.builtin import BuiltinStep
@@ -23,13 +24,33 @@ _FIRST, _SECOND = rb"[\xc3-\xd3]", rb"[\x80-\xbf]"
 _LETTER = rb"(?:[a-z]|%b%b)" % (_FIRST, _SECOND)
 _LABEL = rb"(?:[0-9-]|%b){1,63}+" % _LETTER
 _DOMAIN = re.compile(rb"@(?:%b\.){1,8}(xn--[a-z0-9]{1,59}|%b{2,63})" % (_LABEL, _LETTER), re.I)
-_REVERSED_MAILBOX = re.compile(rb"(?:[.%%+'-]{0,2}+(?<!\.\.)(?:\w|%b%b))++" % (_SECOND, _FIRST))
+# In JSON and in code, an escape such as \n or \u003c is no part of what follows it. One that stands
+# for a letter, as \u00e9 does, is.
+_REVERSED_ESCAPE = rb"(?:[nrtbf]|[0-9a-fA-F]{4}u|[0-9a-fA-F]{2}x)\\"
+_REVERSED_ESCAPED_LETTER = rb"(?i:[0-9a-f](?:[c-f]0|[0-9a-f][1-4])0)u\\"
+_REVERSED_MAILBOX = re.compile(
+    rb"(?:[.%%+'-]{0,2}+(?<!\.\.)(?:%b|(?!%b)\w|%b%b))++"
+    % (_REVERSED_ESCAPED_LETTER, _REVERSED_ESCAPE, _SECOND, _FIRST)
+)
 _MAILBOX_BYTES = 64
-_IMAGES = {b"png", b"jpg", b"jpeg", b"gif", b"svg", b"webp"}  # As in logo@2x.png.
+
+# What only looks like an address. Where there is doubt, it is masked.
+_NO_TOP_LEVEL_DOMAIN = re.compile(
+    rb"""png|jpe?g|gif|svg|webp|js|css|json|tgz|html|txt  # logo@2x.png
+    | service|socket|timer                                # getty@tty1.service
+    | transpose|weights?|values|mT""",
+    re.VERBOSE | re.I,
+)
+_MAIL_DOMAIN = re.compile(rb"\.(?:com|org|net|edu|gov|info|example|co\.|ac\.)", re.I)
+_OBJECT = re.compile(rb"@(?:self|cls|this|np|jnp|tf|torch)\.")
+_AS_A_VALUE = re.compile(rb"(?:= |return )\(*\Z")
+_IN_URL = re.compile(rb"""://(?:([^\s/?#@,;|"'<>\\]*):)?[^\s/?#@,;:|"'<>\\]*\Z""")
+_LOGGING_IN = re.compile(rb"\b(?:ssh|sftp|ssh-copy-id)(?: -\w+(?: [^\s-]\S*)?)* \Z")
+_REMOTE_PATH = re.compile(rb":(?:[/~]|[\w.-]+/[\w.-])")
 
 _NEIGHBOURHOOD = 48
 _IPV4_TAIL = re.compile(rb"\.(?<=\d\.)\d{1,3}\.\d{1,3}\.\d{1,3}(?!\w|\.\d)")
-_REVERSED_IPV4_HEAD = re.compile(rb"\d{1,3}+(?!\w|\.\d)")
+_REVERSED_IPV4_HEAD = re.compile(rb"\d{1,3}?(?:(?=%b)|(?!\w|\.\d))" % _REVERSED_ESCAPE)
 _BEFORE_VERSION = re.compile(
     rb"""(?:
         (?:Version|_version|\b(?i:v|ver|version|release|build|firmware|rev|revision|section))s?\b
@@ -43,7 +64,11 @@ _BEFORE_VERSION = re.compile(
 _AFTER_VERSION = re.compile(rb"[-+~.](?:alpha|beta|rc|dev|pre|post|tar|zip|jar|exe)(?![a-z])", re.I)
 _AFTER_HEADING_NUMBER = re.compile(rb"\.(?: |\xc2\xa0)[A-Z]")
 # Every public IPv6 address starts with a 2 or a 3.
-_IPV6_TAIL = re.compile(rb":(?<=\b[23][0-9a-f]{3}:)[0-9a-f:]{1,33}(?:[0-9a-f]|(?<=:):)(?!\w)", re.I)
+_IPV6_TAIL = re.compile(
+    rb":(?:(?<=\b[23][0-9a-f]{3}:)|(?<=\\[nrt][23][0-9a-f]{3}:))"
+    rb"[0-9a-f:]{1,33}(?:[0-9a-f]|(?<=:):)(?!\w)",
+    re.I,
+)
 _IPV6_HEAD_BYTES = 4
 
 # IANA's special-purpose blocks. They are spelled out, as `is_global` changes with Python's version.
@@ -67,6 +92,9 @@ class Pii(BuiltinStep):
     name = "pii"
     rewrites = True
     thread_safe = True
+
+    def key(self) -> dict[str, object]:
+        return keys.corrected(super().key())  # Earlier releases took code for addresses.
 
     def apply(self, documents: Documents) -> Documents:
         segments = documents.segments
@@ -101,8 +129,42 @@ def _before(text: bytes, position: int, size: int) -> bytes:
 def _emails(text: bytes) -> Iterator[Span]:
     for domain in _DOMAIN.finditer(text):
         mailbox = _REVERSED_MAILBOX.match(_before(text, domain.start(), _MAILBOX_BYTES)[::-1])
-        if mailbox and domain[1].lower() not in _IMAGES:
-            yield domain.start() - mailbox.end(), domain.end()
+        if mailbox:
+            start = domain.start() - mailbox.end()
+            if not (_is_login(text, start, domain) or _is_code(text, start, domain)):
+                yield start, domain.end()
+
+
+def _is_login(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
+    """As in git@github.com:a/b, scp me@host.org:/tmp, or https://me:secret@host.org."""
+    before, after = _before(text, start, _MAILBOX_BYTES), text[domain.end() : domain.end() + 1]
+    # A link that is only http://jane@example.org is a mistake for mailto:.
+    url = _IN_URL.search(before)
+    is_mistake = url and not url[1] and after not in (b"/", b":") and b"http://" in before[-7:]
+    return bool(
+        (url and not is_mistake)
+        or (
+            text[start : domain.start()] == b"git"
+            and (after == b":" or b".git" in domain[0].replace(b"@", b"."))
+        )
+        or _REMOTE_PATH.match(text, domain.end())
+        or _LOGGING_IN.search(before)
+    )
+
+
+def _is_code(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
+    """A file's name, or a product of matrices."""
+    if _NO_TOP_LEVEL_DOMAIN.fullmatch(domain[1]) or domain[0] == b"@self.net":
+        return True
+    if _MAIL_DOMAIN.search(domain[0]):
+        return False
+    before, is_country = _before(text, start, _NEIGHBOURHOOD), len(domain[1]) == 2
+    is_one_letter = domain[0][2:3] == b"."
+    goes_on = text[domain.end() : domain.end() + 1] in (b"(", b"[", b"_")
+    is_value = _AS_A_VALUE.search(before) and not re.search(rb"(?i)mail|author|contact", before)
+    if is_country:
+        return bool(_OBJECT.match(domain[0]) or (is_one_letter and goes_on))
+    return bool(_OBJECT.match(domain[0]) or is_one_letter or goes_on or is_value)
 
 
 def _ipv4_addresses(text: bytes) -> Iterator[Span]:

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -159,8 +160,9 @@ def test_fields_lead_into_objects_and_lists(tmp_path, name, fields, expected):
 
 
 def test_a_run_never_spans_two_strings(tmp_path):
-    halves = FERRY.split(". ")
-    step = prepared(write(tmp_path / "a.jsonl", {"q": halves}, *halves, BAKER))
+    words = FERRY.split()  # No part is long enough to be matched whole.
+    parts = [" ".join(words[start : start + 7]) for start in range(0, len(words), 7)]
+    step = prepared(write(tmp_path / "a.jsonl", {"q": parts}, *parts, BAKER))
     assert dropped(step, FERRY, BAKER) == [BAKER]
 
 
@@ -248,7 +250,7 @@ def test_a_benchmark_with_no_ngram_stops_the_build_and_the_advice_works(tmp_path
     texts = ["So: which way does the tide run here?", CLEAN]
     done = run_prep("build", write_recipe(tmp_path, texts))
     assert done.returncode == 1
-    assert f"none of the 2 items in {tmp_path}/evals/a.jsonl has 13 words" in done.stderr
+    assert f"none of the 2 items in {tmp_path}/evals/a.jsonl has 8 words" in done.stderr
     assert not (tmp_path / "out/manifest.json").exists()
     build(write_recipe(tmp_path, texts, ", ngram = 6"))
     assert texts_of(tmp_path / "out") == [CLEAN]
@@ -276,6 +278,31 @@ def test_a_build_reports_each_file_and_follows_its_edits(tmp_path):
     write(tmp_path / "evals/prose.jsonl", {"ctx": CLEAN})
     assert build(recipe, "--executor", "ray", run=spawn_prep, cwd="/")["executor"] == "ray"
     assert texts_of(out) == [BAKER]
+
+
+def test_an_item_of_eight_words_or_more_is_matched_whole(tmp_path):
+    items = [
+        " ".join(CLEAN.split()[:8]),
+        " ".join(BAKER.split()[:11]),
+        "How many cars cross in all?",
+    ]
+    step = prepared(write(tmp_path / "a.jsonl", *({"q": item} for item in items)))
+    texts = [CLEAN.upper(), f"Q: {BAKER}", " ".join(BAKER.split()[:10]) + " stay.", FERRY]
+    found = [reason for reason, _ in outcomes([step], texts)]
+    assert found == ["decontaminate.a.jsonl", "decontaminate.a.jsonl", None, None]
+
+
+def test_only_a_benchmark_that_was_partly_missed_has_a_new_key(tmp_path):
+    assert "revision" not in prepared(write(tmp_path / "a.jsonl", {"q": FERRY, "a": "84"})).key()
+    assert "revision" in prepared(write(tmp_path / "b.jsonl", {"q": FERRY[:40]})).key()
+
+
+def test_every_split_of_an_archive_is_matched(tmp_path):
+    with zipfile.ZipFile(tmp_path / "quiz.zip", "w") as archive:
+        archive.writestr("quiz/train.jsonl", json.dumps({"q": FERRY}))
+        archive.writestr("quiz/test.jsonl", json.dumps({"q": BAKER}))
+    found = outcomes([prepared(tmp_path / "quiz.zip")], [FERRY, BAKER, CLEAN])
+    assert [text for _, text in found] == [None, None, CLEAN]
 
 
 def test_a_pair_goes_if_either_half_leaks(tmp_path):

@@ -118,7 +118,9 @@ def test_a_step_travels_to_a_worker_and_takes_an_empty_batch(step):
 
 @pytest.mark.parametrize("step", [*FILTERS, Language(), Pii()], ids=lambda step: step.name)
 def test_the_key_holds_every_setting_as_a_recipe_would(step):
-    assert list(step.key()) == [field.name for field in fields(step)]
+    assert [name for name in step.key() if name != "revision"] == [
+        field.name for field in fields(step)
+    ]
     assert msgspec.json.decode(msgspec.json.encode(step.key()), type=type(step)) == step
 
 

@@ -67,3 +67,10 @@ def test_an_excerpt_is_the_whole_of_a_short_text_and_four_windows_of_a_long_one(
 
     texts = [text.encode() for text in texts]
     assert list(excerpts(Texts.of(texts), size)) == list(map(plainly, texts))
+
+
+def test_the_excerpt_grows_with_the_text():
+    """English stands just where an excerpt of 1 kB is taken."""
+    text = (GERMAN * 50 + ENGLISH * 5 + GERMAN * 50) * 4
+    assert reason(Language(keep=("de",), excerpt_bytes=1024), text) == "language.other"
+    assert reason(Language(keep=("de",)), text) is None

@@ -9,9 +9,11 @@ from prep.core.ragged import Texts
 from prep.steps.kernels.characters import (
     DECIMAL,
     NOT_PUNCTUATION,
+    QUOTE,
     SPACE,
     TERMINAL,
     char_after,
+    char_before,
     count_byte,
     ends_with,
     has_at,
@@ -50,6 +52,7 @@ class Rules(NamedTuple):
     max_word_chars: int
     remove_citations: bool
     terminal_punctuation: bool
+    any_script: bool  # Whether a line may end in the full stop or quotation mark of any script.
     marks: int  # Those to look for.
 
 
@@ -131,8 +134,10 @@ def _copy_without_citations(line: Text, out: Text) -> int:
 
 
 @compiled
-def _ends_in_punctuation(line: Text) -> bool:
+def _ends_in_punctuation(line: Text, any_script: bool) -> bool:
     ends_well = len(line) > 0 and line[-1] in _ENDS_LINE
+    if any_script and char_before(line, 0, len(line))[1] & (TERMINAL | QUOTE):
+        ends_well = True
     return ends_well and not ends_with(line, _PERIODS)
 
 
@@ -149,7 +154,7 @@ def _clean_page(text: Text, rules: Rules, out: Text, written: Text) -> tuple[int
             line = written[size : size + _copy_without_citations(line, out[size:])]
         else:
             _copy(line, out[size:])
-        if rules.terminal_punctuation and not _ends_in_punctuation(line):
+        if rules.terminal_punctuation and not _ends_in_punctuation(line, rules.any_script):
             continue
         marks = _find_marks(line) & rules.marks
         lowest = marks & -marks

@@ -1,5 +1,7 @@
 """Counts the words and lines that the quality rules of Gopher and of FineWeb ask about."""
 
+from functools import cache
+
 import numpy as np
 
 from prep.core.ragged import Mask, Texts
@@ -114,9 +116,14 @@ def _count_gopher(
         _count_bullets_and_ellipses(text, counts)
 
 
+@cache
+def _hashes_of(stop_words: tuple[str, ...]) -> Hashes:
+    return hash_words(set(stop_words))
+
+
 def gopher_counts(texts: Texts, stop_words: tuple[str, ...], enough_stop_words: int) -> Records:
     """The counts by text. Different stop words are counted only until there are enough."""
-    counts, hashes = np.zeros(len(texts), _GOPHER_COUNTS), hash_words(set(stop_words))
+    counts, hashes = np.zeros(len(texts), _GOPHER_COUNTS), _hashes_of(stop_words)
     met = np.empty(len(hashes), np.bool_)
     _count_gopher(
         texts, new_word_buffer(_GOPHER_WORDS_AT_ONCE), hashes, enough_stop_words, met, counts
