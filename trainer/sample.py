@@ -81,7 +81,7 @@ def _main(argv: Sequence[str] | None) -> int:
     _check_chat_flags(args, has_template=bool(chat_template(folder)))
     model = load_model(folder, run).to(select_device()).eval()
     try:
-        from prep.tokenization import chat_prompt, load_codec
+        from prep.tokenization import chat_prompt, load_codec, prompt_ids
 
         codec = load_codec(folder)
         asked = chat_prompt(folder, args.prompt, args.system) if args.chat else None
@@ -90,7 +90,7 @@ def _main(argv: Sequence[str] | None) -> int:
             f"Sampling needs the tokenizer's library. Install {error.name}."
         ) from error
 
-    tokenizer, prompt = run.tokenizer, codec.encode(args.prompt)
+    tokenizer, prompt = run.tokenizer, prompt_ids(folder, args.prompt)
     ids = asked.ids if asked else add_markers(prompt, run)
     torch.manual_seed(args.seed)
     tokens = generate(

@@ -10,6 +10,7 @@ from itertools import accumulate
 import msgspec
 
 from prep.builder.result import BuildResult
+from prep.builder.token_checks import warn_about_ids
 from prep.builder.unit_stage import UnitStage
 from prep.builder.units import Unit
 from prep.core.errors import DataError
@@ -29,7 +30,6 @@ from prep.versions.exclusions import REASON
 log = logging.getLogger(__name__)
 
 _FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A recipe may move.
-_MANY_UNKNOWN = 0.005
 _TINY_DOCUMENT_BYTES = 100
 
 
@@ -149,7 +149,7 @@ def warn_of_surprises(
     units: Sequence[Job[Unit]],
     result: BuildResult,
 ) -> None:
-    _warn_about_ids(new)
+    warn_about_ids(new)
     if current and _meaning_of_ids(new) != _meaning_of_ids(current):
         log.warning(
             "The tokenizer's ids or markers differ from those of version %s (%s, now %s), so a "
@@ -194,18 +194,4 @@ def _warn_of_tiny_documents(units: Sequence[Job[Unit]]) -> None:
             "Each line became a document, of %d bytes on average. If a file is one text, such as "
             "a book, pass --text-mode file (or paragraph); if not, --text-mode line.",
             size / lines,
-        )
-
-
-def _warn_about_ids(manifest: Manifest) -> None:
-    if manifest.dtype != "uint16":
-        highest = f"{manifest.tokenizer.vocab_size - 1:,}"
-        log.info("Ids go up to %s, past 65,535, so the shards are int32, not uint16.", highest)
-    unknown = sum(shard.unknown_tokens for shard in manifest.shards())
-    share = unknown / sum(split.tokens for split in manifest.splits.values())
-    if share > _MANY_UNKNOWN:
-        log.warning(
-            "%.1f%% of the tokens are the unknown token, so their text is lost. "
-            "Choose a tokenizer that covers this corpus, or train one.",
-            100 * share,
         )

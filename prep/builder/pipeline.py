@@ -18,6 +18,8 @@ from prep.builder.bad_records import check_bad_records
 from prep.builder.emptied import check_documents
 from prep.builder.language_check import check_language
 from prep.builder.result import BuildResult, run_facts, summarize
+from prep.builder.token_checks import check_tokens
+from prep.builder.tokenizer_pin import pin_key
 from prep.builder.tokenizer_training import load_tokenizer, tokenizer_for_dry_run
 from prep.builder.unit_stage import Units, UnitStage
 from prep.builder.unit_task import UnitContext
@@ -124,6 +126,7 @@ def _build(
 
         drop_log = make_drop_log(units.jobs, selection, preceding)
         check_documents(new, drop_log, store)
+        check_tokens(new, units.results, recipe.tokenizer)
         guard.check_version(new, units.jobs, is_same)
         drop_log.save(store, new.version)
         return _publish(folder, new, recipe, units, selection_key, executor, started), units.jobs
@@ -192,7 +195,9 @@ def _publish(
     # This reads the indexes, and nothing that can fail a build may come after publishing.
     result = summarize(new, recipe.pack, folder.is_new(new), units, folder.store)
     limited = recipe.source.limit is not None
-    status = folder.publish(new, limited=limited, selection=selection_key)
+    status = folder.publish(
+        new, limited=limited, selection=selection_key, tokenizer=pin_key(recipe)
+    )
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":

@@ -4,10 +4,12 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from prep import readers, tokenization
+from prep.builder.tokenizer_pin import pinned
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import FileRange, Unit
 from prep.core.errors import DamagedFile, DataError
@@ -36,8 +38,10 @@ def load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:
     if (path := model_path(recipe)) and not path.exists():
         train_tokenizer(recipe, listing, path)
     tokenizer = _resolve(recipe)
-    for warning in tokenizer.warnings:
-        log.warning("%s", warning)
+    # Only when the dataset first gets it, so that a scheduled build does not say so every night.
+    if tokenizer.warnings and not open_output(recipe.out).sizes(tokenizer.info.path):
+        for warning in tokenizer.warnings:
+            log.warning("%s", warning)
     return tokenizer
 
 
@@ -52,7 +56,8 @@ def _resolve(recipe: Recipe) -> tokenization.Tokenizer:
     """Once it is trained, a tokenizer is a file like any other."""
     path = model_path(recipe)
     settings = replace(recipe.tokenizer, name=str(path), train=None) if path else recipe.tokenizer
-    return tokenization.resolve(settings, chats=bool(recipe.source.messages_field))
+    chats = bool(recipe.source.messages_field)
+    return pinned(recipe, partial(tokenization.resolve, settings, chats, recipe.in_mix))
 
 
 def train_tokenizer(recipe: Recipe, listing: Listing, path: Path) -> None:

@@ -16,6 +16,7 @@ from functools import partial
 import msgspec
 
 from prep import tokenization
+from prep.builder.token_checks import outdated_by_markers
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
 from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
 from prep.core.documents import WHOLE_RECORD
@@ -189,6 +190,9 @@ class UnitStage:
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"
             invalid |= dict.fromkeys(doubted, reason)
+        valid = {key: result for key, result in cached.items() if key not in invalid}
+        outdated_ids = outdated_by_markers(self.cache, self._context, valid)
+        invalid |= dict.fromkeys(outdated_ids, "its special tokens may now get other ids")
         return invalid
 
     def _is_distrusted(self) -> bool:

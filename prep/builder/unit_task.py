@@ -5,7 +5,7 @@ last. Where a core may be free, one thread reads ahead, two encode a batch each,
 thread writes. Slow steps that allow it also work on several batches at once.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -29,11 +29,11 @@ from prep.dataset.manifest import Shard
 from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
 from prep.select.decisions import DropWriter
-from prep.steps import Curator
+from prep.steps import Curator, markers
 from prep.store import Store
 from prep.tasks.cache import Job
 from prep.tasks.executor import LastWrites, Progress
-from prep.tasks.results import TaskResult
+from prep.tasks.results import MarkerCount, TaskResult
 from prep.tasks.shard_writer import Rows, ShardWriter
 from prep.versions.exclusions import REASON
 from prep.versions.marks import Hashes, Marks, find_in_batch
@@ -74,6 +74,7 @@ class UnitContext:
 
             tokenizer = between_markers(tokenizer)
             curator = curator.then(Render(tokenizer))
+        curator = replace(curator, markers=tokenizer.markers)
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
         return cls(store, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
 
@@ -100,7 +101,8 @@ def build_unit(
     reader, encoder = UnitReader(unit, context.curator), tokenization.encoder(context.tokenizer)
 
     def encode_and_split(documents: Documents) -> _Split:
-        return _split(documents.encoded(encoder, job.threads), context, unit.val_fraction)
+        documents = markers.encode(documents, context.tokenizer, encoder, job.threads)
+        return _split(documents, context, unit.val_fraction)
 
     with ExitStack() as writers, closing(Threads()) as threads:
         layout = context.store, context.shard_format, context.shard_bytes
@@ -185,6 +187,8 @@ class _Tally:
     repaired: int = 0
     tokens: int = 0
     redealt: bool = False
+    marked: int = 0  # Documents with a marker as a token.
+    quoted: Counter[str] = field(default_factory=Counter)  # Those with one as text, by marker.
     drops: DropWriter = field(default_factory=DropWriter)
     rejects: list[BadRecord] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
@@ -198,6 +202,9 @@ class _Tally:
         self.rejects += islice(bad_records(batch.documents), MOST_LISTED - len(self.rejects))
         self.excluded.update(marks.hex() for marks in batch.excluded)
         self.redealt |= batch.redealt
+        marked, quoted = markers.count(batch.documents)
+        self.marked += marked
+        self.quoted.update(quoted)
 
 
 def _result(
@@ -221,6 +228,12 @@ def _result(
         exclusions_digest=context.excluded.digest,
         knows_text_as_read=True,
         redealt=tally.redealt,
+        markers=MarkerCount(
+            context.tokenizer.markers.digest,
+            as_tokens=tally.marked,
+            as_text=tally.quoted.total(),
+            example=max(tally.quoted, key=tally.quoted.__getitem__, default=""),
+        ),
     )
 
 

@@ -74,6 +74,12 @@ def tokenizer(
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
+def tokenizer_settings(name: str, settings: Any, chat_template: object) -> str:
+    """Stands for the keys of [tokenizer] that decide which files a dataset carries."""
+    fields = "revision eos bos pad unk special"
+    return key_of(name, [getattr(settings, field) for field in fields.split()], chat_template)
+
+
 def between_markers(fingerprint: str) -> str:
     """The fingerprint of the same tokenizer, as it encodes the text inside a conversation."""
     return f"{fingerprint}-between-markers"

@@ -19,16 +19,16 @@ class Format(NamedTuple):
     write: Callable[[Job, Split, Path], None]  # One split, which is not empty.
     # Refuses a dataset that the format cannot hold, and warns of one that its readers may misread.
     check: Callable[[Job], None] = lambda job: None
-    holds_rows: bool = False  # And so loss masks. The others hold documents.
+    holds_rows: bool = False  # And so loss masks and pairs. The others hold documents.
 
 
 FORMATS = {
     "nanogpt": Format(token_files.write_nanogpt, token_files.check_nanogpt),
     "llmc": Format(token_files.write_llmc, token_files.check_llmc),
-    "megatron": Format(token_files.write_megatron, token_files.check_megatron),
-    "datatrove": Format(token_files.write_datatrove, token_files.check_datatrove),
+    "megatron": Format(token_files.write_megatron),
+    "datatrove": Format(token_files.write_datatrove),
     "olmo": Format(token_files.write_olmo, token_files.check_olmo),
-    "parquet": Format(parquet.write, holds_rows=True),
+    "parquet": Format(parquet.write, parquet.check, holds_rows=True),
 }
 
 
@@ -83,6 +83,11 @@ def _check(job: Job) -> None:
         raise UsageError(
             f"{dataset.name} holds conversations, and the {job.format} format cannot carry their "
             "loss masks: its trainer would learn the prompts too. Use --format parquet."
+        )
+    if dataset.manifest.pairs and not writer.holds_rows:
+        raise UsageError(
+            f"{dataset.path} holds input/target pairs, and the {job.format} format cannot keep an "
+            "input with its target, nor out of the loss. Use --format parquet."
         )
     if not dataset["train"].tokens:
         raise UsageError(f"The train split of {dataset.path} is empty: there is nothing to export.")

@@ -34,10 +34,10 @@ class Chunk:
     """Some whole documents."""
 
     ids: NDArray[Any]
-    lengths: NDArray[np.int64]  # A row for each document, a column for each of its sequences.
+    lengths: NDArray[np.int64]
 
     def ends(self) -> NDArray[np.int64]:
-        return np.cumsum(self.lengths.sum(axis=1))
+        return np.cumsum(self.lengths)
 
 
 def all_chunks(job: Job, split: Split) -> Iterator[Chunk]:
@@ -66,8 +66,7 @@ def in_order(job: Job, count: int, places: range, block: int) -> Iterator[NDArra
 def _numbered_chunks(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Chunk]]:
     file, filled = 0, 0
     for documents in in_order(job, len(split), range(len(split)), BLOCK_DOCUMENTS):
-        shards, offsets, lengths = _find(split, documents)
-        sizes = lengths.sum(axis=1)
+        shards, offsets, sizes = _find(split, documents)
         ends = np.cumsum(sizes)
         start = 0
         while start < len(documents):
@@ -76,7 +75,7 @@ def _numbered_chunks(job: Job, split: Split, most_tokens: int) -> Iterator[tuple
             reach = ends[start] - sizes[start] + min(CHUNK_TOKENS, most_tokens - filled)
             taken = slice(start, max(start + 1, int(ends.searchsorted(reach, side="right"))))
             ids = _read(split, shards[taken], offsets[taken], sizes[taken])
-            yield file, Chunk(ids, lengths[taken])
+            yield file, Chunk(ids, sizes[taken])
             job.progress(len(ids))
             start, filled = taken.stop, filled + len(ids)
 
@@ -84,16 +83,14 @@ def _numbered_chunks(job: Job, split: Split, most_tokens: int) -> Iterator[tuple
 def _find(
     split: Split, documents: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """Each document's shard, offset in bytes and sequence lengths."""
+    """Each document's shard, offset in bytes and length in tokens."""
     shards, numbers = locate(split.first_documents, documents)
-    offsets = np.empty(len(documents), np.int64)
-    lengths = np.empty((len(documents), split.per_document), np.int64)
+    offsets, lengths = np.empty((2, len(documents)), np.int64)
     by_shard = np.argsort(shards)
     for members in np.split(by_shard, np.flatnonzero(np.diff(shards[by_shard])) + 1):
         shard, local = int(shards[members[0]]), numbers[members]
         shard_lengths, shard_offsets = split.shard_index(shard)
-        offsets[members] = shard_offsets[local * split.per_document]
-        lengths[members] = shard_lengths.reshape(-1, split.per_document)[local]
+        offsets[members], lengths[members] = shard_offsets[local], shard_lengths[local]
     return shards, offsets, lengths
 
 

@@ -20,6 +20,16 @@ _HF_IGNORE = -100
 _HF_SPLITS = {"val": "validation"}
 
 
+def check(job: Job) -> None:
+    manifest = job.dataset.manifest
+    # This was once the default, so the recipe may never have asked for it.
+    if manifest.pairs and manifest.pack["mode"] == "concat" and "mode" not in job.pack:
+        raise UsageError(
+            f"{job.dataset.path} holds pairs in the concat layout, whose rows learn the inputs "
+            "too. Pass --pack pairs to learn only the targets, or --pack concat to learn both."
+        )
+
+
 def write(job: Job, split: Split, folder: Path) -> None:
     rows = split.rows(**job.pack)
     if not len(rows) and split.name == "train":

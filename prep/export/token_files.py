@@ -34,7 +34,6 @@ _BATCH_DOCUMENTS, _BATCH_TOKENS = 63, 16_384
 
 
 def check_nanogpt(job: Job) -> None:
-    _refuse_pairs(job)
     tokenizer = job.dataset.tokenizer
     if job.dataset.manifest.dtype != "uint16":
         raise UsageError(
@@ -57,7 +56,6 @@ def write_nanogpt(job: Job, split: Split, folder: Path) -> None:
 
 
 def check_llmc(job: Job) -> None:
-    _refuse_pairs(job)
     manifest = job.dataset.manifest
     most = (2**31 - 1 - 4 * _LLMC_HEADER_INTS) // DTYPES[manifest.dtype].itemsize
     if job.shard_tokens is not None and job.shard_tokens > most:
@@ -144,14 +142,6 @@ def _warning_of_short_documents(stream: Iterator[NDArray[Any]]) -> Iterator[NDAr
     yield from stream
 
 
-def check_megatron(job: Job) -> None:
-    if job.dataset.manifest.pairs:
-        log.warning(
-            "Each pair is one document of two sequences. Megatron's GPTDataset shuffles sequences, "
-            "which would separate them: read this export by document."
-        )
-
-
 def write_megatron(job: Job, split: Split, folder: Path) -> None:
     """Each split merged into one `.bin` and its `.idx`."""
     for number, chunks in files(job, split, job.shard_tokens or split.tokens):
@@ -167,7 +157,7 @@ def _write_megatron_files(
     split: Split, chunks: Iterable[Chunk], ids: BinaryIO, index: BinaryIO
 ) -> None:
     """Builds the index in its file, since the tables of a billion documents take 20 GB."""
-    dtype, per_document = split.dataset.manifest.dtype, split.per_document
+    dtype, per_document = split.dataset.manifest.dtype, 1
     lengths_at = index.write(index_header(0, dtype, per_document))  # Until the count is known.
     sequences = 0
     for chunk in chunks:
@@ -189,10 +179,6 @@ def _read_back(index: BinaryIO, lengths_at: int, sequences: int) -> Iterator[NDA
         lengths = np.frombuffer(index.read(4 * min(BLOCK_SEQUENCES, sequences - start)), "<i4")
         index.seek(position)
         yield lengths
-
-
-def check_datatrove(job: Job) -> None:
-    _refuse_pairs(job)
 
 
 def write_datatrove(job: Job, split: Split, folder: Path) -> None:
@@ -226,7 +212,6 @@ def _metric_count(tokens: int) -> str:
 
 
 def check_olmo(job: Job) -> None:
-    _refuse_pairs(job)
     if not job.dataset.tokenizer.appends_eos:
         log.warning(
             "These documents do not end in EOS, by which OLMo finds their ends in local files. "
@@ -249,11 +234,3 @@ def write_olmo(job: Job, split: Split, folder: Path) -> None:
                 borders = (tokens + np.r_[0, chunk.ends()]).tolist()
                 table.write("".join(map("{},{}\n".format, borders, borders[1:])).encode())
                 tokens += len(chunk.ids)
-
-
-def _refuse_pairs(job: Job) -> None:
-    if job.dataset.manifest.pairs:
-        raise UsageError(
-            f"{job.dataset.path} holds input/target pairs, and the {job.format} format cannot say "
-            "where an input ends. Use --format parquet."
-        )

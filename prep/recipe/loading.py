@@ -126,6 +126,8 @@ def resolve_keys(
     values = {key: convert(key, value, _TYPES[key]) for key, value in values.items()}
     if "source.messages_field" in values and "pack.mode" not in values:
         values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
+    if "source.target_field" in values and "pack.mode" not in values:
+        values["pack.mode"], folders["pack.mode"] = "pairs", ""  # The others learn the inputs too.
     if overrides.keys() & {"pack.mode", "pack.overflow"}:
         foreign = inapplicable_keys(values.get("pack.mode", "concat"), values.get("pack.overflow"))
         for key in {f"pack.{key}" for key in foreign} - overrides.keys():

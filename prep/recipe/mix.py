@@ -83,12 +83,15 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
     out = out.rstrip("/")
     near = [name for name, each in keys.items() if each.get("clean.dedup") == "near"]
     has_chats = any("source.messages_field" in each for each in keys.values())
+    all_pairs = all("source.target_field" in each for each in keys.values())
     sources = {}
     for name, each in keys.items():
         if near and name not in near:
             each = {key: value for key, value in each.items() if "clean.minhash." not in key}
         if has_chats and not each.get("tokenizer.chat_template"):
             each["tokenizer.chat_template"] = True  # All get its markers, to share one tokenizer.
+        if each.get("pack.mode") == "pairs" and not all_pairs:
+            each.setdefault("pack.causal", True)  # So that its rows have the form of the others'.
         if "tokenizer.train.vocab_size" in each and "://" not in out:
             each.setdefault("tokenizer.train.save", os.path.join(out, "tokenizer.model"))
         with naming_source(name):

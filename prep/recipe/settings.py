@@ -187,12 +187,14 @@ class TokenizerSettings:
     revision: str | None = None
     train: TrainTokenizerSettings | None = None
     eos: bool | str = True
-    bos: bool | str = False
+    bos: bool | str | None = None  # Unset: as the tokenizer's configuration says.
     pad: bool | str = True  # True: the tokenizer's own, if it has one.
     unk: str | None = None
     special: tuple[str, ...] = ()
     fast: bool = True  # False: only the reference library encodes.
     chat_template: bool | str = False  # A file, or CHATML. True: the tokenizer's own, else CHATML.
+    markers: Literal["text", "tokens"] | None = None  # Those that the corpus itself spells.
+    max_unknown: Annotated[float, Meta(ge=0, le=1, description="a share, from 0 to 1")] = 0.2
 
     def __post_init__(self) -> None:
         _require(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,10 +14,12 @@ from prep.core.errors import TryLater
 from prep.core.ragged import Mask
 from prep.recipe.settings import CleanSettings
 from prep.steps.by_name import parse_step
+from prep.steps.markers import apply_step
 from prep.steps.minhash import MinHash
 from prep.steps.plain import Length, Template, Tidy, is_blank
 from prep.steps.step import Funnel, Step, empty_stage
 from prep.steps.where import Where
+from prep.tokenization.marker_table import MarkerTable
 
 if TYPE_CHECKING:
     from prep.steps.user_code import UserCode
@@ -33,6 +35,7 @@ class Curator:
     plain: tuple[Step, ...] = ()  # From the other keys.
     # These only add columns, to the documents that are stored, so they have no row in the funnel.
     annotators: tuple[Step, ...] = ()
+    markers: MarkerTable = field(default_factory=MarkerTable)  # Those that a step writes are noted.
 
     @classmethod
     def of(cls, settings: CleanSettings) -> "Curator":
@@ -40,7 +43,8 @@ class Curator:
         listed += map(parse_step, settings.steps)
         annotators = [MinHash(settings.minhash)] if settings.dedup == "near" else []
         groups = listed, _plain(settings), annotators
-        return cls(*(tuple(step.load() for step in group) for group in groups))
+        first, second, third = (tuple(step.load() for step in group) for group in groups)
+        return cls(first, second, third)
 
     def then(self, step: Step) -> "Curator":
         return replace(self, plain=(*self.plain, step))
@@ -113,7 +117,7 @@ class Curator:
                     held_out(documents.read_hashes(), val_fraction), step, documents
                 )
             elif step:
-                documents = step.apply(documents)
+                documents = apply_step(step, documents, self.markers)
             empty = documents.are_empty(is_blank(documents.segments), position == len(self.steps))
             documents = documents.drop(empty, "empty")
             funnel.count(position, documents, documents.drops[counted:])

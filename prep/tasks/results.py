@@ -10,6 +10,15 @@ from prep.core.documents import Amount, FunnelRow
 from prep.dataset.manifest import SPLITS, Shard
 
 
+class MarkerCount(msgspec.Struct, frozen=True):
+    """How many of a unit's documents spell a special token."""
+
+    table: str  # The digest of the special tokens that were looked for.
+    as_tokens: int
+    as_text: int
+    example: str  # One of those that stayed text.
+
+
 class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
 
@@ -34,6 +43,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     files_read: list[tuple[bytes, bytes, str]] = []  # `Curator.files_read`
     # Whether crawls inside its archives were read as they are now. No survey sees a member.
     has_current_pages: bool = False
+    markers: MarkerCount | None = None
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 

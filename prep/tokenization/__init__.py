@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from prep.tokenization.codec import Codec, load_codec
 from prep.tokenization.encoding import Encoder, EnginesDisagree, encoder
+from prep.tokenization.marked import prompt_ids
 from prep.tokenization.resolving import resolve
 from prep.tokenization.tokenizer import Tokenizer
 from prep.tokenization.training import train_sentencepiece
@@ -25,6 +26,7 @@ __all__ = [
     "encoder",
     "load_codec",
     "prepare",
+    "prompt_ids",
     "resolve",
     "train_sentencepiece",
 ]

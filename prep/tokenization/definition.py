@@ -15,6 +15,10 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _SUBSTITUTES = iter(range(0x100, 0x200))
 # The character that stands for each byte in a byte-level vocabulary.
 BYTE_ALPHABET = [chr(byte if byte in _PRINTABLE else next(_SUBSTITUTES)) for byte in range(256)]
+# What `tokenizers` takes off beside a token with `lstrip` or `rstrip`: Unicode's White_Space.
+SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
 
 
 def bytes_of_token(name: str) -> bytes:
@@ -132,6 +136,29 @@ def steps(component: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
             yield from steps(step)
     elif component:
         yield component
+
+
+def drop_start_space(definition: Definition) -> bool:
+    """Some put a space before a text, but not after a marker. Edit that out, and say if it did."""
+    found = [s for s in steps(definition["pre_tokenizer"]) if s.get("prepend_scheme") == "first"]
+    for step in found:
+        step["prepend_scheme"] = "never"
+        step.pop("add_prefix_space", None)
+    return bool(found)
+
+
+def saved_template(data: bytes) -> list[tuple[str, int] | None]:
+    """The markers that a `tokenizer.json` puts around a text, with None for the text itself."""
+    saved = msgspec.json.decode(data, type=dict[str, msgspec.Raw]).get("post_processor")
+    processor = (saved and msgspec.json.decode(saved)) or {}
+    for step in processor.get("processors", [processor]):
+        if "cls" in step:  # RoBERTa's and BERT's.
+            return [(*step["cls"],), None, (*step["sep"],)]
+        if "single" in step:
+            names = [piece.get("SpecialToken", {}).get("id") for piece in step["single"]]
+            found = [step["special_tokens"].get(name) for name in names]
+            return [each and (each["tokens"][0], each["ids"][0]) for each in found]
+    return [None]
 
 
 def is_byte_level(definition: Definition) -> bool:

@@ -29,9 +29,15 @@ class TokenizerFiles:
     folder: Path | None = None  # Where those are.
 
 
+def is_hub_id(name: str) -> bool:
+    path = Path(name)
+    is_path = path.is_absolute() or path.exists() or path.suffix in (".json", ".model")
+    return name != "bytes" and not is_path
+
+
 def locate(name: str, revision: str | None, with_template: bool = False) -> TokenizerFiles:
     path = Path(name)
-    if not (path.is_absolute() or path.exists() or path.suffix in (".json", ".model")):
+    if is_hub_id(name):
         _check_name(name)
         templates = list(TEMPLATE_FILES.values()) if with_template else []
         configs = (*CONFIGS, _ADDED_TOKENS, *templates)

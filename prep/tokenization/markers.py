@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 ROLES = ("bos", "eos", "pad", "unk")  # Also the order in which new tokens get their ids.
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+# Without a tokenizer.json, these add BOS unless their configuration says not to.
+_CLASSES_WITH_BOS = ("Llama", "CodeLlama", "Gemma")
 
 
 class NeedsConversion(Exception):
@@ -71,6 +73,19 @@ def assign_markers(
         if getattr(settings, role) is True and role not in tokens:
             raise UsageError(_missing_marker_message(role, definition, name))
     return Markers(known, tokens, extra)
+
+
+def configured_bos(config: dict[str, Any], template: Sequence[tuple[str, int] | None]) -> object:
+    """The token that the tokenizer's own files put before every text: its text, its id or None.
+
+    `template` is that of its tokenizer.json, and is empty if it has no such file.
+    """
+    named = token_text(config.get("bos_token")) or config.get("bos_token_id")
+    first = template[0] if template else None
+    if named is None and first and len(template) == 2:  # BERT's [CLS] is no BOS: it has a [SEP].
+        named = first[0]
+    by_class = not template and str(config.get("tokenizer_class")).startswith(_CLASSES_WITH_BOS)
+    return named if config.get("add_bos_token", by_class or named in (first or ())) else None
 
 
 def _token_from_config(role: str, config: dict[str, Any], known: dict[str, int]) -> str | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,8 @@ from prep.tokenization.codec import Probed, probe
 from prep.tokenization.definition import Definition, dump
 from prep.tokenization.engines import BYTES_EOS, bytes_definition
 from prep.tokenization.locating import check_format, conversion_command, locate, read
-from prep.tokenization.markers import Markers, NeedsConversion, assign_markers
+from prep.tokenization.marker_table import MarkerTable
+from prep.tokenization.markers import Markers, NeedsConversion, assign_markers, configured_bos
 from prep.tokenization.tokenizer import (
     CONFIG,
     DEFINITION,
@@ -45,6 +46,7 @@ class _Loaded:
     config: dict[str, Any]
     files: dict[str, bytes] = field(default_factory=dict)
     folder: Path | None = None
+    template: Sequence[tuple[str, int] | None] = ()  # See `definitions.saved_template`.
 
     @cached_property
     def model_json(self) -> Raw:
@@ -52,14 +54,36 @@ class _Loaded:
         return Raw(dump(self.definition["model"]))
 
 
-def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
-    """With `chats` it encodes conversations, to which only the chat template adds markers."""
+def resolve(
+    settings: TokenizerSettings,
+    chats: bool = False,
+    in_mix: bool = False,
+    carried: Mapping[str, bytes] | None = None,
+) -> Tokenizer:
+    """With `chats` it encodes conversations, to which only the chat template adds markers.
+
+    `carried` has the files that a dataset built with these settings holds, to use in place of the
+    named tokenizer's.
+    """
     given, templates, chat = settings.name or DEFAULT, None, None
     wanted = settings.chat_template or chats
     try:
-        loaded = _load(given, settings.revision, with_template=wanted is True)
+        if carried:
+            loaded = _load_carried(given, carried)
+        else:
+            loaded = _load(given, settings.revision, with_template=wanted is True)
+        bos = (
+            configured_bos(loaded.config, loaded.template) if settings.bos in (None, True) else None
+        )
+        if isinstance(bos, str):
+            loaded.config.setdefault("bos_token", bos)
+        if bos_is_implied := settings.bos is None and bos is not None:
+            settings = replace(settings, bos=True)
         if wanted:
             templates = choose_template(settings, given, loaded.config, loaded.folder)
+            # A model's template prints its BOS. But a mix may hold text too, and has one tokenizer.
+            if bos_is_implied and chats and templates.name != CHATML and not (in_mix or carried):
+                settings = replace(settings, bos=False)
         is_sentencepiece = loaded.library == "sentencepiece"
         markers = assign_markers(
             loaded.definition,
@@ -95,6 +119,12 @@ def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
     prefix = () if info.bos_id is None else (info.bos_id,)
     suffix = (info.eos_id,) if info.appends_eos and info.eos_id is not None else ()
     needs_int32 = info.vocab_size > 1 << 16
+    named = {text: markers.vocabulary[text] for text in (*markers.tokens.values(), *markers.extra)}
+    table = replace(
+        MarkerTable.of(loaded.definition, named),
+        all_tokens=settings.markers == "tokens",
+        bos_is_implied=bos_is_implied,
+    )
     return Tokenizer(
         info=info,
         files=files,
@@ -108,6 +138,7 @@ def resolve(settings: TokenizerSettings, chats: bool = False) -> Tokenizer:
         library=loaded.library,
         fast=settings.fast,
         chat=chat if chats else None,
+        markers=MarkerTable() if chats else table,
     )
 
 
@@ -117,20 +148,30 @@ def _load(name: str, revision: str | None, with_template: bool) -> _Loaded:
     found = locate(name, revision, with_template)
     data = read(found.path)
     check_format(found.path, data, name)
-    config, files = found.config, {}
     if found.path.suffix == ".json" or data.startswith(b"{"):
-        definition = definitions.parse(data)
-    elif found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
+        return _from_json(found.name, {DEFINITION: data}, found.config, found.folder)
+    if found.path.name == MODEL and (beside := found.path.with_name(DEFINITION)).exists():
         # This is a dataset's own tokenizer folder. Its tokenizer.json has the added tokens.
-        definition, files = definitions.parse(read(beside)), {MODEL: data}
-    else:
-        from prep.tokenization import conversion
+        files = {DEFINITION: read(beside), MODEL: data}
+        return _from_json(found.name, files, found.config, found.folder)
+    from prep.tokenization import conversion
 
-        model = conversion.parse(data)
-        definition, files = conversion.convert(model), {MODEL: data}
-        config = conversion.config(model) | config
-    library: Library = "sentencepiece" if files else "tokenizers"
-    return _Loaded(found.name, library, definition, config, files, found.folder)
+    model = conversion.parse(data)
+    definition, config = conversion.convert(model), conversion.config(model) | found.config
+    return _Loaded(found.name, "sentencepiece", definition, config, {MODEL: data}, found.folder)
+
+
+def _load_carried(name: str, files: Mapping[str, bytes]) -> _Loaded:
+    return _from_json(name, files, json.loads(files[CONFIG]), None)
+
+
+def _from_json(
+    name: str, files: Mapping[str, bytes], config: dict[str, Any], folder: Path | None
+) -> _Loaded:
+    model, data = {MODEL: files[MODEL]} if MODEL in files else {}, files[DEFINITION]
+    library: Library = "sentencepiece" if model else "tokenizers"
+    definition, template = definitions.parse(data), definitions.saved_template(data)
+    return _Loaded(name, library, definition, config, model, folder, template)
 
 
 def _with_template(
@@ -214,6 +255,14 @@ def _encoding_rules(loaded: _Loaded) -> object:
         matched,
         *sorted(definitions.special_words(loaded.definition)),
     ]
+
+
+def same_rules(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> bool:
+    """Whether two tokenizers, as datasets carry them, encode ordinary text alike."""
+    if one[DEFINITION] == other[DEFINITION] and one.get(MODEL) == other.get(MODEL):
+        return True
+    first, second = (dump(_encoding_rules(_load_carried("", files))) for files in (one, other))
+    return first == second
 
 
 def _warnings(name: str, probed: Probed) -> Iterator[str]:

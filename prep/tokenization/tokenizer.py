@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from prep.dataset.manifest import TokenizerInfo
+from prep.tokenization.marker_table import MarkerTable
 
 # The files that a dataset carries.
 DEFINITION = "tokenizer.json"
@@ -51,3 +52,5 @@ class Tokenizer:
     # Where the fast engine is not shown to agree. None, until `prepare` vets it, keeps it off.
     suspects: Ranges | None = field(default=None, repr=False)
     chat: ChatFormat | None = field(default=None, repr=False)  # Only to encode conversations.
+    # Empty for conversations, in which only the template's markers are tokens.
+    markers: MarkerTable = field(default_factory=MarkerTable, repr=False)

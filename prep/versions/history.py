@@ -34,6 +34,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     made: str | None = None  # When it was first built. If unknown, its place is only a guess.
     selection: str | None = None  # Stands for what its recipe said about which documents are kept.
     rejected: bool = False  # It was rolled back from, or was never current.
+    tokenizer: str | None = None  # Stands for its recipe's [tokenizer]. See tokenizer_pin.py.
 
 
 class _Header(msgspec.Struct):

@@ -83,13 +83,20 @@ class Publisher(Generic[M]):
     def is_new(self, manifest: M) -> bool:
         return manifest.to_bytes() != self._replacing
 
-    def publish(self, manifest: M, *, limited: bool, selection: str | None = None) -> Status:
+    def publish(
+        self,
+        manifest: M,
+        *,
+        limited: bool,
+        selection: str | None = None,
+        tokenizer: str | None = None,
+    ) -> Status:
         """If `limited`, it holds only the start of the source."""
         self._new = Version(self.store, manifest, manifest.to_bytes())
         if not (limited or self._in_mix):  # Or a listed document may well lie elsewhere.
             self.takedowns.warn_of_unmatched()
         self.takedowns.note_clean(self._new)
-        entry = Entry(manifest.version, runlog.now(), selection)
+        entry = Entry(manifest.version, runlog.now(), selection, tokenizer=tokenizer)
         self._status = make_current(self._new, self._replacing, self._history, entry)
         if self._status == "held":
             self.takedowns.refuse_if_still_current(self.store)

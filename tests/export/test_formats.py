@@ -254,15 +254,8 @@ def test_llmc_moves_markers_in_shuffled_documents_too(export):
     assert sorted(documents) == [[EOS, *ids[:-1]] for ids in flat(TRAIN)] != documents
 
 
-def test_megatron_keeps_a_pair_as_one_document_of_two_sequences(export):
-    pairs = [[[ids, ids[::2]] for ids in shard] for shard in TRAIN]
-    out = export("megatron", "--shuffle", 5, train=pairs, val=[], pairs=True)
-    assert sorted(read_megatron(out / "train.bin")) == flat(pairs)
-    assert "GPTDataset" in export.stderr
-
-
-@pytest.mark.parametrize("format", FLAT_FORMATS)
-def test_flat_formats_refuse_pairs(export, format):
+@pytest.mark.parametrize("format", [*FLAT_FORMATS, "megatron"])
+def test_formats_without_rows_refuse_pairs(export, format):
     export(format, train=[[[[1, EOS], [2, EOS]]]], val=[], pairs=True, code=2)
     assert "pairs" in export.stderr and "--format parquet" in export.stderr
 

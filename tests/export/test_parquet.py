@@ -61,6 +61,14 @@ def test_a_causal_pair_has_labels_for_its_target_only(export):
     assert row["targets"] == [-1, -1, 3, E, -1, -1]
 
 
+def test_pairs_in_the_concat_layout_need_a_choice(tmp_path):
+    data = write_dataset(tmp_path / "old", [[[[1, 2, E], [3, E]]]], pairs=True)
+    command = "export", data, "--format", "parquet", "--to", tmp_path / "rows", "--seq-len", 4
+    done = run_prep(*command)
+    assert done.returncode == 2 and "--pack pairs" in done.stderr
+    assert [run_prep(*command, "--pack", mode).returncode for mode in ("pairs", "concat")] == [0, 0]
+
+
 def test_encoder_decoder_rows_keep_their_two_widths(export):
     pack = {"mode": "pairs", "input_len": 4, "target_len": 2}
     [[row]] = export([[[[1, 2, E], [3, E]]]], pairs=True, pack=pack, pad_id=0).values()

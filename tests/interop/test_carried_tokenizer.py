@@ -82,6 +82,15 @@ def test_special_token_text_is_split_on_request(tmp_path):
     assert loaded(text, split_special_tokens=True).input_ids == document[:-1]
 
 
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2, PYTHIA, T5, MINILM, "mistral", "trained unigram"])
+def test_markers_as_tokens_are_what_transformers_gives(tmp_path, name):
+    name = LOCAL[name](tmp_path / "m.model") if name in LOCAL else name
+    texts = [f"<|tool|>{text}<|end|> a <|tool|><|tool|>{text}" for text in TEXTS]
+    settings = "eos=<|end|>", 'special=["<|tool|>"]', "markers=tokens"
+    _, documents, loaded = built(tmp_path, name, *settings, texts=texts)
+    assert [[*ids, loaded.eos_token_id] for ids in loaded(texts).input_ids] == documents
+
+
 def test_an_added_token_keeps_its_id_when_the_vocabulary_has_gaps(tmp_path):
     folder = word_tokenizer(tmp_path / "words", {"?": 0, "a": 7})
     _, documents, loaded = built(tmp_path, folder, "eos=<e>", texts=["a b"])

@@ -137,7 +137,7 @@ def test_the_chat_template_and_its_stop_tokens_survive_fine_tuning(shards, tmp_p
 
 
 @pytest.mark.parametrize("ours", [False, True])
-def test_losing_the_base_models_bos_gets_a_warning_whose_advice_works(text, tmp_path, ours):
+def test_the_base_models_bos_is_kept_by_default_and_never_lost(text, tmp_path, ours):
     with_bos, shards, base = tmp_path / "with-bos", tmp_path / "data", tmp_path / "base"
     build(text, "--tokenizer", "bytes", "--set", "tokenizer.bos=<s>", "--out", with_bos)
     if ours:
@@ -147,10 +147,10 @@ def test_losing_the_base_models_bos_gets_a_warning_whose_advice_works(text, tmp_
     rebuild = [text, "--tokenizer", base / "model" if ours else base, "--out", shards]
     command = ["--shards", shards, "--init-from", base, *ROWS, "--steps", 1]
 
+    build(*rebuild, "--set", "tokenizer.bos=false")
+    refused = attempt(*command, "--out", tmp_path / "second")
+    assert refused.returncode == 2 and "`--set tokenizer.bos=true`" in refused.stderr
     build(*rebuild)
-    assert "`--set tokenizer.bos=true`" in train(*command, "--out", tmp_path / "first").stderr
-    assert load_tokenizer(tmp_path / "first" / "model").encode("a") == [97]
-    build(*rebuild, "--set", "tokenizer.bos=true")
     assert "BOS" not in train(*command, "--out", tmp_path / "second").stderr
     assert load_tokenizer(tmp_path / "second" / "model").encode("a") == [257, 97]
 

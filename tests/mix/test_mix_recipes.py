@@ -93,3 +93,12 @@ def test_a_bad_flag_is_refused_before_anything_is_written(project, flags, messag
 def test_a_source_cannot_be_named_for_a_single_dataset():
     done = run_prep("build", "demo", "--set", "sources.web.weight=1")
     assert (done.returncode, "no [sources.web]" in done.stderr) == (2, True)
+
+
+def test_a_source_of_pairs_gets_causal_rows_beside_one_of_text(tmp_path):
+    (tmp_path / "mix.toml").write_text(
+        '[sources.a]\ntrain = "a.jsonl"\nweight = 1\ntarget_field = "answer"\n'
+        '[sources.b]\ntrain = "b.jsonl"\nweight = 1\n'
+    )
+    sources = load_any_recipe([str(tmp_path / "mix.toml")], {}).sources.values()
+    assert [(s.pack.mode, s.pack.causal) for s in sources] == [("pairs", True), ("concat", None)]

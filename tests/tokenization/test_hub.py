@@ -1,15 +1,20 @@
 """Fetching a tokenizer, from a stand-in Hub on loopback into an empty cache."""
 
 import hashlib
+import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
+import prep
 from prep.core.errors import TryLater, UsageError
 from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import hub, resolve
+from tests.support.commands import build, run_prep
+from tests.support.corpus import write_jsonl
 from tests.support.libraries import sentencepiece_model, word_tokenizer
 
 
@@ -138,3 +143,68 @@ def test_a_revoked_token_is_named(server):
     server.failure, server.message = 401, "Invalid credentials in Authorization header"
     with pytest.raises(UsageError, match="refuses your token"):
         load()
+
+
+def to_another_machine(server, tmp_path):
+    """Its cache is empty, and the repository has moved on."""
+    shutil.rmtree(tmp_path / "cache")
+    word_tokenizer(server.folder, {"?": 0, "b": 1, "a": 2}, tokenizer_config={"eos_token": "b"})
+    server.commit, server.requests = "2" * 40, []
+
+
+def command(tmp_path, *settings):
+    source = write_jsonl(tmp_path / "in.jsonl", ["a a"])
+    flags = "--tokenizer", "owner/model", "--val-fraction", 0, "--out", tmp_path / "out"
+    return source, *flags, *(f"--set=tokenizer.{setting}" for setting in settings)
+
+
+def first_document(folder):
+    return prep.open_dataset(folder)["train"][0].tolist()
+
+
+@pytest.mark.parametrize("settings", [(), ("bos=<s>", "pad=<pad>", "unk=?", 'special=["<x>"]')])
+def test_a_dataset_keeps_its_tokenizer_until_the_recipe_changes(server, tmp_path, settings):
+    build(*command(tmp_path, *settings))
+    to_another_machine(server, tmp_path)
+    assert not build(*command(tmp_path, *settings), "--dry-run")["pending"]
+    done = build(*command(tmp_path, *settings, "fast=false", "max_unknown=0.5", "markers=text"))
+    assert (done["status"], done["units"]["built"], server.requests) == ("unchanged", 0, [])
+    build(*command(tmp_path, f"revision={server.commit}"))
+    assert first_document(tmp_path / "out") == [2, 2, 1]
+
+
+def test_a_setting_that_is_removed_does_not_live_on_in_the_pin(server, tmp_path):
+    build(*command(tmp_path, "eos=<end>"))
+    build(*command(tmp_path))
+    assert first_document(tmp_path / "out") == [1, 1, 1]
+
+
+def test_a_dataset_of_an_earlier_release_keeps_its_tokenizer_too(server, tmp_path):
+    build(*command(tmp_path))
+    (tmp_path / "out/history.json").unlink()
+    to_another_machine(server, tmp_path)
+    assert build(*command(tmp_path))["status"] == "unchanged"
+
+
+def test_a_damaged_pin_is_mended_only_from_its_own_commit(server, tmp_path):
+    build(*command(tmp_path))
+    [path] = tmp_path.glob("out/tokenizers/*/tokenizer.json")
+    path.unlink()
+    assert build(*command(tmp_path))["status"] == "unchanged"
+    path.unlink()
+    to_another_machine(server, tmp_path)
+    done = run_prep("build", *command(tmp_path))
+    assert done.returncode == 1 and "tokenizer.revision" in done.stderr
+
+
+def test_a_new_source_of_a_mix_gets_the_tokenizer_of_the_others(server, tmp_path):
+    def build_mix(*names):
+        tables = [f"[sources.{n}]\ntrain = {json.dumps(str(source))}\nweight = 1\n" for n in names]
+        (tmp_path / "mix.toml").write_text("".join(tables))
+        build(tmp_path / "mix.toml", *flags)
+
+    source, *flags = command(tmp_path)
+    build_mix("old")
+    to_another_machine(server, tmp_path)
+    build_mix("new", "old")
+    assert first_document(tmp_path / "out/new") == [1, 1, 1]

@@ -144,7 +144,7 @@ def test_a_prompt_is_encoded_as_the_conversations_were(folder, tmp_path, monkeyp
     assert prompts == [[*system, *user, 257, *b"assistant\n"]]
 
 
-def test_a_model_that_expects_bos_is_warned_of_chatml_without_it(tmp_path):
+def test_a_model_that_expects_bos_is_not_tuned_on_chatml_without_it(tmp_path):
     text = write_jsonl(tmp_path / "text.jsonl", ["The tide is in."] * 99)
     model, bos = byte_tokenizer(tmp_path / "model"), ["--set", "tokenizer.bos=true"]
     build(text, "--out", tmp_path / "text", "--tokenizer", model, *bos)
@@ -152,8 +152,10 @@ def test_a_model_that_expects_bos_is_warned_of_chatml_without_it(tmp_path):
     source = write_chats(tmp_path / "chats.jsonl", questions())
     for run, flags in ("without", []), ("with", bos):
         build(source, "--out", tmp_path / "data", "--tokenizer", model, *CHAT_FLAGS, *flags)
-        done = train(*tuning(tmp_path, tmp_path / run, "--steps", 1))
-        assert ("To keep BOS" in done.stderr) == (run == "without")
+        done = attempt(*tuning(tmp_path, tmp_path / run, "--steps", 1))
+        assert (done.returncode, "To keep BOS" in done.stderr) == (
+            (0, False) if flags else (2, True)
+        )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.commands import build, run_prep
 from tests.support.model_hub import TOKEN, model_hub
-from tests.support.training import EOS, SMALL, call, metrics, train
+from tests.support.training import EOS, SMALL, attempt, call, metrics, train
 from trainer import sample, show
 from trainer.learner import Learner
 from trainer.train import main as train_main
@@ -56,9 +56,27 @@ def test_a_sample_follows_its_seed(parrot):
     assert text(1) == text(1) != text(2)
 
 
+@pytest.mark.parametrize("bos", [False, True])
+def test_the_saved_tokenizer_says_which_markers_it_adds(tmp_path, bos):
+    flags = ["--set=tokenizer.bos=<s>"] * bos
+    shards = build_lines(tmp_path, {"a.jsonl": [{"text": RHYME}] * 50}, *flags, "--val-fraction", 0)
+    train("--shards", shards, *SMALL, "--steps", 1, "--out", tmp_path / "run")
+    config = json.loads((tmp_path / "run/model/tokenizer_config.json").read_text())
+    assert (config["add_bos_token"], config["add_eos_token"]) == (bos, False)
+
+
+def test_a_marker_in_a_prompt_is_a_token(tmp_path, monkeypatch):
+    shards = build_lines(tmp_path, {"a.jsonl": [{"text": RHYME}] * 50}, "--val-fraction", 0)
+    train("--shards", shards, *SMALL, "--steps", 1, "--out", tmp_path / "run")
+    prompts = []
+    monkeypatch.setattr(sample, "generate", lambda _, ids, *__: prompts.append(ids) or iter(()))
+    call(sample.main, tmp_path / "run", "--prompt", "a<|endoftext|>b")
+    assert prompts == [[97, 256, 98]]
+
+
 def test_a_run_on_pairs_answers_its_prompt(tmp_path):
     records = [{"text": "up", "answer": "down"}, {"text": "in", "answer": "out"}] * 20
-    pairs = ["--set", "source.target_field=answer", "--set", "pack.mode=pairs"]
+    pairs = ["--set", "source.target_field=answer"]
     shards = build_lines(tmp_path, {"a.jsonl": records}, *pairs, "--val-fraction", 0)
     train("--shards", shards, *SMALL, "--steps", 80, "--seq-len", 8, "--out", tmp_path / "run")
     for record in records[:2]:
@@ -67,27 +85,30 @@ def test_a_run_on_pairs_answers_its_prompt(tmp_path):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
-def test_pairs_learned_with_their_prompts_get_a_warning_whose_advice_works(tmp_path, mixed):
+def test_pairs_learned_with_their_prompts_get_a_stop_whose_advice_works(tmp_path, mixed):
     def build_pairs(*more):
         records = [{"text": "a long prompt", "answer": "yes"}] * 50
         return build_lines(
             tmp_path, {"a.jsonl": records}, "--set=source.target_field=answer", *more
         )
 
-    datasets = [build_pairs()]
+    datasets = [build_pairs("--set=pack.mode=concat")]
     if mixed:
         (tmp_path / "plain").mkdir()
         plain = build_lines(tmp_path / "plain", {"a.jsonl": [{"text": RHYME}] * 50})
         datasets = [f"{datasets[0]}=1", f"{plain}=1"]
     command = ["--shards", *datasets, *SMALL, "--steps", 1]
-    said = train(*command, "--out", tmp_path / "first").stderr
-    assert "\nlayout  concat\n" in said and said.count("learns their prompts too") == 1
+    refused = attempt(*command, "--out", tmp_path / "first")
+    assert refused.returncode == 2 and "To learn both, pass --pack concat" in refused.stderr
+    assert (
+        "\nlayout  concat\n" in train(*command, "--pack=concat", "--out", tmp_path / "first").stderr
+    )
     assert metrics(tmp_path / "first")[0]["targets"] == 6 * 32
 
-    advice = "--set pack.mode=pairs" if mixed else "--pack pairs"
-    assert advice in said
+    advice = "without pack.mode" if mixed else "--pack pairs"
+    assert advice in refused.stderr
     if mixed:
-        build_pairs(*advice.split())
+        build_pairs()
     else:
         command += advice.split()
     said = train(*command, "--out", tmp_path / "second").stderr

@@ -16,6 +16,7 @@ from trainer.hardware import Timestamp
 from trainer.learner import Learner
 from trainer.run.folder import CHECKPOINTS, atomic_folder, remove_folder, unreadable
 from trainer.run.record import Run, read_run
+from trainer.run.tokenizer import files_for_saving
 
 RECORD = "checkpoint.json"
 OPTIMIZER = "optimizer.safetensors"
@@ -39,7 +40,7 @@ class Writer:
         self, out: Path, run: Run, learner: Learner, tokenizer_files: dict[str, bytes]
     ) -> None:
         self.out, self.run, self.learner = out, run, learner
-        self._tokenizer_files = tokenizer_files
+        self._tokenizer_files = files_for_saving(tokenizer_files)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 

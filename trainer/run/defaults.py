@@ -29,6 +29,8 @@ def complete_settings(
     tokens = sum(dataset["train"].tokens for dataset in datasets)
     modes = {dataset.manifest.pack["mode"] for dataset in datasets}
     seq_len = datasets[0].manifest.pack["seq_len"]
+    if "pack" not in given:
+        _refuse_learned_prompts(datasets)
 
     if "init_from" in given:
         preset_name, batch_tokens = None, 2**16
@@ -70,6 +72,22 @@ def complete_settings(
     settings = replace(settings, steps=steps, warmup=given.get("warmup", min(steps // 10, 2000)))
     check_schedule(settings)
     return settings
+
+
+def _refuse_learned_prompts(datasets: Sequence[Dataset]) -> None:
+    """Where the recipe may not have meant its layout for pairs.
+
+    `concat` was once their default too, and the sources of a mix share one `pack.mode`.
+    """
+    mixed = not all(dataset.manifest.pairs for dataset in datasets)
+    advice = "build it again without pack.mode" if mixed else "pass --pack pairs"
+    for dataset in datasets:
+        mode = dataset.manifest.pack["mode"]
+        if dataset.manifest.pairs and (mode == "concat" or (mixed and mode != "pairs")):
+            raise UsageError(
+                f"{dataset.path} holds pairs, and its {mode} layout learns their prompts too. "
+                f"To learn only the targets, {advice}. To learn both, pass --pack {mode}."
+            )
 
 
 def _learning_rate(shape: Shape | None, tunes_on_chats: bool) -> float:

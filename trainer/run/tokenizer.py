@@ -1,7 +1,7 @@
 """What the trainer reads from a tokenizer's folder. The files are JSON, so it needs no library."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,21 @@ def dataset_for_saving(datasets: Sequence[DatasetRef]) -> Dataset:
     """The one whose tokenizer is saved with the model. One of conversations has the template."""
     opened = [ref.open() for ref in datasets]
     return next((dataset for dataset in opened if dataset.manifest.masked), opened[0])
+
+
+def files_for_saving(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A dataset's tokenizer, with a configuration that says which markers it adds to a prompt.
+
+    transformers goes by the template in tokenizer.json, but llama.cpp would guess. A dataset's own
+    files cannot gain these keys, since they are part of its version.
+    """
+    if "tokenizer_config.json" not in files:
+        return dict(files)
+    adds_bos = bool(json.loads(files["tokenizer.json"]).get("post_processor"))
+    config = json.loads(files["tokenizer_config.json"])
+    config |= {"add_bos_token": adds_bos, "add_eos_token": False}
+    text = json.dumps(config, indent=2, sort_keys=True) + "\n"
+    return {**files, "tokenizer_config.json": text.encode()}
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:

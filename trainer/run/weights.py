@@ -1,7 +1,6 @@
 """Where a model's weights come from: a seed, a checkpoint, a finished run, or Hugging Face."""
 
 import json
-import logging
 from pathlib import Path
 
 import torch
@@ -16,8 +15,6 @@ from trainer.run import checkpoint
 from trainer.run.folder import MODEL, RUN, unreadable
 from trainer.run.record import Run, read_run
 from trainer.run.tokenizer import chat_template
-
-log = logging.getLogger(__name__)
 
 
 def starting_model(out: Path, run: Run, steps_done: int) -> Model:
@@ -48,9 +45,9 @@ def starting_model(out: Path, run: Run, steps_done: int) -> Model:
     model.grow_vocabulary(vocab_size)
     for ref in run.datasets if expects_bos else ():
         if advice := _how_to_keep_bos(ref.open(), had_template):
-            log.warning(
-                f"{settings.init_from} starts every text with BOS, and {ref} does not, so the new "
-                f"model is trained and saved without it. To keep BOS, {advice} and start a new run."
+            raise UsageError(
+                f"{settings.init_from} starts every text with BOS, and {ref} does not, so the "
+                f"model would be tuned on text that it does not expect. To keep BOS, {advice}."
             )
     return model
 
