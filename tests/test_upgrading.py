@@ -9,6 +9,7 @@ import dataclasses
 import json
 import os
 import shutil
+import tomllib
 import unicodedata
 from collections import Counter
 
@@ -41,6 +42,23 @@ def touched_source(tmp_path):
     return source
 
 
+def with_text_files(recipe):
+    """Its folder may have .txt files beside records, and those now have to be asked for."""
+    (folder,) = (
+        recipe.parent / name for name in tomllib.loads(recipe.read_text())["source"]["train"]
+    )
+    patterns = [str(folder / "*.txt")] * any(folder.glob("*.txt"))
+    return recipe, "--set", f"source.train={json.dumps([str(folder), *patterns])}"
+
+
+def test_text_files_beside_records_stop_a_released_recipe(tmp_path):
+    out = shutil.copytree(FROZEN / "plain", tmp_path / "out")
+    assert (
+        "text files (e.txt," in run_prep("build", FROZEN / "source/plain.toml", "--out", out).stderr
+    )
+    assert published(out) == published(FROZEN / "plain")
+
+
 def identities(folder):
     """A file that is written again gets another inode, even if its bytes are the same."""
     return {path: path.stat().st_ino for path in folder.glob("[sp]*/*")}
@@ -50,7 +68,7 @@ def identities(folder):
 def test_a_released_dataset_is_unchanged_and_nothing_is_built(tmp_path, name):
     out = shutil.copytree(FROZEN / name, tmp_path / name)
     before = identities(out)
-    done = build(touched_source(tmp_path) / f"{name}.toml", "--out", out)
+    done = build(*with_text_files(touched_source(tmp_path) / f"{name}.toml"), "--out", out)
     assert (done["status"], done["units"]["built"]) == ("unchanged", 0)
     assert published(out) == published(FROZEN / name)
     assert identities(out) == before, "filtered copies and row plans are reused too"
@@ -58,7 +76,7 @@ def test_a_released_dataset_is_unchanged_and_nothing_is_built(tmp_path, name):
 
 @pytest.mark.parametrize("name", [*RECIPES, "trial"])
 def test_a_clean_build_gives_the_released_bytes(tmp_path, name):
-    done = build(FROZEN / f"source/{name}.toml", "--out", tmp_path / "out")
+    done = build(*with_text_files(FROZEN / f"source/{name}.toml"), "--out", tmp_path / "out")
     assert done["version"] == manifest_of(FROZEN / name)["version"]
     assert published(tmp_path / "out") == published(FROZEN / name)
 
@@ -70,13 +88,16 @@ def test_a_split_by_the_cleaned_text_is_dealt_again(tmp_path, name):
         files = ((folder / shard["docs"]).read_bytes() for shard in shards)
         return sorted(data[n : n + 16] for data in files for n in range(0, len(data), 32))
 
-    out, recipe = shutil.copytree(FROZEN / name, tmp_path / name), FROZEN / f"source/{name}.toml"
-    assert build(recipe, "--out", out)["status"] == "built"
+    out, recipe = (
+        shutil.copytree(FROZEN / name, tmp_path / name),
+        with_text_files(FROZEN / f"source/{name}.toml"),
+    )
+    assert build(*recipe, "--out", out)["status"] == "built"
     assert hashes(out, "train", "val") == hashes(FROZEN / name, "train", "val")
     assert hashes(out, "val") != hashes(FROZEN / name, "val")
-    build(recipe, "--out", tmp_path / "fresh")
+    build(*recipe, "--out", tmp_path / "fresh")
     assert published(out) == published(tmp_path / "fresh")
-    assert build(recipe, "--out", out)["units"]["built"] == 0
+    assert build(*recipe, "--out", out)["units"]["built"] == 0
 
 
 @pytest.fixture
@@ -89,13 +110,19 @@ def sources_as_they_were(monkeypatch):
 def test_crawls_that_were_read_as_text_are_corrected(tmp_path, sources_as_they_were):
     out = shutil.copytree(FROZEN / "crawled", tmp_path / "out")
     assert "WARC-Type: conversion" in built_texts(out)
-    assert build(FROZEN / "source/crawled.toml", "--out", out)["units"] == {"built": 2, "reused": 1}
+    assert build(*with_text_files(FROZEN / "source/crawled.toml"), "--out", out)["units"] == {
+        "built": 2,
+        "reused": 1,
+    }
     assert built_texts(out) == [
         *("The ferry left at six.", "Rain fell on the pier."),
         *("The geese were fed.", "A gull stood on the mast.", "The tide turned."),
         *("Bring the oars.", "Mend the net."),
     ]
-    assert build(FROZEN / "source/crawled.toml", "--out", out)["status"] == "unchanged"
+    assert (
+        build(*with_text_files(FROZEN / "source/crawled.toml"), "--out", out)["status"]
+        == "unchanged"
+    )
 
 
 def test_only_a_table_that_was_misread_is_built_again(tmp_path, sources_as_they_were):

@@ -30,7 +30,6 @@ from prep.versions.exclusions import REASON
 log = logging.getLogger(__name__)
 
 _FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A recipe may move.
-_TINY_DOCUMENT_BYTES = 100
 
 
 def selection_key(
@@ -146,7 +145,6 @@ def warn_of_surprises(
     new: Manifest,
     current: Manifest | None,
     recipe: Recipe,
-    units: Sequence[Job[Unit]],
     result: BuildResult,
 ) -> None:
     warn_about_ids(new)
@@ -161,8 +159,6 @@ def warn_of_surprises(
             "The validation split is empty, so training will show no validation loss. Raise "
             "--val-fraction or name files with --val; --val-fraction 0 says that you want none."
         )
-    if not recipe.source.text_mode:
-        _warn_of_tiny_documents(units)
     _warn_of_cut_conversations(result, recipe.pack)
 
 
@@ -181,17 +177,3 @@ def _warn_of_cut_conversations(result: BuildResult, pack: PackSettings) -> None:
 def _meaning_of_ids(manifest: Manifest) -> tuple[object, ...]:
     info = manifest.tokenizer
     return info.identity, info.bos_id, info.eos_id, info.appends_eos
-
-
-def _warn_of_tiny_documents(units: Sequence[Job[Unit]]) -> None:
-    """Books with wrapped lines look just like a file with a document on each line."""
-    by_line = [j for j in units if all(r.options.text_mode == "line" for r in j.input.ranges)]
-    shards = [shard for job in by_line for shard in job.result().all_shards()]
-    lines, size = sum(s.documents for s in shards), sum(s.text_bytes for s in shards)
-    total = sum(shard.documents for job in units for shard in job.result().all_shards())
-    if lines > total / 2 and size < lines * _TINY_DOCUMENT_BYTES:
-        log.warning(
-            "Each line became a document, of %d bytes on average. If a file is one text, such as "
-            "a book, pass --text-mode file (or paragraph); if not, --text-mode line.",
-            size / lines,
-        )

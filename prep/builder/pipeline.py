@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from prep.builder import checks
+from prep.builder import checks, default_folder
 from prep.builder.assembly import make_drop_log, make_manifest
 from prep.builder.bad_records import check_bad_records
 from prep.builder.emptied import check_documents
@@ -85,6 +85,7 @@ def build_dataset(
     """The result, and the units that went into it."""
     store = open_output(recipe.out)
     check_writable(store)
+    default_folder.check_input(recipe, store)
     if options.dry_run:
         with translate_os_errors(store.url):
             return _dry_run(recipe, store, executor, of_mix), ()
@@ -128,6 +129,7 @@ def _build(
         check_documents(new, drop_log, store)
         check_tokens(new, units.results, recipe.tokenizer)
         guard.check_version(new, units.jobs, is_same)
+        default_folder.record_input(recipe, store, folder.current, new)
         drop_log.save(store, new.version)
         return _publish(folder, new, recipe, units, selection_key, executor, started), units.jobs
 
@@ -201,7 +203,7 @@ def _publish(
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":
-        checks.warn_of_surprises(new, folder.current, recipe, units.jobs, result)
+        checks.warn_of_surprises(new, folder.current, recipe, result)
     # The key goes in the run log too, which is where an earlier release looks for it.
     folder.finish(run_facts(result, recipe, units, executor.workers) | {"selection": selection_key})
     return result

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from prep import readers
+from prep.builder import tails
 from prep.builder.units import FileRange, Unit
 from prep.core.documents import MISSING, WHOLE_RECORD, Documents
 from prep.core.errors import DataError
@@ -47,7 +48,8 @@ class UnitReader:
         return (self._count(*each) for each in curated)
 
     def _gathered(self, batch_bytes: int) -> Iterator[Documents]:
-        return map(Documents.concatenate, gather(self.batches(), batch_bytes, _memory))
+        batches = map(Documents.concatenate, gather(self.batches(), batch_bytes, _memory))
+        return (tails.cut(each, self._unit) for each in batches) if self._unit.tail else batches
 
     def _curated_up_to(self, left: int) -> Iterator[Documents]:
         rest: Documents | None

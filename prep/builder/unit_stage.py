@@ -16,6 +16,8 @@ from functools import partial
 import msgspec
 
 from prep import tokenization
+from prep.builder.archives import has_misread_members, refuse_held_out_archives
+from prep.builder.tails import units_with_tails
 from prep.builder.token_checks import outdated_by_markers
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
 from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
@@ -80,6 +82,9 @@ class UnitStage:
         while True:
             try:
                 jobs = self._in_rounds(planner, partial(self._find_or_run, planner.listing, shown))
+                if all(job.product for job in jobs):
+                    refuse_held_out_archives(jobs)
+                    jobs = self._with_tails(jobs, planner.listing)
                 if takedowns.learn(job.product for job in jobs if job.product):
                     self._context = replace(self._context, excluded=takedowns.marks)
                 # If not, a file turned out to be damaged, and the next plan leaves it out.
@@ -140,6 +145,15 @@ class UnitStage:
                     break
         return jobs
 
+    def _with_tails(self, jobs: Jobs, listing: Listing) -> Jobs:
+        source = self._recipe.source
+        units = [] if len(source.fields) > 1 or source.messages_field else units_with_tails(jobs)
+        if not units:
+            return jobs
+        log.info("The documents are few and long, so the end of each is held out for validation.")
+        self._built.clear()
+        return self._find_or_run(listing, False, units)
+
     # Look up
 
     def _look_up(self, units: list[Unit]) -> Jobs:
@@ -156,9 +170,13 @@ class UnitStage:
         # Note which results agree with this exclusion list, so that no later build checks again.
         digest = self._context.excluded.digest
         checked = {
-            job.key: msgspec.structs.replace(job.product, exclusions_digest=digest)
+            job.key: msgspec.structs.replace(
+                job.product, exclusions_digest=digest, members_checked=True
+            )
             for job in jobs
-            if job.key and job.product and job.product.exclusions_digest != digest
+            if job.key
+            and job.product
+            and (job.product.exclusions_digest != digest or not job.product.members_checked)
         }
         self.cache.add(Entries(products=checked))
         return jobs
@@ -186,6 +204,9 @@ class UnitStage:
         for key, result in cached.items():
             if not result.has_current_pages and any(map(misread_crawls, result.members.values())):
                 invalid[key] = "web pages are now read differently"
+        for job in jobs:
+            if job.key in cached and has_misread_members(job.input, cached[job.key]):
+                invalid[job.key] = "an earlier release chose or cut its archive's members"
         if self._is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"

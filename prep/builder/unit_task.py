@@ -216,6 +216,7 @@ def _result(
         lines=tuple(reader.lines),
         members=reader.members,
         has_current_pages=bool(reader.members),
+        members_checked=True,
         read=reader.read,  # Not the tally's, so that a step that loses records is found out.
         dropped=tally.drops.counts,
         repaired=tally.repaired,

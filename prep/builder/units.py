@@ -76,6 +76,7 @@ class Unit:
     val_fraction: float  # 1 for a unit of the source's own validation split.
     limit: int | None = None
     reads_path: bool = False  # Whether a step may look at the path of a file that is one record.
+    tail: float = 0  # If set, this share of each document is for validation: see tails.py.
 
     @property
     def size(self) -> int:
@@ -116,6 +117,7 @@ class Unit:
 
     def settings_key(self, encoding_key: str) -> str:
         """Everything that decides its shards, other than its content."""
+        encoding_key = keys.with_tail(encoding_key, self.tail)
         ranges = [(each.options, each.start, each.end) for each in self.ranges]
         return keys.unit_settings(encoding_key, self.val_fraction, self.limit, ranges)
 
@@ -171,7 +173,7 @@ class Planner:
         known = self._cache.known
         try:
             survey = known.surveys.get(key)
-            if not (survey and readers.is_current(survey, self._source)):
+            if not (survey and readers.is_current(survey, file, self._source)):
                 survey = readers.survey(file, self._source, self._unit_bytes)
             self._cache.needed.surveys[key] = known.surveys[key] = survey
             key = keys.surveyed_file(key, survey.options)

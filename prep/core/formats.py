@@ -26,7 +26,7 @@ FORMATS = {
     "arrow": Format("arrow", "row", ("arrow", "feather"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
     "csv": Format("delimited", "line", ("csv", "tsv"), revision=1),
     "warc": Format("warc", "record", ("warc", "wet"), revision=1),
-    "text": Format("text", "line", revision=2),
+    "text": Format("text", "line", revision=3),
     "tar": Format("archive", "member", ("tar", "tbz", "tbz2", "tgz", "txz", "tzst")),
     "zip": Format("archive", "member", ("zip", "wacz"), compressed=True),
 }
@@ -41,15 +41,17 @@ def _words(text: str) -> frozenset[str]:
 
 
 ARCHIVE_SUFFIXES = frozenset(each for name in ARCHIVE_FORMATS for each in FORMATS[name].suffixes)
-LINE_SUFFIXES = _words("txt text raw tokens")  # Text with a document on each line.
-DOCUMENT_SUFFIXES = _words(  # Text that is one document.
-    """adoc bash c cc cfg cjs clj cpp cs css cu dart el erl ex go h hpp hs htm html ini java jl js
-    jsx kt lean lisp lua m markdown md mdx mjs ml org php pl proto py pyi r rb rs rst scala scss
-    sh sql swift tex toml ts tsx vue xml yaml yml zig"""
+LINE_SUFFIXES = _words("txt text raw tokens")  # Text that may have a document on each line.
+CODE_SUFFIXES = _words(
+    """bash c cc cfg cjs clj cpp cs css cu dart el erl ex go h hpp hs ini java jl js jsx kt lean
+    lisp lua m mjs ml php pl proto py pyi r rb rs scala scss sh sql swift toml ts tsx vue yaml yml
+    zig"""
 )
+# Text that is one document.
+DOCUMENT_SUFFIXES = CODE_SUFFIXES | _words("adoc htm html markdown md mdx org rst tex xml")
 NOT_TEXT_SUFFIXES = _words(
-    """7z a avi bin bmp ckpt class crc db dll doc docx dylib eot exe flac gif h5 ico idx jar jpeg
-    jpg mkv model mov mp3 mp4 npy npz o ods odt ogg otf pdf pickle pkl png pptx pt pth pyc rar
+    """a avi bin bmp ckpt class crc db dll doc docx dylib eot exe flac gif h5 ico idx jar jpeg
+    jpg mkv model mov mp3 mp4 npy npz o ods odt ogg otf pdf pickle pkl png pptx pt pth pyc
     safetensors so sqlite svg tif tiff ttf wasm wav webp whl woff woff2 xls xlsx"""
 )
 _COMPRESSED_SUFFIXES = _words("gz gzip zst zstd bz2 xz lz4 br deflate zz snappy sz lzo")

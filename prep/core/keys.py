@@ -277,7 +277,8 @@ def survey(path: str, signature: str, detection: str, nonce: str | None) -> str:
 
 def surveyed_file(survey_key: str, options: Any) -> str:
     """Stands for a file as it is read. Its ranges' hashes and its damage are cached under this."""
-    if options.format in _FIRST_FORMATS and options.compression in _FIRST_COMPRESSIONS:
+    in_first = options.format in _FIRST_FORMATS and options.compression in _FIRST_COMPRESSIONS
+    if in_first and not options.kept_whole:
         return survey_key
     # The first release read such a file another way, and what it found does not carry over.
     return key_of(survey_key, _read_options(options))
@@ -298,6 +299,11 @@ def unit_settings(
     """All that decides a unit's shards but its content. A range is its options, start and end."""
     shapes = [(_options_key(options), start == 0, end - start) for options, start, end in ranges]
     return key_of(encoding, float(val_fraction), limit, shapes)
+
+
+def with_tail(encoding: str, tail: float) -> str:
+    """For a unit that holds the starts or the ends of its documents."""
+    return key_of(encoding, "tail", tail) if tail else encoding
 
 
 def unit(settings_key: str, content: Sequence[str]) -> str:

@@ -40,19 +40,21 @@ def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Surve
         head = examine(file, stream, settings)
         found: Survey = module_for(head.options).survey(head, settings, unit_bytes)
     format = found.options.format
-    found = replace(found, revision=FORMATS[format].revision)
+    found = replace(found, revision=FORMATS[format].revision, text_mode=file.text_mode)
     if format != "text" and not settings.format and suffix_of(file.path) in LINE_SUFFIXES:
         notice = f"read as {format}, going by its content (see --format)"
         return replace(found, notices=(notice, *found.notices))
     return found
 
 
-def is_current(saved: Survey, settings: SourceSettings) -> bool:
+def is_current(saved: Survey, file: SourceFile, settings: SourceSettings) -> bool:
     """Whether a survey of an unchanged file can be used again."""
     options = saved.options
     if options.format in ARCHIVE_FORMATS and options.member_settings != member_settings(settings):
         return False  # Such as source.exclude, which matters to no other survey.
-    return saved.revision == FORMATS[options.format].revision
+    if settings.encoding and options.encoding != "utf-8":
+        return False  # Earlier releases did not notice a file that the setting garbles.
+    return (saved.revision, saved.text_mode) == (FORMATS[options.format].revision, file.text_mode)
 
 
 def misread_crawls(members: Iterable[tuple[str, str]]) -> bool:

@@ -15,9 +15,15 @@ import msgspec
 
 from prep.core.documents import Documents
 from prep.core.errors import DataError
-from prep.core.formats import FORMATS
+from prep.core.formats import FORMATS, LINE_SUFFIXES, suffix_of
 from prep.core.printable import some_of
-from prep.readers.archive_members import Member, as_stream, tar_members, zip_members
+from prep.readers.archive_members import (
+    Member,
+    as_stream,
+    stated_zip_entries,
+    tar_members,
+    zip_members,
+)
 from prep.readers.detect import FileHead, examine, module_for
 from prep.readers.field_names import NO_TEXT
 from prep.readers.ranges import RangeReader, Survey, member_settings
@@ -37,7 +43,10 @@ _OFFICE_MEMBERS = {"[Content_Types].xml", "META-INF/manifest.xml"}
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     file = head.file
-    listed = zip_members(head.reader()) if head.options.format == "zip" else ()
+    is_zip = head.options.format == "zip"
+    if is_zip and stated_zip_entries(head.reader()) > _MOST_MEMBERS:
+        raise _too_many_members(file)
+    listed = zip_members(head.reader()) if is_zip else ()
     if any(member.name in _OFFICE_MEMBERS for member in listed):
         raise DataError(
             f"{file.shown} is a workbook or an office document. Save it as CSV or text."
@@ -78,26 +87,41 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
         log.info("%s: %s", some_of(files, 1), notice)
 
 
+def was_read_rightly(reader: RangeReader, names: list[str], limited: bool) -> bool:
+    """Whether an earlier release, which read these members, gave what `read` would give."""
+    settings = msgspec.json.decode(reader.options.member_settings, type=SourceSettings)
+    chosen = _choose(reader, settings)[: len(names) if limited else None]
+    if [file.path.removeprefix(f"{reader.file.path}/") for file, _ in chosen] != names:
+        return False
+    return not any(
+        _survey_member(file, as_stream(member.open(), member.size), settings).options.kept_whole
+        for file, member in chosen
+        if settings.encoding or suffix_of(file.path) in LINE_SUFFIXES
+    )
+
+
 def _choose(reader: RangeReader, settings: SourceSettings) -> list[tuple[SourceFile, Member]]:
-    members, chooser = dict[str, Member](), MemberFilter(reader.file, settings)
-    name_bytes = 0
+    chooser = MemberFilter(reader.file, settings, for_benchmarks=settings.text_field == NO_TEXT)
+    members, name_bytes = dict[str, Member](), 0
     for count, member in enumerate(_MEMBERS[reader.options.format](reader), 1):
         if (
             count > _MOST_MEMBERS
             or (name_bytes := name_bytes + len(member.name)) > _MOST_NAME_BYTES
         ):
-            raise DataError(
-                f"{reader.file.shown} is past the limit of {_MOST_MEMBERS:,} members, or of "
-                f"{_MOST_NAME_BYTES:,} bytes for their names. Pack it as several archives."
-            )
+            raise _too_many_members(reader.file)
         read_start = None if member.is_link else member.read_start
         members[chooser.add(member.name, member.size, read_start)] = member
-    is_benchmark = settings.text_field == NO_TEXT
-    chosen, root = chooser.chosen(all_splits=is_benchmark), reader.file.path
-    crawls = [file for file in chosen if _WACZ_CRAWL.match(file.path, len(root))]
-    if crawls and f"{root}/datapackage.json" in members:
-        chosen = crawls  # The rest of a WACZ file describes its pages.
-    return [(file, members[file.path]) for file in chosen]
+    root = reader.file.path
+    crawls = {path for path in members if _WACZ_CRAWL.match(path, len(root))}
+    is_wacz = crawls and f"{root}/datapackage.json" in members  # The rest describes its pages.
+    return [(file, members[file.path]) for file in chooser.chosen(crawls if is_wacz else members)]
+
+
+def _too_many_members(archive: SourceFile) -> DataError:
+    return DataError(
+        f"{archive.shown} is past the limit of {_MOST_MEMBERS:,} members, or of "
+        f"{_MOST_NAME_BYTES:,} bytes for their names. Pack it as several archives."
+    )
 
 
 def _survey_member(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Survey:

@@ -231,6 +231,8 @@ def _check_end(read_at: ReadAt, end_mark: int, shown: str) -> None:
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LOCAL_MARK, _DIRECTORY_MARK = b"PK\x03\x04", b"PK\x01\x02"
+_ZIP64_END = re.compile(rb"PK\x06\x06.{28}(.{8}).{16}PK\x06\x07.{16}PK\x05\x06", re.S)
+_LONGEST_ZIP_END = 98 + 0xFFFF  # Those three records, and a comment.
 _ENCRYPTED, _LZMA_END_MARK, _UTF8_NAME = 0x1, 0x2, 0x800  # Flags.
 _METHODS: dict[int, Compression | None] = {
     0: None,
@@ -240,6 +242,14 @@ _METHODS: dict[int, Compression | None] = {
     zipfile.ZIP_LZMA: "xz",
     95: "xz",
 }
+
+
+def stated_zip_entries(reader: RangeReader) -> int:
+    """What its last bytes say, without reading the directory. 0 if they are under 65,536."""
+    size = reader.file.size
+    end = _from_stream(reader.stream, size)(max(0, size - _LONGEST_ZIP_END), _LONGEST_ZIP_END)
+    found = _ZIP64_END.search(end)
+    return int.from_bytes(found[1], "little") if found else 0
 
 
 def zip_members(reader: RangeReader) -> Iterator[Member]:

@@ -91,6 +91,11 @@ def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> Fi
 
     charset = ranges.detect_encoding(head, settings.encoding)
     if charset != "utf-8":
+        if not charset.startswith("utf") and _has_utf8_letters(head):
+            raise DataError(
+                f"{file.shown} is in UTF-8, which --encoding {settings.encoding} would garble. "
+                "Convert the other files to UTF-8, and build without that setting."
+            )
         head = _first(reader(ReadOptions("text", limit, codec, charset)).chunks())
     head = head.removeprefix(codecs.BOM_UTF8)
     format = _format(head, suffix, settings)
@@ -200,6 +205,12 @@ def _has_header(head: bytes, name: str) -> bool:
     return len(cells) > 1 and bool(
         field_names.matches(name, ((c.strip().strip('"'),) for c in cells))
     )
+
+
+def _has_utf8_letters(head: bytes) -> bool:
+    """Text in another encoding is next to never valid UTF-8, unless it is all ASCII."""
+    whole = head if len(head) < HEAD_BYTES else head.rstrip(_NOT_ASCII)
+    return not whole.isascii() and is_utf8(whole)
 
 
 def _is_binary(head: bytes) -> bool:

@@ -82,12 +82,16 @@ class ReadOptions:
 
     messages: bool = False  # The one field holds a conversation.
 
+    # A .txt file that is one document by the rules. Earlier releases cut it into other ranges.
+    kept_whole: bool = False
+
 
 class Survey(msgspec.Struct, frozen=True):
     options: ReadOptions = msgspec.field(name="layout")
     borders: tuple[int, ...]  # Byte offsets from 0 to the file's size; a range lies between two.
     notices: tuple[str, ...] = ()
     revision: int = 0  # Its format's, at the time.
+    text_mode: str | None = "line"  # Its `SourceFile`'s, at the time.
 
 
 def member_settings(settings: SourceSettings) -> str:

@@ -13,12 +13,15 @@ from prep.core.documents import Documents
 from prep.core.errors import DataError, UsageError
 from prep.core.formats import LINE_SUFFIXES, suffix_of
 from prep.core.ragged import TextList, Texts, lengths_of
-from prep.readers.detect import FileHead
+from prep.readers.detect import HEAD_BYTES, FileHead
+from prep.readers.field_names import NO_TEXT
 from prep.readers.ranges import PartialRecord, RangeReader, Survey, TextMode, cut_after
 from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, Record, is_utf8
+from prep.readers.wrapping import is_wrapped
 from prep.recipe.settings import SourceSettings
 
 END_OF_TEXT = "<|endoftext|>"
+_TINY_CHARS = 100  # Too little text to stop a build for.
 
 
 def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
@@ -27,6 +30,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         raise DataError(f"{file.shown} is plain text, so it has no --target-field. See --format.")
     mode: TextMode
     separator = notice = None
+    kept_whole = False
     if settings.text_mode:
         mode = settings.text_mode
     elif settings.separator:
@@ -37,7 +41,9 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         mode, separator = "separator", END_OF_TEXT
         notice = f"cut into documents at {END_OF_TEXT} lines"
     else:
-        mode = "line" if suffix_of(file.path) in LINE_SUFFIXES else "file"
+        is_txt = suffix_of(file.path) in LINE_SUFFIXES
+        mode = _mode_of_txt(head, settings) if is_txt else "file"
+        kept_whole = is_txt and mode == "file"
         notice = f"read as one document a {mode} (see --text-mode)"
     options = replace(
         head.options,
@@ -45,6 +51,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         text_mode=mode,
         separator=separator,
         refuse_marker=not (settings.text_mode or separator),
+        kept_whole=kept_whole,
     )
 
     borders: tuple[int, ...] = (0, file.size)
@@ -52,6 +59,22 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
         ending = b"\n" if options.text_mode == "line" else _divider(options.separator) + rb"\r?\n"
         borders = cut_after(re.compile(ending), head.reader(), unit_bytes)
     return Survey(options, borders, (notice,) if notice else ())
+
+
+def _mode_of_txt(head: FileHead, settings: SourceSettings) -> TextMode:
+    file, text = head.file, head.text.decode(errors="replace")
+    is_one_line = len(head.text) < HEAD_BYTES and "\n" not in text.strip()
+    if is_one_line or settings.text_field == NO_TEXT:  # A benchmark has an item on each line.
+        return "line"
+    wrapped = is_wrapped(text)
+    if wrapped or file.text_mode == "file":
+        return "file"
+    if (wrapped is False and file.text_mode == "line") or len(text) < _TINY_CHARS:
+        return "line"
+    raise UsageError(
+        f"{file.shown} may be one document, or have one on each line. Say which with "
+        "--text-mode file or --text-mode line (source.text_mode)."
+    )
 
 
 def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
@@ -66,7 +89,10 @@ def read(reader: RangeReader, fields: Sequence[str]) -> Iterator[Documents]:
             )
         records.reject_long(texts.lengths, options.max_record_bytes)
         records.add_unchecked(texts)
-        yield records.finish(fields, partial(_record, options.fields[0][0], records.columns[0]))
+        paths = [reader.file.path] if cut is _file else []
+        yield records.finish(
+            fields, partial(_record, options.fields[0][0], records.columns[0], paths)
+        )
 
 
 class SmallFiles:
@@ -75,6 +101,7 @@ class SmallFiles:
     def __init__(self, fields: Sequence[str]) -> None:
         self._fields, self._text_field = fields, ""
         self._texts: dict[int, bytes] = {}
+        self._paths: list[str] = []
         self._size = 0
 
     @property
@@ -95,6 +122,7 @@ class SmallFiles:
             reader.bytes_read = 0
             return False
         self._texts[number], self._text_field = _crlf_to_lf(text), options.fields[0][0]
+        self._paths.append(reader.file.path)
         self._size += len(text) + 100
         reader.lines_read = 1
         return True
@@ -104,16 +132,18 @@ class SmallFiles:
         if not self._texts:
             return
         numbers, texts = list(self._texts), Texts.of(self._texts.values())
-        self._texts, self._size = {}, 0
+        record = partial(_record, self._text_field, texts, self._paths)
+        self._texts, self._paths, self._size = {}, [], 0
         records = RawRecords(np.zeros(len(numbers), np.int64))
         records.columns.append(texts)
-        documents = records.finish(self._fields, partial(_record, self._text_field, texts))
+        documents = records.finish(self._fields, record)
         documents.origins["file"] = numbers
         yield documents
 
 
-def _record(name: str, texts: TextList, index: int) -> Record:
-    return {name: texts[index].decode()}
+def _record(name: str, texts: TextList, paths: Sequence[str], index: int) -> Record:
+    """There are `paths` where each record is a whole file."""
+    return ({"path": paths[index]} if paths else {}) | {name: texts[index].decode()}
 
 
 def _lines(reader: RangeReader) -> Iterator[tuple[RawRecords, Texts]]:

@@ -90,6 +90,14 @@ class Recipe:
         return dataclasses.replace(self, source=dataclasses.replace(self.source, **settings))
 
 
+@dataclass(frozen=True)
+class NamedAfterInput(Recipe):
+    """Has no recipe file, and builds into the folder that its input's name gives."""
+
+    input: str = ""  # The path, URL or Hub id, as far as that name.
+    out_is_given: bool = False
+
+
 def shipped_recipes() -> dict[str, Path]:
     files = sorted(_PIPELINES.rglob("*.toml"), key=lambda file: (len(file.parts), file))
     return {file.relative_to(_PIPELINES).with_suffix("").as_posix(): file for file in files}
@@ -141,6 +149,16 @@ def resolve_keys(
     if "out" not in overrides:
         values["out"] = _default_out(name, values)
     return values
+
+
+def single_recipe(
+    name: str, file: str | None, target: str, values: dict[str, Any], out_is_given: bool
+) -> Recipe:
+    default = _default_out(name, {key: value for key, value in values.items() if key != "out"})
+    if file or values["out"] != default:
+        return make_recipe(Recipe, values, file)
+    named = {"input": named_input(target), "out_is_given": out_is_given}
+    return make_recipe(NamedAfterInput, values | named, file)
 
 
 def make_recipe(kind: type[Recipe], values: Mapping[str, Any], file: str | None) -> Recipe:
@@ -195,11 +213,19 @@ def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, 
             f"There is no recipe, file or folder named {first}."
             f"{did_you_mean(first, shipped_recipes())} `prep recipes` lists the recipes."
         )
-    path = first.partition("?")[0] if "://" in first else os.path.abspath(first)
-    parts = [part.rpartition("@")[2] for part in path.split("/") if part]  # No credentials.
-    plain = [part for part in parts if os.path.exists(first) or not glob.has_magic(part)]
-    name = _NOT_IN_OUT.sub("", plain[-1]) if plain else ""
+    name = _NOT_IN_OUT.sub("", named_input(first).rpartition("/")[2])
     return name or "corpus", None, {"source.train": list(targets)}
+
+
+def named_input(target: str) -> str:
+    """A target in full, up to the last part that is not a pattern, and with no credentials."""
+    if _is_hub_id(target):
+        return target
+    path = target.partition("?")[0] if "://" in target else os.path.abspath(target)
+    parts = [part.rpartition("@")[2] for part in path.rstrip("/").split("/")]
+    while parts and glob.has_magic(parts[-1]) and not os.path.exists(target):
+        parts.pop()
+    return "/".join(parts)
 
 
 def _is_hub_id(target: str) -> bool:

@@ -19,9 +19,11 @@ from prep.recipe.loading import (
     overridden,
     read_targets,
     resolve_keys,
+    single_recipe,
     split_key,
 )
 
+_MOST_SOURCES = 1000  # Each is compared with all those before it.
 # What the mix's own folder holds or may come to hold, beside its sources.
 _RESERVED = ("cache", "exclusions", "hold", "lock", "pins", "shards", "tmp", "versions")
 _NAME_THE_INPUT = ("hub", "config", "revision", "copy", "builtin", "train", "val")
@@ -64,7 +66,8 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
     for name in own_flags.keys() - own.keys():
         raise UsageError(f"The recipe has no [sources.{name}].{did_you_mean(name, own)}")
     if not own:
-        return make_recipe(Recipe, resolve_keys(stem, file, values, overrides), file)
+        values = resolve_keys(stem, file, values, overrides)
+        return single_recipe(stem, file, targets[0], values, "out" in overrides)
 
     _check_names(list(own), f"{file}: ")
     _check_shared(shared | shared_flags, next(iter(own)))
@@ -125,6 +128,11 @@ def _by_source(values: Mapping[str, Any]) -> tuple[Keys, dict[str, Keys]]:
 
 
 def _check_names(names: list[str], where: str) -> None:
+    if len(names) > _MOST_SOURCES:
+        raise UsageError(
+            f"{where}{len(names):,} sources are past the limit of {_MOST_SOURCES:,}. Give those "
+            "that can share a weight to one source, whose train key takes a list."
+        )
     folded = [name.lower() for name in names]  # As some file systems compare them.
     for name in names:
         if not SOURCE_NAME.fullmatch(name):

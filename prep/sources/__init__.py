@@ -10,6 +10,7 @@ from prep.recipe.settings import SourceSettings
 from prep.sources import local, paths
 from prep.sources.file import Listing, SourceFile
 from prep.sources.folders import FileFilter
+from prep.sources.kinds import with_text_modes
 from prep.store import is_url
 
 __all__ = ["Listing", "SourceFile", "find_model", "is_unchanged", "list_sources", "open_file"]
@@ -41,7 +42,8 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     # A pattern may be meant for members, which are not listed yet.
     if settings.exclude and ARCHIVE_SUFFIXES.isdisjoint(map(suffix_of, paths_read)):
         chooser.warn_of_unused_patterns()
-    found = {name: paths.looked_up(files, chooser) for name, files in listing.splits.items()}
+    listed = with_text_modes(listing.splits)
+    found = {name: paths.looked_up(files, chooser) for name, files in listed.items()}
     return replace(listing, splits=found, passed_over=tuple(chooser.passed_over))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from prep.core.errors import DataError
+from prep.core.printable import some_of
 from prep.sources.file import SourceFile
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,30 @@ _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet"
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*$")
 _RANDOM_PREFIX = re.compile(r"/[A-Za-z0-9]{2}$")  # Spark's folders, under column mapping.
 _EXPORT = "Export the table as plain Parquet, and build from that."
+_NEWEST_READER = 3
+# These change nothing in how text is read, or are refused only where a table uses them.
+_KNOWN_FEATURES = {
+    *("columnMapping", "deletionVectors", "v2Checkpoint", "vacuumProtocolCheck", "timestampNtz"),
+    *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
+}
 
 Read = Callable[[SourceFile], bytes]
+Covered = Callable[[str], bool]
+
+
+def covered(root: str, pattern: str, is_excluded: Callable[[str, str], bool]) -> Covered:
+    """Whether an entry would give the file at a path, if it existed."""
+    start = (root.partition("://")[2] or root).rstrip("/") + "/"
+
+    def covers(path: str) -> bool:
+        from fsspec.utils import glob_translate
+
+        name = path.removeprefix(start)
+        forms = (pattern, f"{pattern}/**") if pattern else ("**",)
+        matches = any(re.match(glob_translate(form), name) for form in forms)
+        return name != path and matches and not is_excluded(root, path)
+
+    return covers
 
 
 def is_log(path: str) -> bool:
@@ -39,7 +62,7 @@ def log_folders(paths: Iterable[str]) -> set[str]:
 
 
 def current_files(
-    files: list[SourceFile], logs: Iterable[SourceFile], read: Read
+    files: list[SourceFile], logs: Iterable[SourceFile], read: Read, covers: Covered
 ) -> list[SourceFile]:
     """`files`, without the Parquet files that are not part of their table's newest version."""
     tables: dict[str, dict[str, SourceFile]] = defaultdict(dict)
@@ -52,10 +75,16 @@ def current_files(
             continue
         shown = next(iter(entries.values())).shown.rpartition(LOG)[0].rstrip("/") or "."
         try:
-            stale = inside - {table + path for path in _replay(entries, read)}
+            live = {table + path for path in _replay(entries, read)}
         except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
             raise DataError(f"Cannot read the Delta table {shown}: {error}. {_EXPORT}") from None
-        if stale:
+        if missing := sorted(filter(covers, live - {file.path for file in files})):
+            raise DataError(
+                f"The Delta table {shown} lacks files of its newest version: "
+                f"{some_of([path.removeprefix(table) for path in missing])}. Copy it again, or to "
+                "build without them, leave them out with source.exclude."
+            )
+        if stale := inside - live:
             count = f"{len(stale):,} of {len(inside):,}"
             log.info("%s is a Delta table: %s files are not in its newest version.", shown, count)
         files = [file for file in files if file.path not in stale]
@@ -64,12 +93,21 @@ def current_files(
 
 def _replay(entries: dict[str, SourceFile], read: Read) -> set[str]:
     added: dict[str, dict[str, Any]] = {}
+    newest: dict[str, dict[str, Any]] = {"protocol": {}, "metaData": {}}
     for actions in _commits(entries, read):
+        newest |= {kind: one[kind] for one in actions for kind in newest if one.get(kind)}
         # One commit may remove a file and add it back, in either order.
         for action in actions:
             if action.get("remove"):
                 added.pop(unquote(action["remove"]["path"]), None)
         added |= {unquote(one["add"]["path"]): one["add"] for one in actions if one.get("add")}
+    if (version := newest["protocol"].get("minReaderVersion") or 1) > _NEWEST_READER:
+        raise ValueError(f"it needs version {version} of the reader protocol")
+    if unknown := {*(newest["protocol"].get("readerFeatures") or ())} - _KNOWN_FEATURES:
+        raise ValueError(f"it needs the reader feature {some_of(sorted(unknown))}")
+    configuration = dict(newest["metaData"].get("configuration") or ())
+    if configuration.get("delta.columnMapping.mode", "none").lower() != "none":
+        raise ValueError("it uses column mapping, so its files do not have its columns' names")
     if any(file.get("deletionVector") for file in added.values()):
         raise ValueError("it marks rows as deleted with deletion vectors")
     if any(re.match(r"(\w+:)?/", path) for path in added):
@@ -88,7 +126,8 @@ def _commits(entries: dict[str, SourceFile], read: Read) -> Iterator[list[dict[s
     for file in checkpoints[start, parts]:
         import pyarrow.parquet as pq
 
-        actions = pq.ParquetFile(io.BytesIO(read(file))).read(["add", "sidecar"]).to_pylist()
+        columns = ["add", "sidecar", "protocol", "metaData"]
+        actions = pq.ParquetFile(io.BytesIO(read(file))).read(columns).to_pylist()
         if any(action.get("sidecar") for action in actions):
             raise ValueError("its checkpoint uses sidecar files")
         yield actions

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +17,8 @@ class SourceFile:
     seekable: bool = True  # False on a server that ignores ranges, where a seek costs a download.
     pinned: bool = False  # Its URL names a Hub commit, so it cannot change.
     token: str | None = field(default=None, repr=False)
+    # How the files around it suggest cutting it, if it is a .txt file and not wrapped.
+    text_mode: Literal["line", "file"] | None = "line"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from prep.core.user_cache import memoized
 from prep.recipe.settings import SourceSettings
 from prep.sources import local, paths, remote
 from prep.sources.file import Listing, SourceFile
-from prep.sources.folders import VALIDATION_NAMES, FileFilter
+from prep.sources.folders import FileFilter
+from prep.sources.split_names import FRONT_MATTER, VALIDATION_NAMES
 from prep.store import FileInfo
 from prep.store.hub import Hub, NoSuchDataset
 
@@ -32,8 +33,6 @@ log = logging.getLogger(__name__)
 
 _Splits = dict[str, list[SourceFile]]
 _Resolved = tuple[dict[str, dict[str, FileInfo]], dict[str, Any]]  # Splits; the card's settings.
-
-_FRONT_MATTER = re.compile(r"\A\ufeff?\s*---\s*?\n(.*?)^---", re.S | re.M)
 
 # What a card can pass to `datasets` that changes the rows or their text, with the defaults.
 _PARAMETERS: dict[str, Any] = {
@@ -177,7 +176,7 @@ def _is_path(entry: str) -> bool:
 def _choose_config(name: str, wanted: str | None, text_of: Callable[[str], str | None]) -> Config:
     import yaml
 
-    card = _FRONT_MATTER.match(text_of("README.md") or "")
+    card = FRONT_MATTER.match(text_of("README.md") or "")
     try:
         metadata = (yaml.safe_load(card[1]) or {}) if card else {}
         metadata |= yaml.safe_load(text_of(".huggingface.yaml") or "") or {}

@@ -8,6 +8,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +18,7 @@ from prep.core.printable import one_line
 from prep.sources import delta, folders
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter
+from prep.sources.split_names import CARD
 
 # Timestamps are coarse: a write this soon after another may not change them.
 _SETTLING_NS = 2_000_000_000
@@ -28,7 +30,10 @@ def find(entry: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
     """The entry's root folder and its files, whose `path` is still absolute."""
     entry = os.path.abspath(entry)
     if os.path.isdir(entry):
-        return entry, chooser.choose(entry, _current(list(walk(entry, chooser))))
+        files = _current(
+            list(walk(entry, chooser)), delta.covered(entry, "", chooser.is_excluded_under)
+        )
+        return entry, chooser.choose(entry, _named_by_cards(entry, files, chooser))
     if os.path.lexists(entry):
         return os.path.dirname(entry), [describe(entry)]
     root = os.path.dirname(entry)
@@ -63,17 +68,29 @@ def find(entry: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
             candidates |= {file.url: file for file in walk(path, chooser)}
     if not (named or candidates or (names and chooser.settings.exclude)):
         raise UsageError(f"{_shown(entry)} matches no file.")
-    chosen = chooser.choose(root, _current(list(candidates.values())))
-    return root, _current(list(named.values())) + chosen
+    covered = delta.covered(root, pattern, chooser.is_excluded_under)
+    files = _named_by_cards(root, _current([*(candidates | named).values()], covered), chooser)
+    chosen = chooser.choose(root, [file for file in files if file.url not in named])
+    return root, [file for file in files if file.url in named] + chosen
 
 
-def _current(files: list[SourceFile]) -> list[SourceFile]:
+def _named_by_cards(root: str, files: list[SourceFile], chooser: FileFilter) -> list[SourceFile]:
+    cards = {}
+    # An entry may be a clone's data folder, or a pattern that does not match its card.
+    for folder in sorted({root, os.path.dirname(root), *folders.cards_among(root, files)}):
+        if os.path.isfile(path := os.path.join(folder, CARD)):
+            with suppress(OSError), open(path, encoding="utf-8", errors="replace") as stream:
+                cards[folder] = stream.read(folders.CARD_BYTES)
+    return chooser.named_by_cards(files, cards)
+
+
+def _current(files: list[SourceFile], covered: delta.Covered) -> list[SourceFile]:
     logs = filter(os.path.isdir, delta.log_folders(file.path for file in files))
     try:
         entries = [describe(e.path) for log in logs for e in os.scandir(log) if e.is_file()]
     except OSError as error:
         raise _unreadable(error.filename, error) from None
-    return delta.current_files(files, entries, lambda file: Path(file.path).read_bytes())
+    return delta.current_files(files, entries, lambda file: Path(file.path).read_bytes(), covered)
 
 
 def walk(folder: str, chooser: FileFilter) -> Iterator[SourceFile]:

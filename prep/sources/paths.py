@@ -1,6 +1,5 @@
 """A split given as a list of paths, patterns and URLs."""
 
-import glob
 import logging
 import os
 import posixpath
@@ -14,6 +13,7 @@ from prep.core.printable import one_line, some_of
 from prep.sources import crawl_lists, local
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter, divide
+from prep.sources.split_names import has_held_out_word
 from prep.store import is_url
 
 log = logging.getLogger(__name__)
@@ -93,25 +93,27 @@ def list_splits(
         train = [os.path.join(folder, "train")]
     with_val = not val and chooser.settings.val_fraction is None
     splits = {"val": list_split(val, chooser)} if val else {}
-    held_out = {file.url for file in splits.get("val", ())}
-    for_train, for_val = [], []
-    for entry in train:
-        root, files = _find(entry, chooser)
-        files = [file for file in files if file.url not in held_out]
-        if not _is_match_by_suffix(entry, root):
-            files, val_files = divide(root, files, chooser, with_val)
-            for_val += [(root, val_files)] if val_files else []
+    chooser.named.update(file.url for file in splits.get("val", ()))
+    taken, for_train, for_val = set(chooser.named), [], []
+    # The narrowest entry decides about a file, so that naming one overrides its folder's rules.
+    found = dict.fromkeys(train, ("", list[SourceFile]()))
+    for entry in sorted(found, key=len, reverse=True):
+        found[entry] = _find(entry, chooser)
+        chooser.named.update(file.url for file in found[entry][1])
+    for entry, (root, files) in sorted(found.items(), key=lambda item: len(item[1][1])):
+        files = [file for file in files if file.url not in taken]
+        taken.update(file.url for file in files)
+        # What the user wrote of the last folder's name and below.
+        spelled = entry.rpartition(f"{posixpath.dirname(root)}/")[2]
+        is_meant = len(found) == 1 or has_held_out_word(spelled) or os.path.isfile(entry)
+        files, val_files = divide(root, files, chooser, with_val, is_meant)
+        for_val += [(root, val_files)] if val_files else []
         for_train.append((root, files))
     if val and not any(files for _, files in for_train):
         raise DataError("Every file is in --val, which leaves no documents to train on.")
     if for_val:
         splits["val"] = _with_relative_paths(for_val)
     return {"train": _with_relative_paths(for_train), **splits}
-
-
-def _is_match_by_suffix(entry: str, root: str) -> bool:
-    is_folder = root.endswith(entry.rstrip("/").rpartition("/")[2])
-    return glob.has_magic(entry) and not (is_folder or entry.endswith(("*", "/")))
 
 
 def _is_dataset_dict(folder: str) -> bool:

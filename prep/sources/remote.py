@@ -95,10 +95,23 @@ def _on_hub(entry: Hub, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
         return [replace(file, path=f"{name}/{file.path}") for file in files]
 
     files = describe(found)
-    if pattern not in listed:
-        files = delta.current_files(files, describe(list(filter(delta.is_log, listed))), _read)
-    root = f"hf://{name}/{pattern if inside else root}".rstrip("/")
-    return root, chooser.choose(root, files) if inside or pattern.endswith("*") else files
+    root = pattern if inside else root
+    top, wanted = f"hf://{name}/{root}".rstrip("/"), pattern.removeprefix(root).lstrip("/")
+    if pattern in listed:
+        return top, files
+    return top, _chosen(top, wanted, files, describe(list(filter(delta.is_log, listed))), chooser)
+
+
+def _chosen(
+    root: str, pattern: str, files: list[SourceFile], logs: list[SourceFile], chooser: FileFilter
+) -> list[SourceFile]:
+    """Of the files that a pattern matches under a folder, or with no pattern, of all of them."""
+    covered = delta.covered(root, pattern, chooser.is_excluded_under)
+    files = delta.current_files(files, logs, _read, covered)
+    cards = folders.cards_among(root, files)
+    texts = {folder: _read(card).decode(errors="replace") for folder, card in cards.items()}
+    files = chooser.named_by_cards(files, texts)
+    return chooser.choose(root, files) if not pattern or pattern.endswith("*") else files
 
 
 def _in_bucket(entry: Bucket, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
@@ -130,9 +143,8 @@ def _in_bucket(entry: Bucket, chooser: FileFilter) -> tuple[str, list[SourceFile
         if not (is_folder and folder.startswith(f"/{root}")):
             with suppress(Refused):
                 logs |= bucket.list(folder.lstrip("/"))
-    files = delta.current_files(describe(visible), describe(logs), _read)
-    root = f"{bucket.url}/{root}".rstrip("/")
-    return root, chooser.choose(root, files) if is_folder or pattern.endswith("*") else files
+    top, wanted = f"{bucket.url}/{root}".rstrip("/"), pattern.removeprefix(root).lstrip("/")
+    return top, _chosen(top, wanted, describe(visible), describe(logs), chooser)
 
 
 def _literal_folder(pattern: str) -> str:

@@ -36,7 +36,7 @@ def find(entries: Sequence[str]) -> list[tuple[str, StepFile]]:
 
     A name is the path below the entry's own folder, so it does not depend on where that lies.
     """
-    chooser = FileFilter(SourceSettings(), output=os.devnull)
+    chooser = FileFilter(SourceSettings(), output=os.devnull, for_benchmarks=True)
     files = {file.url: file for entry in entries for file in paths.list_split([entry], chooser)}
     namesakes = defaultdict(list)
     for file in files.values():

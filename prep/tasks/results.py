@@ -27,6 +27,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     settings_key: str | None = msgspec.field(default=None, name="shape")
     lines: tuple[int, ...] = ()  # In each of the unit's ranges.
     members: dict[int, list[tuple[str, str]]] = {}  # `RangeReader.members`, by range.
+    members_checked: bool = False  # False in older caches, whose members other rules chose.
     read: int = 0
     dropped: dict[str, int] = {}
     repaired: int = 0

@@ -121,21 +121,6 @@ def test_other_ids_are_a_warning_even_when_quiet(tmp_path):
     assert (done.returncode, "warning: The tokenizer's ids" in done.stderr) == (0, True)
 
 
-@pytest.mark.parametrize(
-    ("line", "flags", "warns"),
-    [
-        ("a line of a book, wrapped at about fifty characters", [], True),
-        ("a line of a book, wrapped at about fifty characters", ["--text-mode", "file"], False),
-        ("a short sentence", ["--text-mode", "line"], False),
-        ("a whole story on one line " * 9, [], False),
-    ],
-)
-def test_mostly_tiny_documents_are_a_warning(tmp_path, line, flags, warns):
-    (tmp_path / "book.txt").write_text(f"{line}\n" * 50)
-    done = build(tmp_path / "book.txt", "--val-fraction", 0, *flags)
-    assert (done.returncode, "--text-mode file" in done.stderr) == (0, warns)
-
-
 @pytest.mark.parametrize(("fraction", "warns"), [(1e-9, True), (0, False), (0.5, False)])
 def test_an_empty_validation_split_is_a_warning_unless_it_was_asked_for(tmp_path, fraction, warns):
     done = build(write_jsonl(tmp_path / "in.jsonl", TEXTS), "--val-fraction", fraction)

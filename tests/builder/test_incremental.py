@@ -166,8 +166,8 @@ def test_a_new_kind_of_file_does_not_push_out_the_corpus_unasked(tmp_path):
     build_small(source, out)
     write_jsonl(source / "export.jsonl", sentences(100))
     refused = run_prep("build", source, "--out", out, *SMALL_UNITS, "--quiet")
-    assert (refused.returncode, "passed over" in refused.stderr) == (1, True)
-    assert build_small(source, out, "--allow-shrink")["records"]["read"] == 100
+    assert (refused.returncode, "source.exclude" in refused.stderr) == (2, True)
+    assert build_small(source, out, "--set", "source.exclude=notes")["records"]["read"] == 100
 
 
 def test_a_failing_disk_is_not_taken_for_a_damaged_file(tmp_path, monkeypatch):

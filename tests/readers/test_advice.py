@@ -164,6 +164,7 @@ def test_the_advice_on_encodings_says_how_far_it_reaches(tmp_path, options):
     write(tmp_path / "in/a.txt", TWO)
     write(tmp_path / "in/b.txt", TWO.encode("cp1252"))
     assert "applies to every file" in refusal(tmp_path / "in", *options)
+    assert "a.txt is in UTF-8" in refusal(tmp_path / "in", *options, "--encoding", "cp1252")
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ RECORDS = {
     "data/b.jsonl.gz": gzip.compress(jsonl(["three"])),
     "data/c.csv": "id;text\r\n1;f\u00fcnf\r\n".encode("utf-16"),
     "data/d.parquet": parquet(["six", "seven"], 1),
-    "data/e.txt": b"eight\nnine",
+    "data/e.json": b'["eight", "nine"]',
     "data/empty.jsonl": b"",
     "data/f.warc.wet": wet(["ten"]),
     "data/g": jsonl(["eleven"]),
@@ -80,7 +80,7 @@ def test_an_archive_gives_what_its_folder_would(tmp_path, name, files):
     expected = build(tmp_path / "folder", "--out", tmp_path / "unpacked", *BYTES)
     done = build(write(tmp_path / name, PACK[name](files)), "--out", tmp_path / "out", *BYTES)
     assert done["records"] == expected["records"]
-    assert done["records"]["kept"] == (10 if files is RECORDS else 7)
+    assert done["records"]["kept"] == (10 if files is RECORDS else 6)
     assert built_texts(tmp_path / "out") == built_texts(tmp_path / "unpacked")
     assert origins(tmp_path / "out") == [f"{name}/{o}" for o in origins(tmp_path / "unpacked")]
 
@@ -89,8 +89,8 @@ def test_an_archive_gives_what_its_folder_would(tmp_path, name, files):
 def test_members_come_as_stored_and_the_archive_needs_no_suffix(tmp_path, name):
     path = write(tmp_path / "download", PACK[name]({"b.md": b"first", "a.md": b"second"}))
     assert read(path, [WHOLE_RECORD]) == [
-        ("b.md", 1, {"text": "first"}),
-        ("a.md", 1, {"text": "second"}),
+        ("b.md", 1, {"path": "download/b.md", "text": "first"}),
+        ("a.md", 1, {"path": "download/a.md", "text": "second"}),
     ]
 
 
@@ -141,7 +141,7 @@ def test_a_limit_stops_between_members(tmp_path):
     assert built_texts(tmp_path / "out") == ["0", "1", "2"]
 
 
-def test_an_archive_is_read_alone_but_passed_over_beside_other_data(tmp_path):
+def test_an_archive_is_read_alone_but_refused_beside_other_data(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     write(source / "a.tar.gz", tar({"a.md": b"packed"}, codec="gz"))
     write(source / "README.md", "About the data.")
@@ -149,8 +149,8 @@ def test_an_archive_is_read_alone_but_passed_over_beside_other_data(tmp_path):
     assert built_texts(out) == ["packed"]
     write(source / "b.jsonl", jsonl(["loose"]))
     done = run_prep("build", source, "--out", out, *BYTES)
-    assert "holds a.tar.gz, which would now be passed over" in done.stderr
-    build(source, "--out", out, "--allow-shrink", *BYTES)
+    assert "record files (b.jsonl) and archives (a.tar.gz)" in done.stderr
+    build(source, "--out", out, "--set", "source.exclude=*.TAR.gz", *BYTES)
     assert built_texts(out) == ["loose"]
 
 
@@ -180,6 +180,27 @@ def test_held_out_members_are_not_trained_on(tmp_path):
     with pytest.raises(UsageError, match=r"source\.exclude"):
         texts(write(tmp_path / "b.zip", zipped(files)))
     assert texts(tmp_path / "b.zip", exclude=("test.jsonl",)) == ["a"]
+
+
+def test_a_second_archive_of_nothing_but_test_data_is_refused(tmp_path):
+    write(tmp_path / "in/1.zip", zipped({"train/a.md": b"learned"}))
+    second = write(tmp_path / "in/2.zip", zipped({"test/a.md": b"held out"}))
+    options = "--out", tmp_path / "out", "--tokenizer", "bytes"
+    for _ in "read", "cached":
+        done = run_prep("build", tmp_path / "in", *options)
+        assert (done.returncode, "2.zip is named as held-out" in done.stderr) == (2, True)
+    build(tmp_path / "in", "--val", second, *options)
+    assert [built_texts(tmp_path / "out", s) for s in ("train", "val")] == [
+        ["learned"],
+        ["held out"],
+    ]
+    build(second, *options)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.zip"])
+def test_members_whose_names_differ_only_outside_the_archive_are_all_read(tmp_path, name):
+    files = {"../x.md": b"0", "x.md": b"1", "/x.md": b"2", "2/x.md": b"3"}
+    assert texts(write(tmp_path / name, PACK[name](files))) == list("0123")
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -325,6 +346,13 @@ def test_too_many_members_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "_MOST_MEMBERS", 1)
     with pytest.raises(DataError, match="several archives"):
         texts(write(tmp_path / "a.tar", tar(TWO)))
+
+
+def test_a_zip_of_too_many_members_is_refused_before_its_directory_is_read(tmp_path):
+    end = struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, 45, 45, 0, 0, 1_100_000, 1_100_000, 0, 0)
+    end += struct.pack("<4sLQL", b"PK\6\7", 0, 4, 1) + b"PK\5\6" + bytes(18)
+    with pytest.raises(DataError, match="several archives"):
+        texts(write(tmp_path / "a.zip", b"PK\3\4" + end))
 
 
 @pytest.mark.slow

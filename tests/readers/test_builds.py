@@ -38,7 +38,7 @@ def test_every_format_and_compression_gives_the_same_ids(tmp_path, options):
     for number, text in enumerate(TEXTS):
         write(tmp_path / "documents" / f"{number:03}.md", text)
 
-    build(tmp_path / "in", tmp_path / "documents", *options)
+    build(*(tmp_path / "in").iterdir(), tmp_path / "documents", *options)
     assert built_texts(tmp_path / "out") == TEXTS * (len(files) + 2)
 
 
@@ -97,7 +97,7 @@ def test_small_files_keep_their_places_among_other_files(tmp_path, options):
     files = {
         "a.md": "one",
         "b.md": b"\xe9",
-        "c.txt": "two\nthree\n",
+        "c.txt": "two\n<|endoftext|>\nthree\n",
         "d.md": " ",
         "e.md": "fo\r\nur",
     }
@@ -107,5 +107,5 @@ def test_small_files_keep_their_places_among_other_files(tmp_path, options):
     assert built_texts(tmp_path / "out") == ["one", "two", "three", "fo\nur"]
     train = prep.open_dataset(tmp_path / "out")["train"]
     origins = [(origin.path, origin.number) for origin in map(train.origin, range(4))]
-    assert origins == [("a.md", 1), ("c.txt", 1), ("c.txt", 2), ("e.md", 1)]
+    assert origins == [("a.md", 1), ("c.txt", 1), ("c.txt", 3), ("e.md", 1)]
     assert result["records"]["dropped"] == {"bad": 1, "empty": 1}

@@ -56,7 +56,7 @@ def test_json_lines(folder, values, newline, bom, unit, step):
 @given(st.lists(LINE, min_size=1), NEWLINE, UNIT, STEP)
 def test_text_by_line(folder, lines, newline, unit, step):
     path = write(folder / "a.txt", "".join(line + newline for line in lines))
-    got = read_in_chunks(path, step, unit)
+    got = read_in_chunks(path, step, unit, text_mode="line")
     assert (got.texts, got.lines) == (lines, list(range(1, len(lines) + 1)))
 
 
@@ -120,7 +120,7 @@ def test_compressed_members_that_end_anywhere(folder, texts, suffix, member, ste
 @given(st.lists(LINE, min_size=2), st.sampled_from(["utf-16", "utf-32", "utf-8"]), STEP)
 def test_wide_encodings_with_cr_line_ends(folder, lines, encoding, step):
     data = "".join(line + "\r" for line in lines).encode(encoding)
-    assert read_in_chunks(write(folder / "a.txt", data), step).texts == lines
+    assert read_in_chunks(write(folder / "a.txt", data), step, text_mode="line").texts == lines
 
 
 @quick

@@ -10,7 +10,7 @@ import pytest
 from prep.core.errors import DataError, UsageError
 from prep.recipe.settings import SourceSettings
 from prep.sources import list_sources
-from prep.sources.folders import splits_of
+from prep.sources.split_names import splits_of
 from tests.support.commands import build, run_prep
 from tests.support.hub import parquet
 from tests.support.reading import built_texts, jsonl, listed, write
@@ -41,7 +41,7 @@ def test_split_names_are_those_that_datasets_finds(tmp_path):
 
     chance = random.Random(0)
     words = ["train", "training", "test", "eval", "dev", "val", "valid", "validation"]
-    words += ["Test", "latest", "trains", "data", "x"]
+    words += ["Text", "latest", "trains", "data", "x"]
 
     def name():
         return chance.choice("-._ 7x").join(chance.choices(words, k=chance.randint(1, 2)))
@@ -64,15 +64,24 @@ def test_split_names_are_those_that_datasets_finds(tmp_path):
         ["train/00.jsonl", "val.jsonl", "test.jsonl"],
         ["train.jsonl", "dev/a.jsonl", "test/a.jsonl"],
         ["wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"],
+        ["Train.jsonl", "VAL.jsonl", "Test.jsonl"],
+        ["reviewsTrain_raw.jsonl", "devset.jsonl", "TestData.jsonl"],
+        ["Train/a.md", "val/a.md", "Test/b.md"],
     ],
 )
 def test_a_downloaded_dataset_keeps_its_splits_apart_and_says_so(tmp_path, train, val, test):
-    folder = fill(tmp_path / "clone [1]", train, val, test, "README.md")
+    folder = fill(tmp_path / "clone [1]", train, val, test, "README.md", "vocab.txt")
+    if train.endswith(".md"):  # Among documents, these two would be listed as left out.
+        for name in "README.md", "vocab.txt":
+            (folder / name).unlink()
     done = run_prep("build", folder, "--out", tmp_path / "out", *BYTES)
     assert f"Left out: {test}." in done.stderr
     assert [built_texts(tmp_path / "out", split) for split in ("train", "val")] == [[train], [val]]
     assert splits(folder, val_fraction=0) == splits(f"{folder}/*", val_fraction=0)
     assert splits(folder, val_fraction=0) == {"train": [train]}
+    by_suffix = f"{folder}/**/*.{train.rpartition('.')[2]}"
+    assert splits(by_suffix) == {"train": [train], "val": [val]}
+    assert splits(folder, folder / test, val_fraction=0)["train"] == sorted([train, test])
     assert splits(folder, val=(str(folder / test),))["train"] == [train]
 
 
@@ -83,6 +92,9 @@ def test_a_downloaded_dataset_keeps_its_splits_apart_and_says_so(tmp_path, train
         ["test-0.jsonl", "test-1.jsonl"],
         ["a-test-of-faith.txt", "emma.txt", "the-train.txt"],
         ["eval.py", "test.py", "train.py"],
+        ["eval.txt", "syntax.txt", "testing.txt"],
+        ["src/a.py", "test/test_a.py", "tests/data/test.txt", "train/loop.py"],
+        ["dev/setup.md", "evaluation.md", "index.md", "training.md"],
     ],
 )
 def test_names_that_hold_nothing_out_change_nothing(tmp_path, names):
@@ -90,24 +102,87 @@ def test_names_that_hold_nothing_out_change_nothing(tmp_path, names):
 
 
 @pytest.mark.parametrize(
-    "names", [["Test.jsonl", "Train.jsonl"], ["test.txt", "train.txt", "vocab.txt"]]
+    ("names", "held_out"),
+    [
+        (["news.jsonl"], "more/test.jsonl"),
+        (["extra.jsonl", "train.jsonl"], "Test.jsonl"),
+        (["other.txt", "a_train.txt"], "a_test.txt"),
+        (["corpus.txt"], "test.txt"),
+        (["pages/a.md"], "test/b.md"),
+    ],
 )
-def test_names_that_may_be_splits_get_a_warning_whose_advice_works(tmp_path, caplog, names):
-    assert splits(fill(tmp_path, *names)) == {"train": names}
-    assert f"trained on, including {names[0]}." in caplog.text
-    caplog.clear()
-    assert splits(tmp_path, exclude=(names[0],)) == {"train": names[1:]}
-    assert splits(tmp_path, val=(str(tmp_path / names[0]),))["train"] == names[1:]
-    assert not caplog.text
-
-
-def test_held_out_names_with_no_train_split_are_refused_with_advice_that_works(tmp_path):
-    fill(tmp_path, "news.jsonl", "more/test.jsonl")
-    with pytest.raises(UsageError, match=r"more/test\.jsonl.*source\.exclude") as caught:
+def test_held_out_names_beside_unnamed_data_are_refused_with_advice_that_works(
+    tmp_path, names, held_out
+):
+    fill(tmp_path, *names, held_out)
+    with pytest.raises(UsageError, match=rf"{held_out}.*{names[0]}.*source\.exclude"):
         splits(tmp_path)
-    assert paths(str(caught.value).split("'")[-2]) == ["more/test.jsonl", "news.jsonl"]
-    assert paths(tmp_path, val=(str(tmp_path / "more"),)) == ["news.jsonl"]
-    assert splits(tmp_path, exclude=("test.*",)) == {"train": ["news.jsonl"]}
+    assert paths(tmp_path, tmp_path / held_out) == sorted([*names, held_out])
+    assert paths(tmp_path, val=(str(tmp_path / held_out),)) == sorted(names)
+    assert splits(tmp_path, exclude=(held_out.upper(),)) == {"train": sorted(names)}
+
+
+def test_a_second_folder_of_nothing_but_test_data_is_refused(tmp_path):
+    fill(tmp_path, "one/train/a.jsonl", "two/test/a.jsonl")
+    with pytest.raises(UsageError, match="no train split"):
+        paths(tmp_path / "one", tmp_path / "two")
+    assert len(paths(tmp_path / "one", tmp_path / "two/test")) == 2
+
+
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: data/a-*}
+  - {split: validation, path: [data/b.jsonl]}
+  - {split: holdout, path: data/c.jsonl}
+- config_name: not_downloaded
+  data_files: other/*
+---
+"""
+
+
+def test_a_card_names_the_splits_of_its_clone(tmp_path, hub):
+    names = "data/a-0.jsonl", "data/b.jsonl", "data/c.jsonl", "raw.txt"
+    clone = fill(tmp_path / "clone", *names)
+    write(clone / "README.md", CARD)
+    hub.add("o/data", {name: (clone / name).read_bytes() for name in (*names, "README.md")})
+    for entry in clone, clone / "**/*.jsonl", "hf://datasets/o/data":
+        assert splits(entry) == {"train": ["data/a-0.jsonl"], "val": ["data/b.jsonl"]}
+    assert splits(clone / "data") == {"train": ["a-0.jsonl"], "val": ["b.jsonl"]}
+    assert paths(clone, clone / "data/c.jsonl") == ["data/a-0.jsonl", "data/c.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("a.jsonl", "more.zip"),
+        ("a.jsonl", "more.7z"),
+        ("a.jsonl", "page.rst"),
+        ("a.jsonl", "notes.txt"),
+        ("a.jsonl", "download_log.txt"),
+        ("a.jsonl", "a_program_that_is_longer_than_the_records.py"),
+        ("book.txt", "metadata.csv"),
+        ("book.raw", "download_log.txt"),
+    ],
+)
+def test_two_kinds_of_data_are_refused_with_advice_that_works(tmp_path, one, other):
+    fill(tmp_path, one, other, "README.md", "SHA256SUMS", "logo.png")
+    for entry in tmp_path, tmp_path / "*":
+        with pytest.raises(UsageError, match=r"source\.exclude") as caught:
+            paths(entry)
+        assert one in str(caught.value) and other in str(caught.value)
+    assert splits(tmp_path, exclude=(other,)) == {"train": [one]}
+    assert paths(tmp_path, val=(str(tmp_path / other),)) == [one]
+    assert paths(tmp_path, f"{tmp_path}/**/*{other[other.index('.') :]}") == sorted([one, other])
+
+
+def test_a_script_or_an_empty_file_beside_the_data_is_not_read(tmp_path):
+    write(fill(tmp_path, "get.py", "requirements.txt") / "book.txt", "Words. " * 9)
+    assert paths(tmp_path) == ["book.txt"]
+    write(tmp_path / "book.txt", "")
+    write(tmp_path / "a.jsonl", jsonl(["Words. " * 9]))
+    assert paths(tmp_path) == ["a.jsonl"]
 
 
 @pytest.mark.slow
@@ -127,13 +202,16 @@ def test_split_names_that_join_a_folder_do_not_push_out_its_files(tmp_path):
     options = fill(tmp_path / "in", "a.jsonl"), "--out", tmp_path / "out", *BYTES
     build(*options)
     fill(tmp_path / "in", "train.jsonl", "test.jsonl")
+    assert "no split name (a.jsonl)" in run_prep("build", *options).stderr
+    write(tmp_path / "in/README.md", CARD.replace("data/a-*", "train.*").replace("data/c", "test"))
     assert "holds a.jsonl, which would now be passed over" in run_prep("build", *options).stderr
 
 
 def test_only_notes_are_taken_for_notes(tmp_path):
-    data = ["README_like.jsonl", "a.txt", "license_plates.txt", "notice-to-quit.txt"]
+    data = ["a.txt", "license_plates.txt", "notice-to-quit.txt"]
     fill(tmp_path, *data, "readme-en.txt", "DATA_LICENSE.txt", "README.zh.txt")
     assert paths(tmp_path) == data
+    assert paths(fill(tmp_path / "records", "README_like.jsonl")) == ["README_like.jsonl"]
 
 
 @pytest.mark.parametrize("entry", ["", "**", "**/*.parquet"])
@@ -147,7 +225,7 @@ def test_a_failed_spark_attempt_is_not_data(tmp_path, entry):
     ("pattern", "expected"),
     [
         ("*.old.jsonl", ["a.jsonl", "drafts/b.jsonl", "x [1]/drafts/d.jsonl"]),
-        ("drafts", ["a.jsonl", "x [1]/c.old.jsonl"]),
+        ("DRAFTS", ["a.jsonl", "x [1]/c.old.jsonl"]),
         ("./corpus/drafts/", ["a.jsonl", "x [1]/c.old.jsonl", "x [1]/drafts/d.jsonl"]),
         ("x [1]/**", ["a.jsonl", "drafts/b.jsonl"]),
     ],
@@ -224,6 +302,40 @@ def test_a_delta_table_with_rows_marked_as_deleted_is_refused(table):
     kept = ["day=2/kept.parquet"]
     commit(table, 2, add=kept, remove=kept, deletionVector={"cardinality": 1})
     with pytest.raises(DataError, match="deletion vectors"):
+        paths(table)
+
+
+def test_a_delta_table_that_lacks_a_live_file_is_refused(table, hub):
+    (table / "day=2/kept.parquet").unlink()
+    files = [path for path in table.rglob("*") if path.is_file()]
+    hub.add("o/table", {str(path.relative_to(table)): path.read_bytes() for path in files})
+    for entry in table, table / "day=2", table / "*/*.parquet", "hf://datasets/o/table":
+        with pytest.raises(DataError, match=r"lacks files .* day=2/kept\.parquet"):
+            paths(entry)
+    assert splits(table, exclude=("day=2",))["train"] == paths(table / "day=1*") == CURRENT[:1]
+
+
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ({"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "column mapping"),
+        (
+            {"protocol": {"minReaderVersion": 3, "readerFeatures": ["timestampNtz", "x"]}},
+            "feature x",
+        ),
+        ({"protocol": {"minReaderVersion": 4}}, "version 4"),
+    ],
+)
+def test_a_delta_table_that_needs_more_of_a_reader_is_refused(
+    table, in_checkpoint, action, message
+):
+    if in_checkpoint:
+        checkpoint = pa.Table.from_pylist([action | {"add": {"path": CURRENT[1]}}])
+        pq.write_table(checkpoint, table / f"_delta_log/{1:020}.checkpoint.parquet")
+    else:
+        write(table / f"_delta_log/{2:020}.json", json.dumps(action))
+    with pytest.raises(DataError, match=message):
         paths(table)
 
 

@@ -24,7 +24,7 @@ def paths(*entries, **settings):
 
 
 def test_a_folder_gives_its_data_in_order_and_reports_the_rest(tmp_path, caplog):
-    data = ["B.JSONL", "a/x.jsonl.gz", "c.txt", "part-00000"]
+    data = ["B.JSONL", "a/x.jsonl.gz", "part-00000"]
     others = ["README.md", "a/get.py", "logo.png", "manifest.json", "next.jsonl.part"]
     fill(tmp_path, *data, *others, ".hidden.jsonl", ".git/x.jsonl", "out/rejects.jsonl")
     assert paths(tmp_path, exclude=tmp_path / "out") == data
