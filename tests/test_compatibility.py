@@ -102,13 +102,16 @@ def test_a_format_2_dataset_opens_whole():
 
 
 @pytest.mark.slow
-def test_a_format_2_dataset_is_up_to_date_and_its_recipe_gives_the_same_bytes(tmp_path):
+def test_a_format_2_dataset_keeps_its_tokens_and_its_split_conversation_is_corrected(tmp_path):
     copy, recipe = shutil.copytree(FROZEN_2 / "chats", tmp_path / "copy"), "source/chats.toml"
     assert run_prep("verify", copy).returncode == 0
     done = build(FROZEN_2 / recipe, "--out", copy)
-    assert (done["status"], done["units"]["built"]) == ("unchanged", 0)
+    assert (done["status"], done["units"]["built"]) == ("built", 0)
+    old, new = map(prep.open_dataset, [FROZEN_2 / "chats", copy])
+    assert new["train"].shards == old["train"].shards
+    assert (len(new["val"]), len(new["val"].rows())) == (1, 0)
     build(FROZEN_2 / recipe, "--out", tmp_path / "new")
-    assert published(tmp_path / "new") == published(FROZEN_2 / "chats")
+    assert published(tmp_path / "new") == published(copy)
 
 
 def test_a_conversations_hash_is_that_of_its_json():

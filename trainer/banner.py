@@ -49,7 +49,6 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
         log.info(f"{name:<8}{text}")
     _log_mix(plan.run, batches)
     _warn_of_learned_prompts(plan, batches)
-    _warn_about_conversations(plan, batches)
 
 
 def _log_mix(run: Run, batches: Batches) -> None:
@@ -75,21 +74,4 @@ def _warn_of_learned_prompts(plan: Plan, batches: Batches) -> None:
             log.warning(
                 f"{ref} holds pairs, and the {rows.pack.mode} layout learns their prompts too. "
                 f"To learn only the targets, {advice}."
-            )
-
-
-def _warn_about_conversations(plan: Plan, batches: Batches) -> None:
-    sources = zip(plan.run.datasets, batches.sources, strict=True)
-    chats = [(ref, rows.split.dataset) for ref, rows in sources if rows.split.masked]
-    seq_len = plan.run.settings.seq_len
-    for ref, dataset in chats:
-        if seq_len < dataset.manifest.pack["seq_len"]:
-            log.warning(
-                f"Rows are shorter than in the recipe of {ref}, so more of its conversations may "
-                f"be cut. `prep inspect --seq-len {seq_len}` counts them."
-            )
-        if dataset.tokenizer.path != chats[0][1].tokenizer.path:
-            log.warning(
-                f"{ref} has another chat template or other markers than {chats[0][0]}. The model "
-                "learns both, and is saved with those of the latter."
             )

@@ -14,6 +14,7 @@ from prep.dataset.batches import each_row_once_in
 from trainer.learner import Learner, micro_batches
 from trainer.run.datasets import causal_rows, mix_weights
 from trainer.run.record import Run
+from trainer.run.tokenizer import token_bytes
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +73,14 @@ class Validation:
         loss = accuracy = text_bytes = total_weight = 0.0
         counted, own_losses = 0, {}
         for name, rows, weight in self.parts:
-            nats, correct, targets = self._sums(rows, max_rows)
+            nats, correct, targets, target_bytes = self._sums(rows, max_rows)
             if targets and self.by_source:
                 own_losses[f"val_loss/{name}"] = nats / targets
             if targets and weight:
                 loss += weight * nats / targets
                 accuracy += weight * correct / targets
-                text_bytes += weight * (rows.split.text_bytes / rows.split.tokens)
+                average = rows.split.text_bytes / rows.split.tokens
+                text_bytes += weight * (target_bytes / targets or average)
                 total_weight += weight
                 counted += round(targets)
         if not counted:
@@ -94,20 +96,26 @@ class Validation:
 
     @torch.no_grad()
     def _sums(self, rows: Rows, max_rows: int) -> list[float]:
-        """The summed loss, the correct predictions and the targets, over all ranks."""
+        """The summed loss, the correct predictions, the targets and their bytes, over all ranks.
+
+        Bytes are counted only for conversations, whose answers are not like their other tokens.
+        """
         model, compute, world = self.learner.model, self.learner.compute, self.learner.world
-        sums = torch.zeros(3, dtype=torch.float64, device=compute.device)
+        sums = torch.zeros(4, dtype=torch.float64, device=compute.device)
         size, masked = compute.micro_batch, self.learner.settings.document_mask
         shards = shards_to_read(rows, self.learner.settings.shuffle_window)
         if rows not in self._holds:
             self._holds[rows] = hold_if_room(rows, shards)
+        sizes = token_bytes(rows.split.dataset.tokenizer_path) if rows.split.masked else None
 
         def add_own_rows() -> None:
             # Every batch has `size` rows, as in training, so nothing is compiled for another size.
             for arrays in each_row_once_in(rows, shards, size, world.rank, world.size, max_rows):
                 batch = {key: torch.from_numpy(a).to(compute.device) for key, a in arrays.items()}
                 for part in micro_batches(batch, size, masked):
-                    sums.add_(model.score(*part))
+                    sums[:3] += model.score(*part)
+                if sizes is not None:
+                    sums[3] += int(sizes[arrays["targets"][arrays["targets"] >= 0]].sum())
 
         model.eval()
         try:

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from prep.builder.assembly import files_by_unit
 from prep.builder.units import Unit, UnitFile
+from prep.core.conversations import UNPRINTABLE
 from prep.core.errors import DataError
 from prep.dataset.files import Kind
 from prep.readers import NOT_UTF8, BadRecord
@@ -23,6 +24,10 @@ _EXAMPLES = 5
 _MISREAD = (
     "So many bad records suggest that the input is not being read as it was written. "
     "Check --text-field, --records, --format and any clean.where, or mend the input."
+)
+_TEMPLATE = (
+    "Take that part out of the conversations, or choose another template: "
+    "--set tokenizer.chat_template=chatml prints every part."
 )
 _ENCODING = (
     "If a file is not in UTF-8, convert it. If none is, name their encoding, as in "
@@ -57,10 +62,11 @@ def gave_up(
         after = f" after byte {start:,}" if start else ""
         examples.append(f"{file.shown}, {file.position} {reject.line + 1}{after}: {reject.reason}")
     misencoded = any(_is_misencoded(files[reject.file], reject.reason) for reject in rejects)
+    unprintable = any(reject.reason.startswith(UNPRINTABLE) for reject in rejects)
     return DataError(
         f"{bad:,} of the first {read:,} records of {unit} are bad, so the build stopped:"
         + "".join(f"\n  {example}" for example in examples)
-        + f"\n{_ENCODING if misencoded else _MISREAD}"
+        + f"\n{_ENCODING if misencoded else _TEMPLATE if unprintable else _MISREAD}"
         + ("\nTo read on and count them all, give --max-bad a share, such as 1%." * (bad < read))
     )
 
@@ -72,11 +78,12 @@ def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, store: Sto
         store.delete([REJECTS])
         return
     examples: list[str] = []
-    misencoded = False
+    misencoded = unprintable = False
     with store.writing(REJECTS) as out:
         for file, number, reason in _rejects(units, store):
             entry = {"file": file.shown, file.position: number, "reason": reason}
             out.write(json.dumps(entry).encode() + b"\n")
+            unprintable |= reason.startswith(UNPRINTABLE)
             misencoded |= _is_misencoded(file, reason)
             if len(examples) < _EXAMPLES:
                 examples.append(f"\n  {file.shown}, {file.position} {number}: {reason}")
@@ -85,13 +92,13 @@ def check_bad_records(units: Sequence[Job[Unit]], max_bad: int | str, store: Sto
     allowed = Fraction(budget[:-1]) / 100 * read if budget.endswith("%") else int(budget)
     found = f"{bad:,} of {read:,} records {'is' if bad == 1 else 'are'} bad"
     listed = "".join(examples) + f"\nThey are listed in {store.url}/{REJECTS}."
-    listed += f"\n{_ENCODING}" * misencoded
+    listed += f"\n{_ENCODING}" * misencoded + f"\n{_TEMPLATE}" * unprintable
     if bad <= allowed and bad < read:
         log.warning("%s, within --max-bad %s.%s", found, budget, listed)
         return
     # Dropping most of a corpus is no cure, and people follow advice.
     if bad > read / 2:
-        advice = "" if misencoded else f"\n{_MISREAD}"
+        advice = "" if misencoded or unprintable else f"\n{_MISREAD}"
     else:
         advice = (
             f"\nMend the input, or drop what is bad with --max-bad {bad} (it is now {budget}). "

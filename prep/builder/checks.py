@@ -9,7 +9,6 @@ from itertools import accumulate
 
 import msgspec
 
-from prep.builder.result import BuildResult
 from prep.builder.token_checks import warn_about_ids
 from prep.builder.unit_stage import UnitStage
 from prep.builder.units import Unit
@@ -18,7 +17,6 @@ from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
 from prep.core.keys import AS_WRITTEN
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
-from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
 from prep.recipe.settings import CleanSettings
 from prep.select.drop_log import LoggedSource
@@ -145,7 +143,6 @@ def warn_of_surprises(
     new: Manifest,
     current: Manifest | None,
     recipe: Recipe,
-    result: BuildResult,
 ) -> None:
     warn_about_ids(new)
     if current and _meaning_of_ids(new) != _meaning_of_ids(current):
@@ -158,19 +155,6 @@ def warn_of_surprises(
         log.warning(
             "The validation split is empty, so training will show no validation loss. Raise "
             "--val-fraction or name files with --val; --val-fraction 0 says that you want none."
-        )
-    _warn_of_cut_conversations(result, recipe.pack)
-
-
-def _warn_of_cut_conversations(result: BuildResult, pack: PackSettings) -> None:
-    if count := result.packing.get("too_long"):
-        lost = result.packing["lost_tokens"]
-        log.warning(
-            f"Conversations longer than a row of {pack.seq_len:,} tokens: {count:,} of "
-            f"{result.splits['train']['documents']:,}. "
-            + ("Their ends are lost. " if lost else "Their ends are learned without their starts. ")
-            + f"--set pack.seq_len={result.packing['longest']} keeps them all whole, and "
-            "tokenizes nothing again."
         )
 
 

@@ -28,7 +28,7 @@ def check_documents(manifest: Manifest, drops: DropLog, store: Store) -> None:
             "validation. Use --val-fraction 0, or check that --val differs from the training input."
         )
     else:
-        fields = "the messages' roles, the chat template" if manifest.masked else "--text-field"
+        fields = "the messages' roles" if manifest.format == 2 else "--text-field"
         problem = (
             f"The source gave no documents, from {records.read:,} records. "
             f"Check the paths, {fields} and [clean]."

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from prep.builder import checks, default_folder
 from prep.builder.assembly import make_drop_log, make_manifest
 from prep.builder.bad_records import check_bad_records
+from prep.builder.chat_rows import with_rows
 from prep.builder.emptied import check_documents
 from prep.builder.language_check import check_language
 from prep.builder.result import BuildResult, run_facts, summarize
@@ -120,10 +121,13 @@ def _build(
                 check_bad_records(units.jobs, recipe.source.max_bad, store)
                 check_language(curator, units.jobs)
                 splits, selection = _select(recipe, units, stage.tasks, earlier)
-                splits = _pack(splits, recipe.pack, stage.tasks)
+                if not tokenizer.chat:
+                    splits = _pack(splits, recipe.pack, stage.tasks)
                 new = make_manifest(
                     recipe, tokenizer, units.jobs, splits, selection, units.skipped, stage.cache
                 )
+                if tokenizer.chat:
+                    new = with_rows(new, recipe, tokenizer.chat.context, stage.cache)
 
         drop_log = make_drop_log(units.jobs, selection, preceding)
         check_documents(new, drop_log, store)
@@ -203,7 +207,7 @@ def _publish(
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":
-        checks.warn_of_surprises(new, folder.current, recipe, result)
+        checks.warn_of_surprises(new, folder.current, recipe)
     # The key goes in the run log too, which is where an earlier release looks for it.
     folder.finish(run_facts(result, recipe, units, executor.workers) | {"selection": selection_key})
     return result

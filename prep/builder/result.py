@@ -11,6 +11,7 @@ from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, SplitInfo
 from prep.dataset.packing.layout import Array
 from prep.dataset.packing.settings import PackSettings
+from prep.dataset.packing.whole_answers import TOO_LONG, Cuts
 from prep.recipe.loading import Recipe
 from prep.store import Store
 from prep.versions.runlog import library_versions
@@ -41,11 +42,11 @@ def summarize(
     manifest: Manifest, pack: PackSettings, is_new: bool, units: Units, store: Store
 ) -> BuildResult:
     train, measured = manifest.splits["train"], {}
-    if is_new and pack.mode != "concat" and train.documents <= _QUICK_DOCUMENTS:
+    if is_new and manifest.masked:
+        measured = _rows_of_chats(manifest)
+    elif is_new and pack.mode != "concat" and train.documents <= _QUICK_DOCUMENTS:
         stats = packing.measure(_lengths(train, store), pack, 1 + manifest.pairs)
         measured = {"mode": pack.mode, **asdict(stats)}
-        if manifest.masked:
-            measured |= _too_long(train, pack, store)
     return BuildResult(
         status="built" if is_new else "unchanged",
         path=store.url,
@@ -79,10 +80,11 @@ def _lengths(split: SplitInfo, store: Store) -> Iterator[Array]:
     return (decode_index(store.read(shard.idx) or b"", shard.idx)[0] for shard in split.shards)
 
 
-def _too_long(split: SplitInfo, pack: PackSettings, store: Store) -> dict[str, int]:
-    """The conversations that no row can hold whole."""
-    count = longest = 0
-    for lengths in _lengths(split, store):
-        count += int((lengths > pack.seq_len).sum())
-        longest = max(longest, int(lengths.max()))
-    return {"too_long": count, "longest": longest}
+def _rows_of_chats(manifest: Manifest) -> dict[str, Any]:
+    train, pack = manifest.splits["train"], PackSettings.recorded(manifest.pack)
+    cuts = Cuts(**manifest.pack.get(TOO_LONG, {}).get("train", {}))
+    rows = sum(shard.rows or 0 for shard in train.shards) or train.documents - cuts.left_out
+    tokens = train.tokens - cuts.lost_tokens
+    stats = packing.PackingStats(rows, tokens, rows * pack.seq_len - tokens, cuts.lost_tokens)
+    counts = {"too_long": cuts.cut + cuts.left_out, "cut": cuts.cut, "left_out": cuts.left_out}
+    return {"mode": pack.mode, "seq_len": pack.seq_len, **asdict(stats), **counts}

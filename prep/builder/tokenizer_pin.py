@@ -33,7 +33,7 @@ def pin_key(recipe: Recipe) -> str:
     settings = recipe.tokenizer
     if settings.train or not is_hub_id(name := settings.name or DEFAULT):
         return _LOCAL
-    template: object = settings.chat_template or bool(recipe.source.messages_field)
+    template: object = settings.chat_template or recipe.source.holds_chats
     if isinstance(template, str) and template != CHATML:  # Its path differs between machines.
         template = choose_template(settings, name, {}, None).as_config()
     return keys.tokenizer_settings(name, settings, template)

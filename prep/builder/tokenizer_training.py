@@ -56,7 +56,7 @@ def _resolve(recipe: Recipe) -> tokenization.Tokenizer:
     """Once it is trained, a tokenizer is a file like any other."""
     path = model_path(recipe)
     settings = replace(recipe.tokenizer, name=str(path), train=None) if path else recipe.tokenizer
-    chats = bool(recipe.source.messages_field)
+    chats = recipe.source.holds_chats
     return pinned(recipe, partial(tokenization.resolve, settings, chats, recipe.in_mix))
 
 

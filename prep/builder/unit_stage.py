@@ -17,6 +17,7 @@ import msgspec
 
 from prep import tokenization
 from prep.builder.archives import has_misread_members, refuse_held_out_archives
+from prep.builder.recheck import is_still_right
 from prep.builder.tails import units_with_tails
 from prep.builder.token_checks import outdated_by_markers
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
@@ -167,6 +168,7 @@ class UnitStage:
             job if job.key in invalid else replace(job, product=self.tasks.find(job))
             for job in jobs
         ]
+        jobs = self._rechecked(jobs) if self._context.tokenizer.chat else jobs
         # Note which results agree with this exclusion list, so that no later build checks again.
         digest = self._context.excluded.digest
         checked = {
@@ -179,6 +181,23 @@ class UnitStage:
             and (job.product.exclusions_digest != digest or not job.product.members_checked)
         }
         self.cache.add(Entries(products=checked))
+        return jobs
+
+    def _rechecked(self, jobs: Jobs) -> Jobs:
+        """Without the results in which an earlier release got a conversation wrong."""
+        old = [n for n, job in enumerate(jobs) if job.product and not job.product.chats_checked]
+        if not old:
+            return jobs
+        context, doubted = self._prepared(sum(jobs[n].work for n in old)), [jobs[n] for n in old]
+        files = [job.input.ranges[0].file for job in doubted]
+        checks = self.tasks.execute(is_still_right, context, doubted, inputs=files, slow=True)
+        with closing(checks):
+            for position, is_right in checks:
+                job = doubted[position]
+                product = msgspec.structs.replace(job.result(), chats_checked=True)
+                jobs[old[position]] = replace(job, product=product if is_right else None)
+                if is_right and job.key:
+                    self.cache.add(Entries(products={job.key: product}))
         return jobs
 
     def _invalid(self, jobs: Jobs) -> dict[str, str]:
@@ -245,6 +264,8 @@ class UnitStage:
         last, topics = self.cache.known, self.keys.by_topic
         changed = [topic for topic, key in topics.items() if last.settings.get(topic) != key]
         if job.key in last.products:
+            if self._context.tokenizer.chat and not last.products[job.key].chats_checked:
+                return invalid.get(job.key, "an earlier release got some conversations wrong")
             return invalid.get(job.key, "its shards are missing or damaged")
         if last.settings and changed:
             return f"{' and '.join(changed)} changed"
@@ -300,6 +321,7 @@ class UnitStage:
         product = msgspec.structs.replace(
             built.product,
             settings_key=unit.settings_key(self.keys.encoding),
+            chats_checked=bool(tokenizer.chat),
             by_reference=tokenizer.suspects is None,
         )
         self.cache.commit(key, product, built.digests)

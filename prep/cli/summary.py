@@ -74,8 +74,9 @@ def _built(result: BuildResult) -> list[str]:
         rows["files"] = f"{len(result.skipped_files):,} skipped as damaged"
     if packing := result.packing:
         padding = packing["padding"] / max(1, packing["padding"] + packing["tokens"])
+        length = f", {packing['seq_len']:,} long" if "seq_len" in packing else ""
         rows["rows"] = (
-            f"{packing['rows']:,} ({packing['mode']}), {padding:.1%} padding, "
+            f"{packing['rows']:,} ({packing['mode']}{length}), {padding:.1%} padding, "
             f"{packing['lost_tokens']:,} tokens lost"
         )
     rows["units"] = (
@@ -101,7 +102,7 @@ def _next_step(result: BuildResult, recipe: Recipe) -> str:
         return f"Release it with: {_command('prep')} rollback {shlex.quote(path)} --release"
     if recipe.pack.mode == "pairs" and not recipe.pack.causal:
         return f'Load it with: prep.open_dataset("{path}")["train"].rows()'
-    if recipe.source.messages_field and (model := _model_of_tokenizer(recipe)):
+    if recipe.source.holds_chats and (model := _model_of_tokenizer(recipe)):
         return f"Fine-tune with: {_train_command(path, '--init-from', model)}"
     return f"Train with: {_train_command(path)}"
 

@@ -5,7 +5,7 @@ any text. A conversation becomes one sequence of ids, once steps/chat.py has run
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -20,6 +20,17 @@ from prep.core.ragged import Mask, Texts
 
 Message = dict[str, Any]
 Slot = tuple[Any, str | int]  # A dict or list, and the key or index of a text in it.
+
+UNPRINTABLE = "the chat template"  # How the reason starts if a template makes a record bad.
+REASONING = ("reasoning_content", "thinking", "reasoning")  # The keys of a message that hold it.
+# Other keys that hold something said, for the few templates that know them.
+OTHER_PARTS = ("tool_plan", "function_calls", "functions", "tool_responses")
+# The keys by which files say whether a turn is learned. torchtune's "masked" says the opposite.
+SWITCHES = (
+    *("weight", "loss", "loss_mask", "loss_weight", "step_loss_mask"),
+    *("train", "training", "trainable"),
+)
+ON, OFF = (1, "1", "1.0", "true", "True"), (0, "0", "0.0", "false", "False")
 
 
 @dataclass(slots=True)
@@ -36,6 +47,29 @@ def text_of(message: Message) -> str:
     if isinstance(content, list):
         return "".join(part.get("text", "") for part in content if isinstance(part, dict))
     return str(content)
+
+
+def function_of(call_or_tool: dict[str, Any]) -> dict[str, Any]:
+    """The object that has its name. OpenAI's form puts that under "function"."""
+    inner = call_or_tool.get("function")
+    return inner if isinstance(inner, dict) else call_or_tool
+
+
+def is_learned(answer: Message) -> bool:
+    """Not if it is switched off, nor if it is blank, which would teach a model to say nothing."""
+    if len(answer) > 2 and (
+        answer.get("masked") in ON or any(answer.get(key) in OFF for key in SWITCHES)
+    ):
+        return False
+    return bool(text_of(answer).strip() or answer.get("tool_calls") or answer.get("function_calls"))
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {map_strings(k, change): map_strings(v, change) for k, v in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,6 +98,17 @@ class Conversations(Documents):
 
     def with_texts(self, texts: Texts) -> Self:
         raise TypeError("one text cannot be put back into a conversation's messages")
+
+    def with_rest_rewritten(self, change: Callable[[bytes], bytes]) -> Self:
+        def rewritten(value: Any) -> Any:
+            return map_strings(value, lambda text: change(text.encode()).decode())
+
+        for conversation in self.conversations:
+            conversation.tools = rewritten(conversation.tools)
+            for message in conversation.messages:
+                if "name" in message:
+                    message["name"] = rewritten(message["name"])
+        return self
 
     def identities(self) -> Iterator[bytes]:
         # Not the template's text, so that another template keeps the splits and the exclusions.

@@ -5,7 +5,7 @@ steps judge, what is hashed and how it is tokenized, so no other module asks whi
 """
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NotRequired, Protocol, Self, TypedDict
@@ -90,6 +90,10 @@ class Documents:
 
     def with_texts(self, texts: Texts) -> Self:
         return replace(self, segments=texts)
+
+    def with_rest_rewritten(self, change: Callable[[bytes], bytes]) -> Self:
+        """For text that gets tokenized and is in no segment, such as a conversation's tools."""
+        return self
 
     def whole_texts(self) -> Texts:
         """What is compared to find near duplicates."""

@@ -183,8 +183,9 @@ def length(min_chars: int | None, max_chars: int | None) -> StepKey:
     return {"min_chars": min_chars, "max_chars": max_chars}
 
 
-def template(text: str) -> StepKey:
-    return {"template": text}
+def template(text: str, has_other_names: bool) -> StepKey:
+    """The first releases did not look whether another name in braces is a field."""
+    return {"template": text} | ({"template_names": True} if has_other_names else {})
 
 
 def chat(template_digest: str) -> StepKey:
@@ -202,7 +203,7 @@ def minhash(settings: Any) -> object:
 # Recipes
 
 _READING = "text_field target_field format text_mode separator delimiter encoding max_record_mb"
-_READING_IF_SET = "quoting columns records messages_field"
+_READING_IF_SET = "quoting columns records messages_field prompt_field answer_field"
 # These phrases are hashed, stored in the cache, and shown by --dry-run.
 _TOKENIZER_TOPIC = "the tokenizer"
 _CLEANING_TOPIC = "the cleaning"

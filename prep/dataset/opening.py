@@ -119,6 +119,9 @@ class MixedSplit:
     weights: dict[str, float]
 
     def rows(self, **pack: Any) -> "MixedRows":
+        # Each source of conversations has rows that are sized to its own.
+        lengths = {split.dataset.manifest.pack["seq_len"] for split in self.sources.values()}
+        pack = {"seq_len": max(lengths), **pack}
         rows = {name: split.rows(**pack) for name, split in self.sources.items()}
         return MixedRows(rows, self.weights)
 

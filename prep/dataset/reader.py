@@ -25,9 +25,16 @@ from prep.dataset.fetcher import Cached
 from prep.dataset.index import DTYPES
 from prep.dataset.manifest import TokenizerInfo
 from prep.dataset.mapping import Files
-from prep.dataset.packing import PackSettings, make_plan, needs_plan, unplanned_layout
+from prep.dataset.packing import (
+    PackSettings,
+    make_plan,
+    needs_plan,
+    unplanned_layout,
+    whole_answers,
+)
 from prep.dataset.packing.layout import Array, Batch, Layout, locate
 from prep.dataset.packing.plan import Plan, Planned
+from prep.dataset.packing.whole_answers import Cuts
 
 log = logging.getLogger(__name__)
 
@@ -201,6 +208,15 @@ class Split:
         stored = all(shard.plan and shard.rows is not None for shard in self.shards)
         return stored and needs_plan(pack) and replace(pack, ignore=built.ignore) == built
 
+    def plan(self, pack: PackSettings) -> tuple[list[Plan], Cuts]:
+        """Private. Each shard's row plan, made now, and what it cuts from conversations."""
+        lengths = [self.shard_index(shard)[0] for shard in range(len(self.shards))]
+        if not self.masked:
+            return [make_plan(each, pack, self.per_document) for each in lengths], Cuts()
+        whole_answers.refuse_concat(pack)
+        kept, cuts = whole_answers.fit(lengths, self.shard_mask, pack.seq_len)
+        return [make_plan(a, pack, 1, b) for a, b in zip(lengths, kept, strict=True)], cuts
+
     def stored_plan(self, shard: int) -> Plan:
         return self._get(self.name, shard, "plan").plan(self.shards[shard].rows or 0)
 
@@ -215,11 +231,14 @@ class Rows:
         self.pack = pack
         self._stored_plans = split.has_plans_for(pack)
         self._layout: Layout
+        self.cuts = Cuts()  # Private. Those of a stored plan are in the manifest.
         if self._stored_plans:
             counts = [shard.rows or 0 for shard in split.shards]
             self._layout = Planned(split, pack, counts, split.stored_plan)
+        elif needs_plan(pack) or (split.masked and pack.mode != "pairs"):
+            self._layout, self.cuts = _planned_now(split, pack)
         else:
-            self._layout = (_planned_now if needs_plan(pack) else unplanned_layout)(split, pack)
+            self._layout = unplanned_layout(split, pack)
         self._count = len(self._layout)
 
     def __len__(self) -> int:
@@ -290,15 +309,22 @@ class EncoderDecoderRows(Rows):
     causal = False
 
 
-def _planned_now(split: Split, pack: PackSettings) -> Layout:
+def _planned_now(split: Split, pack: PackSettings) -> tuple[Layout, Cuts]:
     if len(split) >= _MANY_DOCUMENTS:
         log.info(
             "Planning rows for %s documents in memory. Put these settings in the recipe's [pack] "
             "table and build again to open them at once; nothing will be tokenized.",
             f"{len(split):,}",
         )
-    plans: list[Plan] = [
-        make_plan(split.shard_index(shard)[0], pack, split.per_document)
-        for shard in range(len(split.shards))
-    ]
-    return Planned(split, pack, [len(plan) for plan in plans], plans.__getitem__)
+    plans, cuts = split.plan(pack)
+    if cuts and split.name == "train":
+        learned = sum(shard.learned_tokens or 0 for shard in split.shards)
+        advice = f"Rows of {cuts.longest} (seq_len, or --seq-len) keep all of {split.dataset.name}."
+        cuts.check(pack, len(split), learned, advice)
+        _warn_once(f"{cuts.describe(pack.seq_len, len(split), learned)} {advice}")
+    return Planned(split, pack, [len(plan) for plan in plans], plans.__getitem__), cuts
+
+
+@functools.cache  # A trainer opens the same rows several times.
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -19,6 +19,7 @@ from prep.core.ragged import Texts, gather
 from prep.readers import conversations, field_names
 from prep.readers.detect import FileHead
 from prep.readers.field_names import FieldPath
+from prep.readers.messages import parsed
 from prep.readers.ranges import RangeReader, ReadOptions, Survey
 from prep.readers.records import BATCH_BYTES, NOT_UTF8, BadValue, RawRecords, Record, too_long
 from prep.recipe.settings import SourceSettings
@@ -96,6 +97,8 @@ def find_fields(
 ) -> tuple[FieldPath, ...]:
     """`batches` are read only if the schema lacks a field."""
     leaves = list(_leaves(schema))
+    if settings.prompt_field:  # A prompt or an answer may be a single message.
+        leaves += [((each.name,), each.type) for each in schema if pa.types.is_struct(each.type)]
 
     @cache
     def first_rows() -> list[Record]:
@@ -107,9 +110,11 @@ def find_fields(
 
     try:
         found = field_names.resolve(settings, [path for path, _ in leaves], shown, advise)
-        for flag, path in zip(settings.fields, found, strict=False):
+        for (flag, _), path in zip(settings.fields, found, strict=False):
             kind, wanted = dict(leaves)[path], "messages" if settings.messages_field else "text"
-            if kind not in _TEXT_TYPES and not (settings.messages_field and _is_list(kind)):
+            # Any kind of value may be an answer, so each record is judged by its own.
+            fits = settings.prompt_field or (settings.messages_field and _may_be_list(kind))
+            if kind not in _TEXT_TYPES and not fits:
                 problem = f'field "{".".join(path)}" holds {kind}, not {wanted}'
                 raise DataError(f"{shown}: {problem}. {advise(flag)}")
     except DataError:
@@ -127,53 +132,64 @@ def read_batches(
         rows = _rows(pa.Table.from_batches(group), fields) if fields else []
         if reader.options.messages:
             pick = _conversation_picker(pa.Table.from_batches(group), reader.options)
-            yield conversations.finish(records, pick, fields, rows.__getitem__)
+            yield conversations.finish(records, reader.options, pick, fields, rows.__getitem__)
             continue
         for path in reader.options.fields:
             _add_column([_binary(part, path) for part in group], reader.options, records)
         yield records.finish(fields, rows.__getitem__)
 
 
-def _is_list(kind: Any) -> bool:
-    return hasattr(kind, "value_field")
+def _may_be_list(kind: Any) -> bool:
+    return hasattr(kind, "value_field") or isinstance(kind, pa.JsonType)
 
 
-def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], tuple[Any, Any]]:
-    """A function that gives a row's messages and tools."""
-    (first, *inner), has_tools = options.fields[0], conversations.TOOLS in table.column_names
-    column = table[first]
-    for name in inner:
-        column = column.flatten()[column.type.get_field_index(name)]
-    messages = _values(column, _UNREADABLE)
-    tools = _values(table[conversations.TOOLS], _UNREADABLE) if has_tools else [None] * len(table)
-    may_be_long = column.nbytes > options.max_record_bytes
+def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], conversations.Picked]:
+    columns = []
+    for first, *inner in options.fields:
+        columns.append(table[first])
+        for name in inner:
+            columns[-1] = columns[-1].flatten()[columns[-1].type.get_field_index(name)]
+    named, beside = len(columns), [n for n in table.column_names if n in conversations.BESIDE]
+    columns += [table[name] for name in beside]
+    cells = [(_values(column, _UNREADABLE), column.type) for column in columns]
+    may_be_long = sum(column.nbytes for column in columns) > options.max_record_bytes
 
-    def pick(row: int) -> tuple[Any, Any]:
-        if messages[row] is _UNREADABLE or tools[row] is _UNREADABLE:
+    def pick(row: int) -> conversations.Picked:
+        if any(values[row] is _UNREADABLE for values, _ in cells):
             raise BadValue(NOT_UTF8)
-        if may_be_long and column.slice(row, 1).nbytes > options.max_record_bytes:
+        sizes = (column.slice(row, 1).nbytes for column in columns[:named])
+        if may_be_long and sum(sizes) > options.max_record_bytes:
             raise BadValue(too_long(options.max_record_bytes))
-        return _as_json(messages[row]), _as_json(tools[row])
+        found = [_as_json(values[row], kind) for values, kind in cells]
+        return found[:named], dict(zip(beside, found[named:], strict=True))
 
     return pick
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: Any, kind: Any) -> Any:
     """The value as its JSON had it, before a table gave each object the keys of all the others."""
-    if isinstance(value, list):
-        if value and isinstance(value[0], tuple):  # Arrow's map.
-            return _as_json({str(key): item for key, item in value})
-        return list(map(_as_json, value))
-    if isinstance(value, dict):
+    if isinstance(value, str):
+        return parsed(value, "") if isinstance(kind, pa.JsonType) else value
+    if isinstance(value, list | dict):
+        kind = getattr(kind, "storage_type", kind)
+        if isinstance(kind, pa.MapType):
+            return {
+                str(k): _as_json(v, kind.item_type) for k, v in dict(value).items() if v is not None
+            }
+        if isinstance(value, list):
+            item_kind = kind.value_type
+            return [_as_json(item, item_kind) for item in value]
         return {
-            k: _as_json(v) for k, v in value.items() if v is not None or k in ("content", "value")
+            key: _as_json(item, kind.field(key).type)
+            for key, item in value.items()
+            if item is not None or key in ("content", "value")
         }
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeDecodeError:
             raise BadValue(NOT_UTF8) from None
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def _leaves(parent: Iterable[Any], above: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:

@@ -1,51 +1,60 @@
-"""From a record's list of messages to a `Conversation`, in the form that chat templates take."""
+"""From a record to a `Conversation`: its messages, or a prompt and an answer, and what goes with
+them in other fields. messages.py reads each message.
+"""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from prep.core.conversations import Conversation, Conversations, Message, Slot
+from prep.core.conversations import Conversation, Conversations, Message, Slot, text_of
 from prep.core.ragged import Texts
+from prep.readers.messages import ANSWER_FIELDS, as_list, looks_like_messages, parsed, read_message
 from prep.readers.records import BadValue, RawRecords, Record, describe
 
-TOOLS = "tools"  # The field of a record that lists the tools.
+if TYPE_CHECKING:
+    from prep.readers.ranges import ReadOptions
+
+_SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+# The fields that are looked at beside those that the recipe names.
+BESIDE = frozenset(["tools", "functions", "history", *_SYSTEM_FIELDS, *ANSWER_FIELDS])
 
 _MAX_DEPTH = 100  # Templates and our own code walk through a message by recursion.
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool", "function_call")},
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"], "assistant"),
-    "human": "user",
-    "observation": "tool",
-}
 _PLAIN_ROLES = ("user", "assistant", "system")
 _INSTRUCTIONS = ("system", "developer")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 # Strings under these keys say what something is. The others are text, which steps may rewrite.
 _LABELS = ("role", "name", "type", "id", "tool_call_id")
 
-
-def looks_like_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or first.keys() >= _SHAREGPT_KEYS.keys())
+Picked = tuple[list[Any], Mapping[str, Any]]  # The named fields' values, and those in BESIDE.
+Encode = Callable[[str], bytes]
 
 
 def finish(
     records: RawRecords,
-    messages_and_tools: Callable[[int], tuple[Any, Any]],
+    options: "ReadOptions",
+    pick: Callable[[int], Picked],
     fields: Sequence[str],
     record_at: Callable[[int], Record],
 ) -> Conversations:
-    """As `RawRecords.finish`. `messages_and_tools` takes a position, and may raise BadValue."""
+    """As `RawRecords.finish`. `pick` takes a position, and may raise BadValue."""
     conversations, segments = list[Conversation](), list[bytes]()
+    names = [".".join(path) for path in options.fields]
+    others = BESIDE - set(names)
     for index in range(len(records.lines)):
         if index in records.bad or index in records.no_record:
             continue
         try:
-            conversation = _conversation(*messages_and_tools(index), partial(records.encode, index))
+            (values, record), encode = pick(index), partial(records.encode, index)
+            beside = {name: record[name] for name in others.intersection(record) if record[name]}
+            if options.prompts:
+                messages = _prompt_and_answer(names, values, options.prompts, beside, encode)
+            else:
+                messages = _messages(as_list(values[0], "the messages") or (), encode)
+                _require_no_answer_beside(messages, names[0], beside)
+            if beside and messages:
+                messages = _with_system(messages, beside, encode)
+            conversation = _conversation(messages, _tools(record, encode))
         except BadValue as bad:
             records.reject(index, str(bad))
             continue
@@ -66,22 +75,15 @@ def finish(
     )
 
 
-def _conversation(given: Any, tools: Any, encode: Callable[[str], bytes]) -> Conversation:
-    messages, instructions, said = list[Message](), list[Slot](), list[Slot]()
-    for number, message in enumerate(_as_list(given, "the messages") or (), 1):
+def _messages(given: Sequence[Any], encode: Encode) -> list[Message]:
+    messages = []
+    for number, message in enumerate(given, 1):
         if _is_plain(message):
-            message = {"role": message["role"], "content": message["content"]}
-            slots: list[Slot] = [(message, "content")]
+            messages.append({"role": message["role"], "content": message["content"]})
         else:
-            message = _repaired(_message(message, number), encode)
-            slots = _slots(message)
-        messages.append(message)
-        (instructions if message["role"] in _INSTRUCTIONS else said).extend(slots)
-    if tools is not None:
-        tools = _repaired(_as_list(tools, f'the "{TOOLS}"'), encode)
-        if not all(isinstance(tool, dict) for tool in tools or ()):
-            raise BadValue(f'the "{TOOLS}" are not all objects')
-    return Conversation(messages, tools, instructions + said, len(instructions))
+            messages += read_message(_repaired(message, encode), number)
+            messages[-1] = _repaired(messages[-1], encode)  # It may have held strings of JSON.
+    return messages
 
 
 def _is_plain(message: Any) -> bool:
@@ -93,54 +95,114 @@ def _is_plain(message: Any) -> bool:
     )
 
 
-def _as_list(value: Any, what: str) -> list[Any] | None:
-    """Tables often hold a list as a string of JSON, since its items differ in shape."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value.strip() or "null")
-        except (ValueError, RecursionError):
-            raise BadValue(f"{what} are a string that is not JSON, not a list") from None
-    if value is None or isinstance(value, list):
-        return value
-    raise BadValue(f"{what} are {describe(value)}, not a list")
+def _require_no_answer_beside(messages: list[Message], name: str, beside: Record) -> None:
+    if beside and messages and messages[-1]["role"] != "assistant":
+        for answer in filter(beside.__contains__, ANSWER_FIELDS):
+            raise BadValue(
+                f'the messages end without an answer, and "{answer}" holds one. Read both with '
+                f"--prompt-field {name} --answer-field {answer}"
+            )
 
 
-def _message(given: Any, number: int) -> Message:
-    if not isinstance(given, dict):
-        raise BadValue(f"message {number} is {describe(given)}, not an object")
-    # transformers leaves out nulls too, because templates ask whether a key is there.
-    message = {key: value for key, value in given.items() if value is not None}
-    if "role" not in message:
-        message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
-    role, content = message.get("role"), message.get("content")
-    if not (isinstance(role, str) and role.strip()):
-        raise BadValue(f'message {number} has no "role" or "from"')
-    if not (given.keys() & {"content", "value"} or message.get("tool_calls")):
-        raise BadValue(f'message {number} has no "content" or "value"')
-    message["role"] = _ROLES.get(role.strip().lower(), role)
-    if isinstance(content, list):
-        message["content"] = [_text_part(part, number) for part in content]
-    elif isinstance(content, dict) and message["role"] == "tool":
-        message["content"] = json.dumps(content, ensure_ascii=False)
-    elif not isinstance(content, str | None):
-        raise BadValue(f"the content of message {number} is {describe(content)}, not text")
-    if message["role"] == "function_call":  # ShareGPT's form of a tool call.
-        calls = f"[{message.pop('content', '')}]" if str(content)[:1] == "{" else content
-        listed = _as_list(calls, f"the calls in message {number}") or ()
-        message["tool_calls"] = [{"type": "function", "function": call} for call in listed]
-        message |= {"role": "assistant", "content": ""}
-    elif "tool_calls" in message:
-        message["tool_calls"] = _as_list(message["tool_calls"], f"the calls in message {number}")
-    return {key: value for key, value in message.items() if value is not None}
+def _prompt_and_answer(
+    names: list[str], values: list[Any], prompts: int, beside: Record, encode: Encode
+) -> list[Message]:
+    if all(value is None for value in values):
+        return []
+    fields = list(zip(names, values, strict=True))
+    prompt = _turns(fields[:prompts], "user", encode)
+    answer = _turns(fields[prompts:], "assistant", encode)
+    if not answer and all(value is None for value in values[prompts:]):
+        raise BadValue(f'it has no answer: "{names[-1]}" is null')
+    if len(answer) > 1 and (repeated := _repeated_prompt(prompt, answer)):
+        prompt, answer = answer[:repeated], answer[repeated:]
+    elif prompt and answer and prompt[-1]["role"] == "user" and answer[0]["role"] != "assistant":
+        raise BadValue(f'"{names[prompts]}" neither answers the prompt nor starts with it')
+    if answer and not prompt and answer[0]["role"] == "assistant":
+        raise BadValue(f'it has an answer and no question: "{names[0]}" is empty')
+    if "history" in beside:
+        start = sum(message["role"] in _INSTRUCTIONS for message in prompt[:1])
+        prompt[start:start] = _history(beside["history"], encode)
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt] + answer
 
 
-def _text_part(part: Any, number: int) -> dict[str, str]:
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str) or (
-        text is not part and part.get("type", "text") not in _TEXT_PARTS
-    ):
-        raise BadValue(f"message {number} has a part that is not text, such as an image")
-    return {"type": "text", "text": text}
+def _turns(fields: list[tuple[str, Any]], role: str, encode: Encode) -> list[Message]:
+    """The texts of neighbouring fields make one message."""
+    messages, after_text = list[Message](), False
+    for name, value in fields:
+        if isinstance(value, str) and looks_like_messages(listed := parsed(value, "[{")):
+            value = listed
+        if isinstance(value, list | dict):
+            listed = as_list([value] if isinstance(value, dict) else value, "") or []
+            if not all(isinstance(each, dict) for each in listed):
+                raise BadValue(f'field "{name}" is a list, but not of messages')
+            messages, after_text = messages + _messages(listed, encode), False
+        elif not isinstance(value, str | int | float | None) or isinstance(value, bool):
+            raise BadValue(f'field "{name}" is {describe(value)}, not text or messages')
+        elif value is None or not (text := str(value)).strip():
+            continue
+        elif name in _SYSTEM_FIELDS and role == "user":
+            messages.insert(0, {"role": "system", "content": text})
+        elif after_text:
+            messages[-1]["content"] += f"\n\n{text}"
+        else:
+            messages, after_text = [*messages, {"role": role, "content": text}], True
+    return messages
+
+
+def _repeated_prompt(prompt: list[Message], answer: list[Message]) -> int:
+    """How many of the answer's messages restate the prompt, as in many files of preferences.
+
+    They may hold more than the prompt does, such as a system message, but never less.
+    """
+    rest, count = iter(enumerate(answer[:-1], 1)), 0
+    for message in prompt:
+        said = message["role"], text_of(message).strip()
+        count = next((n for n, m in rest if (m["role"], text_of(m).strip()) == said), 0)
+    return count
+
+
+def _history(value: Any, encode: Encode) -> list[Message]:
+    """Earlier turns, which Alpaca's form has as pairs of a question and an answer."""
+    turns = []
+    for each in as_list(value, 'the turns in "history"') or ():
+        if isinstance(each, list) and len(each) == 2:
+            turns += [{"role": r, "content": c} for r, c in zip(_PLAIN_ROLES, each, strict=False)]
+        else:
+            turns.append(each)
+    return _messages(turns, encode)
+
+
+def _with_system(messages: list[Message], beside: Record, encode: Encode) -> list[Message]:
+    for name in filter(beside.__contains__, _SYSTEM_FIELDS):
+        if not isinstance(beside[name], str | list):
+            continue  # Such as the number of the system that answered.
+        (system,) = _messages([{"role": "system", "content": beside[name]}], encode)
+        text, (first, *rest) = text_of(system), messages
+        if first["role"] not in _INSTRUCTIONS:
+            messages = [system, *messages] if text.strip() else messages
+        elif text.strip() not in text_of(first):  # Many templates take only one system message.
+            messages = [first | {"content": f"{text}\n\n{text_of(first)}".strip()}, *rest]
+    return messages
+
+
+def _tools(record: Mapping[str, Any], encode: Encode) -> list[Any] | None:
+    tools = as_list(record.get("tools"), 'the "tools"')
+    if functions := as_list(record.get("functions"), 'the "functions"'):  # OpenAI's older form.
+        wrapped = [{"type": "function", "function": each} for each in functions]
+        tools = [*(tools or ()), *(each for each in wrapped if each not in (tools or ()))]
+    if tools and not all(isinstance(tool, dict) for tool in [*tools, *(functions or ())]):
+        raise BadValue('the "tools" are not all objects')
+    return tools and _repaired(tools, encode)
+
+
+def _conversation(messages: list[Message], tools: list[Any] | None) -> Conversation:
+    instructions, said = list[Slot](), list[Slot]()
+    for message in messages:
+        is_plain = len(message) == 2 and type(message.get("content")) is str
+        slots: list[Slot] = [(message, "content")] if is_plain else _slots(message)
+        (instructions if message["role"] in _INSTRUCTIONS else said).extend(slots)
+    return Conversation(messages, tools, instructions + said, len(instructions))
 
 
 def _slots(holder: dict[str, Any] | list[Any], is_data: bool = False) -> list[Slot]:
@@ -154,7 +216,7 @@ def _slots(holder: dict[str, Any] | list[Any], is_data: bool = False) -> list[Sl
     return slots
 
 
-def _repaired(value: Any, encode: Callable[[str], bytes], depth: int = 0) -> Any:
+def _repaired(value: Any, encode: Encode, depth: int = 0) -> Any:
     """A copy with no lone surrogate, even in a key."""
     if depth > _MAX_DEPTH:
         raise BadValue(f"a message or tool is nested deeper than the limit of {_MAX_DEPTH} levels")

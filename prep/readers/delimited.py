@@ -21,7 +21,7 @@ from prep.core.errors import DataError, UsageError
 from prep.core.formats import suffix_of
 from prep.core.printable import fold
 from prep.core.ragged import Texts
-from prep.readers import field_names
+from prep.readers import conversations, field_names
 from prep.readers.csv_rows import (
     OpenQuote,
     QuotingCheck,
@@ -33,7 +33,7 @@ from prep.readers.csv_rows import (
 from prep.readers.detect import FileHead
 from prep.readers.field_names import FieldPath
 from prep.readers.ranges import RangeReader, ReadOptions, Survey
-from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, too_long
+from prep.readers.records import BATCH_BYTES, BATCH_RECORDS, RawRecords, Record, too_long
 from prep.recipe.settings import SourceSettings
 from prep.sources import SourceFile
 
@@ -149,9 +149,17 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
         records.add_unchecked(
             Texts.of([row[column].encode("utf-8", "surrogateescape") for row in cells])
         )
-    return records.finish(
-        fields, lambda index: dict(zip(options.header, cells[index], strict=False))
-    )
+
+    def record_at(index: int) -> Record:
+        return dict(zip(options.header, cells[index], strict=False))
+
+    def pick(index: int) -> conversations.Picked:
+        record = record_at(index)
+        return [record[name] for (name,) in options.fields], record
+
+    if options.messages:
+        return conversations.finish(records, options, pick, fields, record_at)
+    return records.finish(fields, record_at)
 
 
 def _quoting_check(file: SourceFile, options: ReadOptions) -> QuotingCheck:
@@ -228,7 +236,7 @@ def _find_header(
     naming = [
         one
         for one in candidates
-        if field_names.matches(settings.text_field, ((name,) for name in one.names))
+        if field_names.matches(settings.fields[0][1], ((name,) for name in one.names))
     ]
     named = min(naming, key=lambda one: (one.line, -len(one.names)), default=None)
     if settings.columns:

@@ -59,14 +59,15 @@ class FileHead:
 
 def examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> FileHead:
     head = _examine(file, stream, settings)
-    if settings.messages_field is None:
+    if not settings.holds_chats:
         return head
-    if head.options.format in ("text", "csv", "warc"):
+    prompts = sum(flag == "--prompt-field" for flag, _ in settings.fields)
+    if head.options.format in ("text", "warc") or (head.options.format == "csv" and not prompts):
         raise DataError(
-            f"{file.shown} is read as {head.options.format}, which cannot hold the lists that "
-            "--messages-field needs. Save the conversations as JSON Lines, JSON or Parquet."
+            f"{file.shown} is read as {head.options.format}, which cannot hold what "
+            f"{settings.fields[0][0]} needs. Save the conversations as JSON Lines, JSON or Parquet."
         )
-    return replace(head, options=replace(head.options, messages=True))
+    return replace(head, options=replace(head.options, messages=True, prompts=prompts))
 
 
 def _examine(file: SourceFile, stream: BinaryIO, settings: SourceSettings) -> FileHead:

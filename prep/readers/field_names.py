@@ -11,7 +11,7 @@ from typing import Any
 
 from prep.core.errors import DataError
 from prep.core.printable import fold, some_of
-from prep.readers.conversations import looks_like_messages
+from prep.readers.messages import ANSWER_FIELDS, looks_like_messages
 from prep.recipe.settings import SourceSettings
 
 FieldPath = tuple[str, ...]  # The keys that lead to a text, spelled as in the file.
@@ -20,6 +20,7 @@ Place = tuple[str | None, ...]  # The same through lists: None stands for a list
 NO_TEXT = "\0"  # As the text field, for reading records that need not have one.
 
 _USUAL_NAMES = ("text", "content", "raw_content", "body", "article", "story", "code")
+_PROMPT_NAMES = ("instruction", "prompt", "question", "query", "problem", "input")
 _MOST_VALUES = 100_000  # Of one record, which may wrap a whole corpus.
 _SAVE_AS_LINES = (
     "save the file with one record a line, and each text as one string "
@@ -36,7 +37,7 @@ def matches(name: str, paths: Iterable[FieldPath]) -> list[FieldPath]:
 
 def as_given(settings: SourceSettings) -> tuple[FieldPath, ...]:
     """For a file with no records to check them against."""
-    return tuple((name,) for name in settings.fields.values())
+    return tuple((name,) for _, name in settings.fields)
 
 
 def resolve(
@@ -46,7 +47,7 @@ def resolve(
     if settings.text_field == NO_TEXT:
         return ()
     resolved = []
-    for flag, name in settings.fields.items():
+    for flag, name in settings.fields:
         paths = matches(name, found)
         if len(paths) > 1:
             raise DataError(
@@ -100,8 +101,13 @@ def suggest(
     """
     if flag == "--messages-field" and looks_like_messages(list(records)):
         return 'Each record is one message. Save each conversation as {"messages": [...]}.'
+    if flag != "--target-field" and (both := _prompt_and_answer(records)):
+        return f"It holds prompts and answers. Try {both}."
+    if flag in ("--prompt-field", "--answer-field"):
+        return f"Name the right one with {flag}."
     found = [each for record in records for each in islice(walk(record), _MOST_VALUES)]
     chats = list({place: None for place, value in found if looks_like_messages(value)})
+    chats = [place for place in chats if "reject" not in _dotted(place).lower()] or chats
     if chats and flag != "--target-field":
         places, flag, note = chats, "--messages-field", "It holds conversations. "
     elif flag == "--messages-field":
@@ -124,9 +130,31 @@ def suggest(
             f"a table by column or by id, {_SAVE_AS_LINES}"
         )
     flags = [as_typed("--records", _dotted((*settings.records_path, *wrapper)))] if wrapper else []
-    if field and not (wrapper and field == settings.fields.get(flag)):
+    if field and not (wrapper and field == dict(settings.fields).get(flag)):
         flags.append(as_typed(flag, field))
     return f"{note}Try {' '.join(flags)}."
+
+
+def _prompt_and_answer(records: Sequence[Any]) -> str | None:
+    """The flags for records that have both under usual names, and no whole conversation."""
+    filled = {k: v for r in records if isinstance(r, dict) for k, v in r.items() if v}
+    names = {fold(name): name for name in filled}
+    answer = next((names[name] for name in ANSWER_FIELDS if name in names), None)
+    prompts = [names[name] for name in _PROMPT_NAMES if name in names][:1]
+    for name, value in filled.items():
+        if looks_like_messages(value) and name != answer and "reject" not in name.lower():
+            last = value[-1] if isinstance(value[-1], dict) else {}
+            if (last.get("role") or last.get("from")) in ("user", "human"):
+                prompts = [name]
+            elif answer != "chosen":
+                return None
+    if not (answer and prompts):
+        return None
+    if isinstance(filled[prompts[0]], str):  # Alpaca and Dolly have the task's text beside it.
+        everything = {fold(k): k for r in records if isinstance(r, dict) for k in r}
+        prompts += [everything[n] for n in ("input", "context") if n in everything]
+    listed = ",".join(dict.fromkeys(prompts))
+    return f"{as_typed('--prompt-field', listed)} {as_typed('--answer-field', answer)}"
 
 
 def _texts(found: list[tuple[Place, Any]], flag: str, settings: SourceSettings) -> list[Place]:

@@ -22,6 +22,7 @@ from prep.core.errors import DamagedFile
 from prep.core.ragged import lengths_of
 from prep.readers import conversations, field_names
 from prep.readers.field_names import FieldPath
+from prep.readers.messages import looks_like_messages
 from prep.readers.ranges import RangeReader, ReadOptions
 from prep.readers.records import (
     BATCH_BYTES,
@@ -50,7 +51,7 @@ def find_fields(
     """Resolve the fields in use from the first record that has them."""
     if settings.text_field == field_names.NO_TEXT:
         return ((field_names.NO_TEXT,),)
-    names = list(settings.fields.values())
+    names = [name for _, name in settings.fields]
     found: dict[FieldPath, Any] = {}
     records: list[Record] = []
     strings = others = size = 0
@@ -69,6 +70,8 @@ def find_fields(
                 records.append(record)
                 size += len(value)
             flat = field_names.flatten(record)
+            if options.prompts:  # A prompt or an answer may be a single message.
+                flat |= {(k,): v for k, v in record.items() if looks_like_messages([v])}
             if all(field_names.matches(name, flat) for name in names):
                 return field_names.resolve(settings, list(flat), shown, advise)
             found |= flat
@@ -101,7 +104,7 @@ def _decode(values: list[bytes], reader: RangeReader, fields: Sequence[str]) -> 
     if options.messages:
         batch.no_record.update(n for n, value in enumerate(values) if _is_no_record(value, options))
         return conversations.finish(
-            batch, lambda index: _messages_and_tools(values[index], options), fields, record_at
+            batch, options, lambda index: _conversation(values[index], options), fields, record_at
         )
     columns = [_column(values, path, options, batch) for path in options.fields]
     if max(map(len, values), default=0) > min(options.max_record_bytes, 2 * MAX_DEPTH):
@@ -110,9 +113,20 @@ def _decode(values: list[bytes], reader: RangeReader, fields: Sequence[str]) -> 
     return batch.finish(fields, record_at)
 
 
-def _messages_and_tools(value: bytes, options: ReadOptions) -> tuple[Any, Any]:
-    def pick(record: Any) -> tuple[Any, Any]:
-        return _value_at(record, options.fields[0]), record.get(conversations.TOOLS)
+def _conversation(value: bytes, options: ReadOptions) -> conversations.Picked:
+    def pick(record: Any) -> conversations.Picked:
+        values = []
+        for place, path in enumerate(options.fields):
+            try:
+                values.append(_value_at(record, path))
+            except BadValue:
+                # One of several may be absent, as Alpaca's "input" often is.
+                is_prompt = place < options.prompts
+                count = options.prompts if is_prompt else len(options.fields) - options.prompts
+                if count == 1 or not isinstance(record, dict):
+                    raise
+                values.append(None)
+        return values, {name: record[name] for name in record if name in conversations.BESIDE}
 
     if len(value) <= options.max_record_bytes and not _too_deep(value):
         with suppress(msgspec.DecodeError, ValueError):
@@ -214,7 +228,7 @@ def _pick(record: Any, path: FieldPath) -> str | None:
         return value
     name = ".".join(path)
     problem = f"{describe(value)}, not a string"
-    if conversations.looks_like_messages(value):
+    if looks_like_messages(value):
         problem += f" (see {field_names.as_typed('--messages-field', name)})"
     raise BadValue(f'field "{name}" is {problem}' if path else problem)
 

@@ -52,7 +52,7 @@ def _batches(reader: RangeReader, fields: Sequence[str]) -> Iterator[Any]:
         paths = accumulate(column.path.split("."), "{}.{}".format)
         wanted.update(path for path in paths if fold(path) in folded)
     if reader.options.messages:
-        wanted.add(conversations.TOOLS)
+        wanted |= conversations.BESIDE
     names = None if WHOLE_RECORD in wanted else sorted(wanted)
     groups = {
         group: parquet.metadata.row_group(group)

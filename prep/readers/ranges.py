@@ -80,7 +80,8 @@ class ReadOptions:
     member_settings: str = ""  # Archives: each member is surveyed when it is reached.
     archive_path: str = ""  # Only under source.exclude, whose patterns may name the archive.
 
-    messages: bool = False  # The one field holds a conversation.
+    messages: bool = False  # The fields hold a conversation.
+    prompts: int = 0  # If they are a prompt and an answer: how many of them are the prompt.
 
     # A .txt file that is one document by the rules. Earlier releases cut it into other ranges.
     kept_whole: bool = False

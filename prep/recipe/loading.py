@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,6 +18,7 @@ from prep.core.errors import UsageError
 from prep.core.formats import has_corpus_suffix
 from prep.core.printable import did_you_mean
 from prep.dataset.packing.settings import PackSettings, inapplicable_keys
+from prep.dataset.packing.whole_answers import refuse_concat
 from prep.recipe.settings import (
     CHATML,
     CleanSettings,
@@ -41,6 +43,8 @@ _NOT_IN_OUT = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz
 # These name files, in any step.
 _STEP_PATHS = ("function", "watch", "model", "against", "domains", "words")
 
+_VARIABLES = "tokenizer.chat_template_kwargs"  # A table whose keys are the user's own.
+CHAT_FIELDS = frozenset(["source.messages_field", "source.prompt_field"])
 WEIGHT = "sources.NAME.weight"
 _KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)
 
@@ -49,6 +53,10 @@ _EXCLUSIVE = [
     ("source.val", "source.val_fraction"),
     ("source.text_mode", "source.separator"),
     ("source.text_field", "source.messages_field"),
+    *product(
+        ["source.text_field", "source.target_field", "source.messages_field"],
+        ["source.prompt_field", "source.answer_field"],
+    ),
     ("tokenizer.name", "tokenizer.train"),
 ]
 
@@ -61,6 +69,7 @@ class Recipe:
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     pack: PackSettings = field(default_factory=PackSettings)
     shard: ShardSettings = field(default_factory=ShardSettings)
+    sizes_rows: bool = False  # Not a key: it holds conversations, and gives no pack.seq_len.
 
     def __post_init__(self) -> None:
         if not (self.source.hub or self.source.train or self.source.builtin):
@@ -69,7 +78,8 @@ class Recipe:
             raise UsageError('pack.mode = "pairs" needs source.target_field.')
         if "://" in self.out and self.tokenizer.train and not self.tokenizer.train.save:
             raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
-        if self.source.messages_field:
+        if self.source.holds_chats:
+            refuse_concat(self.pack)
             steps = [s if isinstance(s, str) else s.get("step") for s in self.clean.steps]
             if self.clean.template or "c4" in steps:
                 raise UsageError(
@@ -131,8 +141,8 @@ def resolve_keys(
     """The keys that hold in the end, each of its own type, with paths absolute and `out` set."""
     folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
     values = {k: value for k, value in overridden(values, overrides).items() if value is not None}
-    values = {key: convert(key, value, _TYPES[key]) for key, value in values.items()}
-    if "source.messages_field" in values and "pack.mode" not in values:
+    values = {key: convert(key, value, _type_of(key)) for key, value in values.items()}
+    if values.keys() & CHAT_FIELDS and "pack.mode" not in values:
         values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
     if "source.target_field" in values and "pack.mode" not in values:
         values["pack.mode"], folders["pack.mode"] = "pairs", ""  # The others learn the inputs too.
@@ -162,8 +172,9 @@ def single_recipe(
 
 
 def make_recipe(kind: type[Recipe], values: Mapping[str, Any], file: str | None) -> Recipe:
+    sizes_rows = bool(values.keys() & CHAT_FIELDS) and "pack.seq_len" not in values
     try:
-        return msgspec.convert(_nest(values), kind)
+        return msgspec.convert(_nest(values) | {"sizes_rows": sizes_rows}, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"{file or 'The settings'}: {error}".replace("$.", "")) from None
 
@@ -188,7 +199,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
         value = _parse_toml(f"value = {raw}")["value"]
         for reading in value, raw:
             with suppress(UsageError):
-                return key, convert(key, reading, _TYPES[split_key(key)[1]])
+                return key, convert(key, reading, _type_of(split_key(key)[1]))
     except RecursionError:
         raise UsageError(f"--set {key} is nested too deeply. If it is text, quote it.") from None
     except ValueError:
@@ -274,11 +285,17 @@ def _key_types(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 _TYPES = dict(_key_types(Recipe)) | {WEIGHT: float}
+del _TYPES["sizes_rows"]
+
+
+def _type_of(key: str) -> Any:
+    """None if there is no such key."""
+    return Any if key.startswith(f"{_VARIABLES}.") else _TYPES.get(key)
 
 
 def _check_keys(values: Mapping[str, Any], where: str) -> None:
     for key in values:
-        if split_key(key)[1] in _TYPES:
+        if _type_of(split_key(key)[1]):
             continue
         hint = did_you_mean(key, _TYPES) or " See docs/recipes.md."
         if key.startswith("sources"):

@@ -13,6 +13,7 @@ from prep.core.errors import DataError, MissingExtra, ShardmillError, TryLater, 
 from prep.core.printable import did_you_mean
 from prep.dataset.manifest import SOURCE_NAME
 from prep.recipe.loading import (
+    CHAT_FIELDS,
     WEIGHT,
     Recipe,
     make_recipe,
@@ -85,7 +86,7 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
     out = resolve_keys(stem, file, shared | {"source.train": inputs}, shared_flags)["out"]
     out = out.rstrip("/")
     near = [name for name, each in keys.items() if each.get("clean.dedup") == "near"]
-    has_chats = any("source.messages_field" in each for each in keys.values())
+    has_chats = any(each.keys() & CHAT_FIELDS for each in keys.values())
     all_pairs = all("source.target_field" in each for each in keys.values())
     sources = {}
     for name, each in keys.items():

@@ -104,14 +104,25 @@ class SourceSettings:
     records: str | None = None  # The key of the list that holds a JSON object's records.
     messages_field: _FieldName | None = None  # In place of `text_field`, for conversations.
     extractor: Literal["resiliparse", "trafilatura"] = "resiliparse"  # Finds a page's main text.
+    prompt_field: tuple[_FieldName, ...] = ()  # These two also make a conversation.
+    answer_field: tuple[_FieldName, ...] = ()
 
     @property
-    def fields(self) -> dict[str, str]:
-        """The fields to read, by the flag that names each."""
+    def holds_chats(self) -> bool:
+        return bool(self.messages_field or self.prompt_field)
+
+    @property
+    def fields(self) -> list[tuple[str, str]]:
+        """The fields to read, each after the flag that names it."""
+        if self.prompt_field:
+            listed = {"--prompt-field": self.prompt_field, "--answer-field": self.answer_field}
+            # A command line gives them as one string, with commas.
+            split = {f: n[0].split(",") if len(n) == 1 else n for f, n in listed.items()}
+            return [(flag, name.strip()) for flag, names in split.items() for name in names]
         if self.messages_field is not None:
-            return {"--messages-field": self.messages_field}
-        target = {} if self.target_field is None else {"--target-field": self.target_field}
-        return {"--text-field": self.text_field, **target}
+            return [("--messages-field", self.messages_field)]
+        target = [] if self.target_field is None else [("--target-field", self.target_field)]
+        return [("--text-field", self.text_field), *target]
 
     @property
     def column_names(self) -> list[str]:
@@ -136,6 +147,16 @@ class SourceSettings:
         _require(
             self.messages_field is None or (self.text_field, self.target_field) == ("text", None),
             "source.messages_field is set along with a text_field or target_field. Keep one.",
+        )
+        _require(
+            bool(self.prompt_field) == bool(self.answer_field),
+            "--prompt-field and --answer-field go together. Give both, or neither.",
+        )
+        _require(
+            not self.prompt_field
+            or (self.text_field, self.target_field, self.messages_field) == ("text", None, None),
+            "source.prompt_field is set along with a text_field, target_field or messages_field. "
+            "Keep one.",
         )
 
 
@@ -195,6 +216,7 @@ class TokenizerSettings:
     chat_template: bool | str = False  # A file, or CHATML. True: the tokenizer's own, else CHATML.
     markers: Literal["text", "tokens"] | None = None  # Those that the corpus itself spells.
     max_unknown: Annotated[float, Meta(ge=0, le=1, description="a share, from 0 to 1")] = 0.2
+    chat_template_kwargs: dict[str, Any] | None = None  # Its variables, such as enable_thinking.
 
     def __post_init__(self) -> None:
         _require(

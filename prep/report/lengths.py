@@ -132,10 +132,12 @@ def compare_layouts(split: Split, seq_len: int, global_batch: int | None) -> lis
         return []
     recipe = PackSettings.recorded(split.dataset.manifest.pack)
     layouts = _layouts(recipe.changed(seq_len=seq_len), split.per_document)
+    if split.masked:  # A conversation is never split, so the others are no choice.
+        layouts = [p for p in layouts[1:] if p.overflow in (None, "truncate", recipe.overflow)]
     shards = _shards_to_plan(split, seq_len, min(pack.step for pack in layouts))
     costs = []
     for pack in layouts:
-        exact = _from_manifest(split, pack, recipe)
+        exact = _of_chats(split, pack) if split.masked else _from_manifest(split, pack, recipe)
         stats = exact or _measured(split, pack, shards)
         costs.append(
             LayoutCost(
@@ -168,6 +170,12 @@ def _layouts(own: PackSettings, per_document: int) -> list[PackSettings]:
     if per_document == 2 and own.seq_len > 1:
         layouts.append(own.changed(mode="pairs", causal=True))
     return [own if layout_name(pack) == layout_name(own) else pack for pack in layouts]
+
+
+def _of_chats(split: Split, pack: PackSettings) -> PackingStats:
+    plans, cuts = split.plan(pack)
+    rows, tokens = sum(map(len, plans)), split.tokens - cuts.lost_tokens
+    return PackingStats(rows, tokens, rows * pack.seq_len - tokens, cuts.lost_tokens)
 
 
 def _from_manifest(split: Split, pack: PackSettings, recipe: PackSettings) -> PackingStats | None:

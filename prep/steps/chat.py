@@ -1,7 +1,8 @@
-"""The last step for conversations: it runs the chat template, and drops those that fail."""
+"""The last step for conversations: it runs the chat template, and rejects those that fail."""
 
 import logging
 from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -9,23 +10,19 @@ from numpy.typing import NDArray
 
 from prep.core import keys
 from prep.core.columns import MASK, TokenFlags
-from prep.core.conversations import Conversations
-from prep.core.documents import Documents, TextEncoder
+from prep.core.conversations import UNPRINTABLE, Conversations, is_learned
+from prep.core.documents import Documents, Drops, TextEncoder
 from prep.core.printable import one_line
 from prep.steps.step import Step
 from prep.tokenization.chat.encoding import ChatEncoder
-from prep.tokenization.chat.rendering import renderer
-from prep.tokenization.chat.sandbox import Rejected
-from prep.tokenization.chat.turns import Unclear
+from prep.tokenization.chat.rendering import Pieces, render_all
 from prep.tokenization.tokenizer import ChatFormat, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_REASONS = ["chat.no_assistant_turn", "chat.rejected", "chat.unclear_turn"]
-_KEPT, _NO_ASSISTANT_TURN, _REJECTED, _UNCLEAR = range(4)
-_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "function"}
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _MOST_WARNINGS = 5
-_WARNING_CHARS = 200
+_MOST_CHARS = 200
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,35 +56,37 @@ class Render(Step):
 
     def apply(self, documents: Documents) -> Documents:
         assert isinstance(documents, Conversations)
-        render = renderer(self.format).render
-        rendered, verdicts = np.empty(len(documents), object), np.zeros(len(documents), np.int8)
-        for row, conversation in enumerate(documents.current()):
-            roles = {message["role"] for message in conversation.messages}
-            for role in sorted(roles - _USUAL_ROLES):
-                self._warn(
-                    f"Messages with the role {role[:_WARNING_CHARS]!r} are not learned, and the "
-                    'template may leave them out. If they are answers, rename it to "assistant".'
-                )
-            if "assistant" not in roles:
-                verdicts[row] = _NO_ASSISTANT_TURN
-                continue
-            try:
-                pieces = render(conversation.messages, conversation.tools)
-                if not pieces.learned:
-                    raise Unclear("it prints none of the assistant's turns")
-                rendered[row] = pieces
-            except (Rejected, Unclear) as error:
-                verdicts[row] = _REJECTED if isinstance(error, Rejected) else _UNCLEAR
-                self._warn(
-                    f"The chat template {self.format.name} drops conversations as "
-                    f"{_REASONS[verdicts[row] - 1]}: {str(error)[:_WARNING_CHARS]}"
-                )
+        chats = [(each.messages, each.tools) for each in documents.current()]
+        self._warn_of_roles({message["role"] for messages, _ in chats for message in messages})
+        has_answer = [
+            any(m["role"] == "assistant" and is_learned(m) for m in messages)
+            for messages, _ in chats
+        ]
+        documents = documents.drop(~np.array(has_answer, bool), "chat.no_assistant_turn")
+        rendered = render_all(self.format, list(compress(chats, has_answer)))
+        problems = list(map(self._problem, rendered))
+        bad, drops = np.fromiter(map(bool, problems), bool), documents.drops
+        if bad.any():
+            listed, size = list(filter(None, problems)), documents.text_bytes(bad)
+            drops += (Drops("bad", documents.origins[bad], listed, size),)
         given = {each.name: getattr(documents, each.name) for each in fields(documents)}
-        batch = Rendered(**given, pieces=rendered, chat_encoder=ChatEncoder(self.tokenizer))
-        return batch.drop_by_rule(verdicts, _REASONS)
+        given["drops"] = drops
+        pieces, encoder = np.fromiter(rendered, object), ChatEncoder(self.tokenizer)
+        return Rendered(**given, pieces=pieces, chat_encoder=encoder).select(~bad)
 
-    def _warn(self, message: str) -> None:
-        """A template's error may quote a message, so it cannot go in the record of drops."""
-        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(message)
-            log.warning("%s", one_line(message))
+    def _problem(self, rendered: Pieces | str) -> str:
+        if not isinstance(rendered, str) and rendered.learned:
+            return ""
+        why = rendered if isinstance(rendered, str) else "it prints none of the assistant's turns"
+        return f"{UNPRINTABLE} {self.format.name} does not take it: {one_line(why[:_MOST_CHARS])}"
+
+    def _warn_of_roles(self, roles: set[str]) -> None:
+        for role in sorted(roles - _USUAL_ROLES - self._warned)[
+            : _MOST_WARNINGS - len(self._warned)
+        ]:
+            self._warned.add(role)
+            log.warning(
+                "Messages with an unknown role are not learned. If they are answers, rename it to "
+                '"assistant".\nIt is the role %r.',
+                role[:_MOST_CHARS],
+            )

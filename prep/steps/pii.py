@@ -102,7 +102,8 @@ class Pii(BuiltinStep):
             row: new for row, text in enumerate(segments) if (new := self._mask(text)) is not text
         }
         rows = np.fromiter(masked, np.intp)
-        return replace(documents, segments=segments.replace(rows, Texts.of(masked.values())))
+        documents = replace(documents, segments=segments.replace(rows, Texts.of(masked.values())))
+        return documents.with_rest_rewritten(self._mask)
 
     def _mask(self, text: bytes) -> bytes:
         if self.emails:

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 
 from prep.core import keys
-from prep.core.documents import Documents
+from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.ragged import Mask, Texts
-from prep.steps.step import Step
+from prep.steps.step import Step, StepFailed
 
 # What `str.isspace` accepts, spelled out so that it cannot change with Python's Unicode tables.
 _SPACES = "".join(
@@ -76,10 +76,30 @@ class Template(Step):
     rewrites = True
     thread_safe = True
 
+    @property
+    def _other_names(self) -> set[str]:
+        """Braces may be meant as they are, unless they name one of the record's fields."""
+        return set(re.findall(r"\{\s*([^\W\d][\w.-]*)\s*\}", self.template)) - {"text"}
+
+    def record_fields(self) -> tuple[str, ...]:
+        return (WHOLE_RECORD,) if self._other_names else ()
+
     def key(self) -> dict[str, object]:
-        return keys.template(self.template)
+        return keys.template(self.template, bool(self._other_names))
 
     def apply(self, documents: Documents) -> Documents:
+        for name in sorted(self._other_names):
+            spellings = {name.casefold(), name.partition(".")[0].casefold()}
+            for origin, record in zip(
+                documents.origins, documents.fields[WHOLE_RECORD], strict=True
+            ):
+                if not spellings.isdisjoint(map(str.casefold, record)):
+                    raise StepFailed(
+                        origin,
+                        f'clean.template names the field "{name}", but only {{text}} is filled in. '
+                        "To join fields, remove it and list them, as in --prompt-field "
+                        "instruction,input --answer-field output, or use a clean.function.",
+                    )
         around = self.template.encode().split(b"{text}")
         return documents.with_texts(Texts.of(text.join(around) for text in documents.texts))
 

@@ -45,6 +45,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     # Whether crawls inside its archives were read as they are now. No survey sees a member.
     has_current_pages: bool = False
     markers: MarkerCount | None = None
+    chats_checked: bool = False  # False in older caches, whose conversations may lack a part.
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 

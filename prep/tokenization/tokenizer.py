@@ -31,11 +31,14 @@ class ChatFormat:
     strips_left: tuple[str, ...]  # The markers that swallow the white space before them.
     strips_right: tuple[str, ...]
     spaces_only_the_start: bool  # The tokenizer puts a space before a text, but not after a marker.
+    context: int | None = None  # The most tokens that the tokenizer's model takes.
 
     @cached_property
     def digest(self) -> str:
         """Part of a cache key, so a new field must be left out of it unless it is set."""
-        return hashlib.sha256(json.dumps(asdict(self) | {"name": ""}).encode()).hexdigest()[:32]
+        table = asdict(self) | {"name": ""}
+        del table["context"]  # It decides rows, and no id.
+        return hashlib.sha256(json.dumps(table).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -32,13 +32,10 @@ END = 258
 SMALL_UNITS = ("--set", "shard.source_mb=0.002")
 LAYOUTS = [
     {"mode": "best_fit"},  # The stored plan.
-    {"mode": "best_fit", "seq_len": 45},
-    {"mode": "concat", "seq_len": 37},
-    {"mode": "concat", "seq_len": 37, "stride": 10},
-    {"mode": "concat", "seq_len": 2500},  # A row spans several shards.
-    {"mode": "document", "seq_len": 45},
-    {"mode": "document", "seq_len": 45, "overflow": "split"},
-    {"mode": "document", "seq_len": 45, "overflow": "window", "ignore": -1},
+    {"mode": "best_fit", "seq_len": 200},
+    {"mode": "document", "seq_len": 200},
+    {"mode": "document", "seq_len": 200, "overflow": "split"},
+    {"mode": "document", "seq_len": 200, "overflow": "window", "ignore": -1},
 ]
 
 
@@ -103,7 +100,7 @@ def test_a_url_gives_the_batches_of_a_disk(data, hub, pack):
     assert any(request.path.endswith(".mask") for request in hub.requests)
 
 
-@pytest.mark.parametrize("mode", ["best_fit", "concat", "document"])
+@pytest.mark.parametrize("mode", ["best_fit", "document"])
 def test_labels_for_transformers_are_the_answers(data, mode):
     from trainer.data import RowDataset
 
@@ -114,7 +111,7 @@ def test_labels_for_transformers_are_the_answers(data, mode):
 
 
 def test_by_default_a_conversation_that_fits_is_whole_and_the_rest_are_reported(tmp_path):
-    chats = [*numbered_chats(30), chat("Q", "A" * 300)]
+    chats = [*numbered_chats(30), chat("Q" * 300, "A")]
     source, out = write_chats(tmp_path / "chats.jsonl", chats), tmp_path / "data"
     command = ["build", source, "--out", out, "--tokenizer", "bytes", "--val-fraction", 0]
     done = run_prep(*command, *CHAT_FLAGS, "--set", "pack.seq_len=256")
@@ -122,7 +119,7 @@ def test_by_default_a_conversation_that_fits_is_whole_and_the_rest_are_reported(
     assert "longer than a row: 1 of 31" in run_prep("inspect", out).stdout
     rows = prep.open_dataset(out)["train"].rows()
     placed = [document for row in range(len(rows)) for document in rows.documents(row)]
-    assert sorted(placed) == [*range(31), 30] and len(rows) < 30
+    assert sorted(placed) == [*range(30)] and len(rows) < 30
 
     advice = "--set pack.seq_len=322"  # Two headers of 6 and 11, the texts, and two ends of 2.
     assert advice in done.stderr

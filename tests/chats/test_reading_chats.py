@@ -122,10 +122,10 @@ def test_an_error_about_a_field_of_messages_suggests_the_key(tmp_path, name, fla
         ({"role": "user"}, "an object, not a list"),
         (["Q", "A"], "message 1 is a string, not an object"),
         ([{"content": "Q"}], 'message 1 has no "role" or "from"'),
-        ([*chat("Q"), {"role": "assistant", "text": "A"}], 'message 2 has no "content" or "value"'),
+        ([*chat("Q"), {"role": "assistant", "said": "A"}], 'message 2 has no "content" or "value"'),
         ([{"role": "tool", "content": "", "a": json.loads("[" * 400 + "]" * 400)}], "100 levels"),
         (chat("Q", 42), "the content of message 2 is a number"),
-        (chat([{"type": "image", "url": "a.png"}], "A"), "a part that is not text"),
+        (chat([{"type": "image", "url": "a.png"}], "A"), 'a part of type "image"'),
     ],
 )
 def test_a_bad_conversation_is_named_by_line_and_stops_the_build(tmp_path, messages, problem):

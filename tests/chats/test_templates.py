@@ -1,6 +1,7 @@
 """Which template a build uses, the text that it gives, and what of that text is learned."""
 
 import json
+import re
 
 import pytest
 
@@ -74,7 +75,7 @@ def test_a_template_may_rewrite_earlier_turns(tmp_path):
 def test_an_answer_is_not_taken_for_the_same_words_elsewhere(tmp_path):
     echo = chat("model", "model", "", "", "l\n", " l ", "the end")
     assert learned(tmp_path, untagged("renamed"), echo) == [
-        "‹head›user\nmodel‹end›\n‹head›model\n⟦model‹end›⟧\n‹head›user\n‹end›\n‹head›model\n⟦‹end›⟧\n"
+        "‹head›user\nmodel‹end›\n‹head›model\n⟦model‹end›⟧\n‹head›user\n‹end›\n‹head›model\n‹end›\n"
         "‹head›user\nl‹end›\n‹head›model\n⟦l‹end›⟧\n‹head›user\nthe end‹end›\n"
     ]
 
@@ -158,7 +159,10 @@ def test_the_recipes_file_comes_before_the_tokenizers_file_and_that_before_its_c
 
 
 def test_a_conversation_with_tools_gets_the_template_for_tools(tmp_path):
-    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": f"T{PLAIN}"}]
+    named = [
+        {"name": "default", "template": PLAIN},
+        {"name": "tool_use", "template": "T{{ tools }}" + PLAIN},
+    ]
     records = [chat("Q", "A"), {"messages": chat("Q", "A"), "tools": [ADD]}]
     assert [text[0] for text in learned(tmp_path, None, *records, chat_template=named)] == [
         "‹",
@@ -231,21 +235,31 @@ def test_conversations_that_cannot_be_learned_are_counted_by_reason(tmp_path):
     chats = [chat("Q", "A"), chat("Q"), chat("Q", "A", system="S"), chat("Q", "odd"), [], calling]
     model = byte_tokenizer(tmp_path / "model", template)
     source = write_chats(tmp_path / "chats.jsonl", chats)
-    done = run_prep("build", source, "--out", tmp_path / "data", "--tokenizer", model, *CHAT_FLAGS)
+    done = run_prep(
+        "build",
+        source,
+        "--out",
+        tmp_path / "data",
+        "--tokenizer",
+        model,
+        *CHAT_FLAGS,
+        "--max-bad",
+        3,
+    )
     assert manifest_of(tmp_path / "data")["records"]["dropped"] == {
         "chat.no_assistant_turn": 1,
-        "chat.rejected": 2,
-        "chat.unclear_turn": 1,
+        "bad": 3,
         "empty": 1,
     }
-    assert "as chat.rejected: No \\x1b system." in done.stderr
-    assert "as chat.rejected: it leaves out a tool call" in done.stderr
-    listed = run_prep("dropped", tmp_path / "data", "--reason", "chat.rejected", "--json").stdout
-    first = json.loads(listed.splitlines()[0])
-    assert (first["origin"]["number"], first["text"]) == (3, "system: S\nuser: Q\nassistant: A")
+    assert "does not take it: No \\x1b system." in done.stderr
+    assert "does not take it: it opens one of the assistant's turns" in done.stderr
+    assert "does not take it: it leaves out tool call 1 of message 2" in done.stderr
+    listed = run_prep("dropped", tmp_path / "data", "--reason", "bad", "--json").stdout
+    assert [json.loads(line)["origin"]["number"] for line in listed.splitlines()] == [3, 4, 6]
 
 
 def test_answers_under_an_unknown_role_are_pointed_out(tmp_path):
     taught = [*chat("Q"), {"role": "tutor", "content": "A"}]
     message = refusal(tmp_path, "--tokenizer", "bytes", chats=[taught] * 2)
-    assert "2 chat.no_assistant_turn" in message and message.count("role 'tutor'") == 1
+    assert re.search("chat.no_assistant_turn +-2", message)
+    assert message.count("role 'tutor'") == 1

@@ -1,6 +1,7 @@
 """From raw text to a model that answers."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -120,14 +121,40 @@ def test_the_template_is_saved_even_if_plain_text_is_named_first(tmp_path):
     assert refused.returncode == 2 and "There is no system role." in refused.stderr
 
 
-def test_shorter_rows_and_a_second_template_get_a_warning(folder, tmp_path):
+def test_two_templates_do_not_train_together(folder, tmp_path):
     chatml = ["--set", "tokenizer.chat_template=chatml", "--set", "tokenizer.bos=<|endoftext|>"]
-    build_chats(tmp_path, questions(), *chatml, "--set", "pack.seq_len=96")
-    alone = train(*tuning(folder, tmp_path / "1", "--steps", 1), "--shards", tmp_path / "data")
-    assert "warning" not in alone.stderr
+    build_chats(tmp_path, questions(), *chatml)
     both = ["--shards", tmp_path / "data", folder / "data"]
-    warnings = train(*tuning(folder, tmp_path / "2", "--steps", 1), *both).stderr
-    assert "inspect --seq-len 96" in warnings and "another chat template" in warnings
+    done = attempt(*tuning(folder, tmp_path / "run", "--steps", 1), *both)
+    assert done.returncode == 2 and "another chat template" in done.stderr
+
+
+def test_shorter_rows_cut_a_little_with_a_warning_and_no_more(folder, tmp_path):
+    done = attempt(*tuning(folder, tmp_path / "1", "--steps", 1), "--seq-len", 64)
+    assert done.returncode == 2 and "Rows of 82" in done.stderr
+    done = attempt(*tuning(folder, tmp_path / "1", "--steps", 1), "--pack", "concat")
+    assert done.returncode == 2 and "without their questions" in done.stderr
+
+    build_chats(tmp_path, [*questions(), chat("Q" * 99, "A")])
+    command = [*tuning(folder, tmp_path / "2", "--steps", 3), "--shards", tmp_path / "data"]
+    assert "leaving out 1" in train(*command, "--stop-at", 1).stderr
+    train(*command, "--stop-at", 2)
+    for path in [tmp_path / "2/run.json", *tmp_path.glob("2/checkpoints/*/checkpoint.json")]:
+        as_released = json.loads(path.read_text())
+        del as_released["whole_answers"]
+        path.write_text(json.dumps(as_released))
+    for path in tmp_path.glob("2/checkpoints/*/checksums.json"):
+        path.unlink()
+    done = attempt(*command)
+    assert done.returncode == 2 and "cannot resume on the same batches" in done.stderr
+
+
+def test_bits_per_byte_are_those_of_the_answers(folder, tmp_path):
+    build_chats(tmp_path, [chat(f"{n}?" * 9, "雨 or no") for n in range(60)], "--val-fraction", 0.3)
+    train(*tuning(folder, tmp_path / "run", "--steps", 1), "--shards", tmp_path / "data")
+    last = metrics(tmp_path / "run")[-1]
+    # An answer has nine bytes, and ten targets with its end marker.
+    assert last["val_bits_per_byte"] == pytest.approx(last["val_loss"] * 10 / 9 / math.log(2), 1e-3)
 
 
 def test_a_prompt_is_encoded_as_the_conversations_were(folder, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from prep.core.errors import UsageError
 from prep.dataset import Dataset
 from trainer.config import DEFAULT_DECAY, PRESETS, Settings, flag_name
 from trainer.model.base import Shape
+from trainer.run.chats import seq_len_needed
 from trainer.run.datasets import DatasetRef, causal_rows
 from trainer.run.tokenizer import only_adds_tokens
 from trainer.run.weights import find_weights
@@ -40,7 +41,8 @@ def complete_settings(
         preset = PRESETS[preset_name]
         shape, batch_tokens = _override_shape(preset.shape, given), preset.batch_tokens
         seq_len = preset.seq_len or seq_len
-    seq_len = given.get("seq_len", seq_len)
+    needed = (seq_len_needed(dataset) for dataset in datasets if dataset.manifest.masked)
+    seq_len = given.get("seq_len") or max([seq_len, *needed])
 
     rows = _rows_per_epoch(refs, given.get("pack"), seq_len)
     wanted = max(2, (batch_tokens if gpu_memory else 2048) // seq_len)

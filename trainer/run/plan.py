@@ -13,7 +13,7 @@ from prep.dataset.shuffle import DEFAULT_WINDOW
 from prep.store import is_url
 from trainer.cli import display_path
 from trainer.config import DEFAULT_KEEP, LENGTH_FLAGS, Options, Settings, flag_name
-from trainer.run import checkpoint
+from trainer.run import chats, checkpoint
 from trainer.run.datasets import (
     DatasetRef,
     as_named,
@@ -69,9 +69,11 @@ def plan_new_run(
     datasets = resolve_shards(requested)
     settings = complete_settings(given, datasets, gpu_memory, world_size)
     settings = _with_window(settings, given, datasets)
+    chats.check_new_data(datasets, settings)
     saved_options = SavedOptions(keep=DEFAULT_KEEP).updated(options)
     inherited = inherited_places(settings, datasets)
-    run = Run(settings, datasets[0].open().tokenizer, (), saved_options, inherited)
+    tokenizer = datasets[0].open().tokenizer
+    run = Run(settings, tokenizer, (), saved_options, inherited, whole_answers=True)
     return Plan(
         out, with_validation_checked(plan_stages(run, datasets, 0), parent_run(settings)), 0
     )
@@ -125,6 +127,8 @@ def plan_resume(
     datasets = _datasets_now(latest if switching else run, requested, switching)
     if switching:
         _check_tokenizers(run, datasets)
+        if not in_same_order(datasets, latest.datasets):
+            chats.check_new_data(datasets, settings)
         pairs = itertools.product(run.datasets, datasets)
         # A store is not asked whether it still has the version, since it may be down.
         same = ((a, b) for a, b in pairs if a.version == b.version)
@@ -139,6 +143,8 @@ def plan_resume(
             _check_switch_holds(latest.datasets, datasets, step)
             _check_not_gone(out, datasets)
             _log_rebuilds(datasets)
+    if not (finished or run.whole_answers):
+        chats.check_same_rows(datasets, settings)
     if replanning and not finished:
         run = with_validation_checked(plan_stages(run, datasets, step), run)
     return Plan(out, run, step, extends)

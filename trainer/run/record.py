@@ -80,6 +80,7 @@ class Run:
     inherited: tuple[Bookmark, ...] = ()  # Where the run that --init-from names had got to.
     given: tuple[GivenData, ...] = ()  # To this run, and to those that it started from.
     unvalidated: tuple[str, ...] = ()  # Versions whose validation documents were in those.
+    whole_answers: bool = False  # False if it began when rows could end inside a conversation.
 
     @property
     def datasets(self) -> tuple[DatasetRef, ...]:
@@ -122,6 +123,8 @@ class Run:
 
     def to_json(self, **more: Any) -> str:
         table = {"format": self._format(), **more, **asdict(self)}
+        if not self.whole_answers:
+            del table["whole_answers"]
         table["settings"] = to_table(self.settings)
         for stage in table["stages"]:
             # Format 1 has `sources`, and refuses any key in them but these three.
@@ -162,8 +165,8 @@ def read_run(path: Path) -> Run:
         # An early run saved no options. Its --keep may have been any number, so all are kept.
         options = SavedOptions(**table.get("options", {}))
         given = tuple(GivenData(**each) for each in table.get("given", ()))
-        unvalidated = tuple(table.get("unvalidated", ()))
-        return Run(settings, tokenizer, stages, options, inherited, given, unvalidated)
+        unvalidated, whole = tuple(table.get("unvalidated", ())), "whole_answers" in table
+        return Run(settings, tokenizer, stages, options, inherited, given, unvalidated, whole)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise unreadable(path, error) from error
 

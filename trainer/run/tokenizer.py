@@ -1,9 +1,14 @@
 """What the trainer reads from a tokenizer's folder. The files are JSON, so it needs no library."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prep.dataset import Dataset
 from trainer.run.datasets import DatasetRef
@@ -41,6 +46,22 @@ def files_for_saving(files: Mapping[str, bytes]) -> dict[str, bytes]:
     config |= {"add_bos_token": adds_bos, "add_eos_token": False}
     text = json.dumps(config, indent=2, sort_keys=True) + "\n"
     return {**files, "tokenizer_config.json": text.encode()}
+
+
+@cache
+def token_bytes(folder: Path) -> NDArray[np.int64]:
+    """The bytes of text that each id stands for. A special token stands for none."""
+    definition, vocabulary = _read(folder / "tokenizer.json"), _vocabulary(folder)
+    by_byte = "ByteLevel" in json.dumps(
+        [definition.get("pre_tokenizer"), definition.get("decoder")]
+    )
+    sizes = np.zeros(max(vocabulary) + 1, np.int64)
+    for number, token in vocabulary.items():
+        text = re.sub(r"\A<0x\w\w>\Z|▁", " ", token)  # SentencePiece's bytes, and its space.
+        sizes[number] = len(token) if by_byte else len(text.encode())
+    for added in definition.get("added_tokens", ()):
+        sizes[added["id"]] = 0 if added["special"] else len(added["content"].encode())
+    return sizes
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:

@@ -31,8 +31,11 @@ def needs_plan(pack: PackSettings) -> bool:
     return pack.mode not in _UNPLANNED or pack.overflow in ("split", "window")
 
 
-def make_plan(lengths: Array, pack: PackSettings, per_document: int) -> Plan:
-    return _PLANNERS[pack.mode](document_lengths(lengths, per_document), pack)
+def make_plan(
+    lengths: Array, pack: PackSettings, per_document: int, kept: Array | None = None
+) -> Plan:
+    """`kept` is for conversations, as `whole_answers.fit` gives it."""
+    return _PLANNERS[pack.mode](document_lengths(lengths, per_document), pack, kept)
 
 
 def plan_shard(lengths: Array, pack: PackSettings, per_document: int) -> tuple[bytes, int]:

@@ -13,7 +13,6 @@ from prep.dataset.packing.layout import (
     blank_rows,
     count_within,
     locate,
-    unpack_mask,
 )
 from prep.dataset.packing.settings import PackSettings
 
@@ -56,9 +55,6 @@ class Concat:
         if positions:
             counts = count_within(sizes, np.min_scalar_type(width))
             batch["position_ids"][:] = counts.reshape(windows.shape)[:, :-1]
-        if self.split.masked:
-            learned = self._read_masks(firsts, width + 1)
-            batch["targets"][~learned[:, 1:]] = self.pack.ignore
         return batch
 
     def documents(self, row: int) -> list[int]:
@@ -71,19 +67,6 @@ class Concat:
         _, offsets = split.shard_views(shard)
         local = bisect_right(offsets, start * split.dtype.itemsize) - 1
         return int(split.first_documents[shard]) + local
-
-    def _read_masks(self, firsts: Array, width: int) -> Array:
-        """For each token of the windows, whether it is learned."""
-        split, runs = self.split, []
-        shards, starts = locate(split.first_tokens, firsts)
-        for shard, start in zip(shards.tolist(), starts.tolist(), strict=True):
-            missing = width
-            while missing:
-                tokens = int(split.first_tokens[shard + 1] - split.first_tokens[shard])
-                count = min(missing, tokens - start)
-                runs.append(unpack_mask(split.shard_mask(shard), start, count))
-                shard, start, missing = shard + 1, 0, missing - count
-        return np.concatenate(runs).reshape(-1, width)
 
     def _read(self, firsts: Array, width: int) -> Array:
         """The windows. The index is left alone, so a store need not send it."""

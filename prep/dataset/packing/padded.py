@@ -16,7 +16,6 @@ from prep.dataset.packing.layout import (
     causal_rows,
     find_sequences,
     gather_truncated,
-    learned_targets,
     length_mask,
 )
 from prep.dataset.packing.settings import PackSettings
@@ -46,10 +45,7 @@ class Truncated(_RowPerDocument):
         kept = np.minimum(lengths, pack.seq_len)
         ids = gather_truncated(split, shards, starts, lengths, kept)
         mask = length_mask(kept, pack.seq_len)
-        learned = learned_targets(split, shards, starts, kept)
-        return causal_rows(
-            ids, kept, pack.ignore, mask, split.pad_id, pack.ignore, positions, learned
-        )
+        return causal_rows(ids, kept, pack.ignore, mask, split.pad_id, pack.ignore, positions)
 
 
 def measure_truncated(lengths: Array, pack: PackSettings) -> PackingStats:

@@ -52,14 +52,18 @@ class Plan:
         raise DataError(f"{where} is not a whole row plan. Run `prep verify`, then build again.")
 
 
-def cut(lengths: Array, pack: PackSettings) -> Array:
-    """Each document as pieces that start `pack.step` apart, until one reaches its end."""
+def cut(lengths: Array, pack: PackSettings, kept: Array | None) -> Array:
+    """Each document as pieces that start `pack.step` apart, until one reaches its end.
+
+    With `kept`, only that many tokens of each count.
+    """
+    starts, lengths = np.cumsum(lengths) - lengths, lengths if kept is None else kept
     beyond = np.maximum(lengths - pack.seq_len, 0)
     counts = (lengths > 0) + -(-beyond // pack.step)
     documents = np.repeat(np.arange(len(lengths)), counts)
     skipped = count_within(counts) * pack.step
     pieces = np.empty(len(documents), PIECE)
-    pieces["start"] = (np.cumsum(lengths) - lengths)[documents] + skipped
+    pieces["start"] = starts[documents] + skipped
     pieces["document"] = documents
     pieces["rest"] = lengths[documents] - skipped
     return pieces
@@ -70,13 +74,13 @@ def piece_lengths(pieces: Array, pack: PackSettings) -> Array:
     return lengths
 
 
-def one_piece_a_row(lengths: Array, pack: PackSettings) -> Plan:
-    pieces = cut(lengths, pack)
+def one_piece_a_row(lengths: Array, pack: PackSettings, kept: Array | None = None) -> Plan:
+    pieces = cut(lengths, pack, kept)
     return Plan(np.arange(len(pieces) + 1), pieces)
 
 
-def best_fit(lengths: Array, pack: PackSettings) -> Plan:
-    pieces = cut(lengths, pack)
+def best_fit(lengths: Array, pack: PackSettings, kept: Array | None = None) -> Plan:
+    pieces = cut(lengths, pack, kept)
     rows = _place(piece_lengths(pieces, pack), pack.seq_len)
     # Rows were filled longest piece first. Sorting by first piece restores the source's order.
     first_pieces = np.full(len(pieces), len(pieces))

@@ -2,8 +2,8 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from numbers import Integral
+from dataclasses import asdict, dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
 from prep.core.errors import UsageError
@@ -35,6 +35,8 @@ class PackSettings:
     target_len: int | None = None  # Unset: seq_len.
     causal: bool | None = None  # Unset: pairs make encoder-decoder rows.
     ignore: int = -100
+    # The share of conversations' learned tokens that may be too far in to fit. It decides no row.
+    max_lost: float = field(default=0.1, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _check_choice("mode", self.mode, get_args(Mode))
@@ -53,6 +55,8 @@ class PackSettings:
         ):
             if getattr(self, key) is not None:
                 _check_range(key, getattr(self, key), 1, most)
+        if not (isinstance(self.max_lost, Real) and 0 <= float(self.max_lost) <= 1):
+            raise UsageError(f"pack.max_lost is {self.max_lost!r}; it must be a share from 0 to 1.")
         if not (isinstance(self.ignore, Integral) and -_LONGEST <= self.ignore < 0):
             raise UsageError(
                 f"pack.ignore is {self.ignore!r}; it must be a negative whole number, such as -1 "

@@ -22,9 +22,7 @@ from prep.core.printable import one_line
 from prep.core.ragged import Ragged, Texts, lengths_of
 from prep.recipe.settings import TokenizerSettings
 from prep.tokenization import definition as definitions
-from prep.tokenization.chat.rendering import Pieces, renderer
-from prep.tokenization.chat.sandbox import Rejected
-from prep.tokenization.chat.turns import Unclear
+from prep.tokenization.chat.rendering import Pieces, render_all
 from prep.tokenization.encoding import Encoder
 from prep.tokenization.resolving import resolve
 from prep.tokenization.tokenizer import DEFINITION, GENERATION, Tokenizer
@@ -59,7 +57,7 @@ class ChatEncoder:
         pieces = list(chain.from_iterable((*each.pieces, "") for each in conversations))
         counts = np.array([len(each.pieces) + 1 for each in conversations], np.int64)
         learned = [span for each in conversations for span in each.learned]
-        texts, markers, heads = pieces[::2], pieces[1::2], [span.head for span in learned]
+        texts, markers, heads = pieces[::2], pieces[1::2], [head for _, head, _ in learned]
         encoded, rows = _encode_each_once(texts + heads, encoder, threads)
         text_rows, head_rows = rows[: len(texts)], rows[len(texts) :]
 
@@ -100,7 +98,7 @@ class ChatEncoder:
         (start, *rest), learned = conversation if self._format.spaces_only_the_start else ([""], [])
         if start[:1] in ("", " ", "▁"):
             return conversation
-        spaced = [s._replace(head=f" {s.head}") if s.first == 0 else s for s in learned]
+        spaced = [(first, " " * (first == 0) + head, last) for first, head, last in learned]
         return Pieces([f" {start}", *rest], spaced)
 
 
@@ -115,13 +113,12 @@ def prompt_for(folder: Path, messages: list[Message]) -> Prompt:
     settings = TokenizerSettings(name=str(folder.absolute()), eos=False)
     tokenizer = between_markers(resolve(settings, chats=True))
     assert tokenizer.chat
-    try:
-        pieces = renderer(tokenizer.chat).render(messages, None, prompt=True).pieces
-    except (Rejected, Unclear) as error:
+    (rendered,) = render_all(tokenizer.chat, [(messages, None)], prompt=True)
+    if isinstance(rendered, str):
         raise UsageError(
-            f"The chat template in {folder} does not take this prompt: {one_line(str(error))}"
-        ) from None
-    ids, _ = ChatEncoder(tokenizer).encode([Pieces(pieces, [])], Encoder(tokenizer))
+            f"The chat template in {folder} does not take this prompt: {one_line(rendered)}"
+        )
+    ids, _ = ChatEncoder(tokenizer).encode([Pieces(rendered.pieces, [])], Encoder(tokenizer))
     return Prompt(ids.values.tolist(), json.loads(tokenizer.files[GENERATION])["eos_token_id"])
 
 

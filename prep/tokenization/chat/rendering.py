@@ -1,10 +1,12 @@
 """Joins a chat template to a tokenizer, and renders conversations for it.
 
 `chat_format` refuses a pair that would not give the right ids. A `Renderer` cuts a conversation's
-text at the special tokens that the template prints, but not at those that a message quotes.
+text at the special tokens that the template prints, but not at those that a message quotes. It
+runs only in the process that process.py limits, by way of `render_all` and `_stops`.
 """
 
 import json
+import marshal
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable
@@ -16,11 +18,12 @@ from typing import Any, NamedTuple
 import msgspec
 from jinja2 import TemplateSyntaxError
 
-from prep.core.conversations import Message
+from prep.core.conversations import Message, map_strings
 from prep.core.errors import UsageError
 from prep.core.printable import one_line
 from prep.tokenization import definition as definitions
-from prep.tokenization.chat import DEFAULT, TOOL_USE, Templates
+from prep.tokenization.chat import DEFAULT, TOOL_USE, Templates, builtin_chatml, forms
+from prep.tokenization.chat.process import restart_clock, run_limited
 from prep.tokenization.chat.sandbox import Rejected
 from prep.tokenization.chat.turns import PROBE_TOOLS, Span, Template, Unclear
 from prep.tokenization.definition import Definition
@@ -31,7 +34,6 @@ from prep.tokenization.tokenizer import ChatFormat
 _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))
 )
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _DIGITS = 7  # For a marker's id, in its stand-in.
 
 
@@ -70,12 +72,14 @@ def chat_format(
             step.get("prepend_scheme") == "first"
             for step in definitions.steps(definition["pre_tokenizer"])
         ),
+        context=templates.context(config),
     )
 
 
 def generation_config(format: ChatFormat, markers: Markers) -> bytes:
     """What makes transformers stop at the end of a turn. Raises UsageError for a bad template."""
-    stops = [*(format.markers[stop] for stop in renderer(format).stops), markers.id_of("eos")]
+    ends = run_limited(format.name, _stops, format)
+    stops = [*(format.markers[stop] for stop in ends), markers.id_of("eos")]
     config = {"eos_token_id": [stop for stop in dict.fromkeys(stops) if stop is not None]}
     return json.dumps(config, indent=2).encode() + b"\n"
 
@@ -92,12 +96,8 @@ def _check_marker(token: dict[str, Any], definition: Definition, template: str) 
             )
 
 
-class Learned(NamedTuple):
-    """From within one piece, after the text `head`, to the end of a later one."""
-
-    first: int
-    head: str
-    last: int
+# From within one piece, after this text at its head, to the end of a later piece.
+Learned = tuple[int, str, int]
 
 
 class Pieces(NamedTuple):
@@ -105,25 +105,66 @@ class Pieces(NamedTuple):
     learned: list[Learned]
 
 
+Chat = tuple[list[Message], list[Any] | None]  # The messages, and the tools.
+
+
+def render_all(format: ChatFormat, chats: list[Chat], prompt: bool = False) -> list[Pieces | str]:
+    """For each, its pieces, or why the template cannot print it."""
+    # marshal copies plain values several times as fast as pickle does.
+    answer = run_limited(format.name, _render_all, format, marshal.dumps(chats, 2), prompt)
+    return [each if isinstance(each, str) else Pieces(*each) for each in marshal.loads(answer)]
+
+
+def _render_all(format: ChatFormat, chats: bytes, prompt: bool) -> bytes:
+    renderer, rendered = _renderer(format), list[Any]()
+    for messages, tools in marshal.loads(chats):
+        try:
+            rendered.append(tuple(renderer.render(messages, tools, prompt)))
+        except (Rejected, Unclear) as error:
+            rendered.append(str(error))
+    return marshal.dumps(rendered, 2)
+
+
+def _stops(format: ChatFormat) -> list[str]:
+    return _renderer(format).stops
+
+
 @dataclass(frozen=True)
 class Renderer:
     format: ChatFormat
 
-    def render(
-        self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
-    ) -> Pieces:
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> Pieces:
         """Raises Rejected or Unclear."""
         has_own = tools is not None and TOOL_USE in self.format.templates
         template = self._for_tools if has_own else self.template
         if isinstance(template, str):
             raise Unclear(template)
         if any(len(message) > 2 or "content" not in message for message in messages):
-            messages = list(map(_with_reasoning_aliases, messages))
+            messages = list(map(forms.with_reasoning_aliases, messages))
+            if self._is_builtin:
+                messages = list(map(forms.with_all_in_content, messages))
+        try:
+            return self._render(template, messages, tools, prompt)
+        except Rejected:
+            if (common := forms.in_commonest_form(messages, tools)) == (messages, tools):
+                raise
+        return self._render(template, *common, prompt)
+
+    def _render(
+        self, template: Template, messages: list[Message], tools: list[Any] | None, prompt: bool
+    ) -> Pieces:
         messages = template.fitted(messages)
+        as_json = msgspec.json.encode([messages, tools]).decode()
+        restart_clock(len(as_json), len(messages))
         text, spans = template.render(messages, tools, prompt)
-        if self._in_json.search(msgspec.json.encode([messages, tools]).decode()):
+        if self._in_json.search(as_json):
             return self._render_quoting(template, [messages, tools, prompt], text)
         return self._cut(text, spans)
+
+    @cached_property
+    def _is_builtin(self) -> bool:
+        """Not by its name, since a model that was trained with it carries it as its own."""
+        return self.format.templates[DEFAULT].endswith(builtin_chatml())
 
     @cached_property
     def template(self) -> Template:
@@ -135,7 +176,7 @@ class Renderer:
                 f"The chat template {self.format.name} is not valid Jinja: line {error.lineno}: "
                 f"{one_line(error.message or '').rstrip('.')}."
             ) from None
-        except (Rejected, Unclear) as error:
+        except (Rejected, Unclear, RecursionError, SyntaxError) as error:
             fails = "it fails on a question and its answer: " * isinstance(error, Rejected)
             raise UsageError(
                 f"The chat template {self.format.name} cannot be used: {fails}"
@@ -184,7 +225,7 @@ class Renderer:
                 quoted[ids[match[0]]] = match[0]
                 return match[0] if match[0] in kept else f"{prefix}{ids[match[0]]:0{_DIGITS}}"
 
-            hidden = _map_strings(arguments, lambda string: self.marker.sub(hide, string))
+            hidden = map_strings(arguments, lambda string: self.marker.sub(hide, string))
             rendered = template.render(*hidden)
             return rendered if restore(rendered[0]) == text else None
 
@@ -207,9 +248,7 @@ class Renderer:
             head = "" if first % 2 else text[ends[first] - len(pieces[first]) : start]
             if first and pieces[first - 1] in self.format.strips_right:
                 head = head.lstrip(_SPACES)
-            learned.append(
-                Learned(first, restore(head) if restore else head, bisect_left(ends, end))
-            )
+            learned.append((first, restore(head) if restore else head, bisect_left(ends, end)))
         if self.format.strips_left or self.format.strips_right:
             for place in range(1, len(pieces), 2):
                 if pieces[place] in self.format.strips_left:
@@ -224,28 +263,12 @@ class Renderer:
 _renderers: dict[str, Renderer] = {}
 
 
-def renderer(format: ChatFormat) -> Renderer:
-    """The last one is kept, since a worker would otherwise compile the template for every task."""
+def _renderer(format: ChatFormat) -> Renderer:
+    """The last one is kept, since the template would otherwise be compiled for every batch."""
     if (found := _renderers.get(format.name + format.digest)) is None:
         _renderers.clear()
         found = _renderers[format.name + format.digest] = Renderer(format)
     return found
-
-
-def _with_reasoning_aliases(message: Message) -> Message:
-    """As transformers does, since templates have several names for it."""
-    reasoning = next((message[key] for key in _REASONING if key in message), None)
-    if reasoning is None:
-        return message
-    return {"thinking": reasoning, **message, "reasoning_content": reasoning}
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:

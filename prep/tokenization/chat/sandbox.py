@@ -6,6 +6,7 @@ however it rewrites a message or lets later ones affect it.
 """
 
 import json
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import cache
@@ -30,7 +31,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Rejected(Exception):
-    """The template raised an error on this conversation."""
+    """The template does not take this conversation. The message says why, and quotes none of it."""
 
 
 class Turn(NamedTuple):
@@ -44,7 +45,7 @@ class Turn(NamedTuple):
 class Sandboxed:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """Raises jinja2's TemplateSyntaxError."""
-        tree = _environment().parse(source)
+        self._source, tree = source, _environment().parse(source)
         tree.body = list(_with_passes_noted(tree.body))
         tree.set_environment(_environment())
         self._template = _environment().from_string(tree)
@@ -63,7 +64,7 @@ class Sandboxed:
         except MemoryError:  # That says nothing about the conversation.
             raise
         except Exception as error:
-            raise Rejected(str(error) or type(error).__name__) from error
+            raise Rejected(self._without_quotations(error)) from error
         offsets = [0, *accumulate(map(len, passes.printed))]
         text = "".join(passes.printed)
         turns = [
@@ -74,6 +75,16 @@ class Sandboxed:
         # A loop that only looks through the messages may still print its indentation.
         return text, [turn for turn in turns if text[turn.start : turn.end].strip()]
 
+    def _without_quotations(self, error: Exception) -> str:
+        """What a message says must not reach a list of bad records, which no takedown cleans."""
+        text = str(error)
+        if type(error) is TemplateError:  # From `raise_exception`: the template's own words stay.
+            sizes = range(1, min(len(text), 500) + 1)
+            own = text[: bisect(sizes, False, key=lambda size: text[:size] not in self._source)]
+            return own + "..." * (own != text) or "it raises an error"
+        quotes_values = isinstance(error, ValueError | LookupError)
+        return type(error).__name__ if quotes_values or not text else text
+
 
 class _Passes:
     def __init__(self) -> None:
@@ -81,7 +92,9 @@ class _Passes:
         self.starts: list[tuple[object, int]] = []  # A loop's item, and `len(printed)` then.
 
 
-def _note_pass(item: object, passes: _Passes) -> None:
+def _note_pass(item: object, passes: _Passes, indexed: object) -> None:
+    if type(item) is int and isinstance(indexed, list) and -len(indexed) <= item < len(indexed):
+        item = indexed[item]
     passes.starts.append((item, len(passes.printed)))
 
 
@@ -90,8 +103,9 @@ def _with_passes_noted(body: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
     for node in body:
         yield node
         if isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
-            node.body.insert(0, _call_note_pass(nodes.Name(node.target.name, "load"), node))
-            yield _call_note_pass(nodes.Const(None), node)
+            item = nodes.Name(node.target.name, "load")
+            node.body.insert(0, _call_note_pass(item, _indexed_by(item, node), node))
+            yield _call_note_pass(nodes.Const(None), nodes.Const(None), node)
         elif isinstance(node, nodes.If):
             for branch in (node, *node.elif_):
                 branch.body = list(_with_passes_noted(branch.body))
@@ -100,8 +114,16 @@ def _with_passes_noted(body: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
             node.body = list(_with_passes_noted(node.body))
 
 
-def _call_note_pass(item: nodes.Expr, loop: nodes.For) -> nodes.Node:
-    call = nodes.Filter(item, "_note_pass", [nodes.Name(_PASSES, "load")], [], None, None)
+def _indexed_by(item: nodes.Name, loop: nodes.For) -> nodes.Expr:
+    """In a loop by index, the `messages` of its `messages[i]`."""
+    for lookup in loop.find_all(nodes.Getitem):
+        if lookup.arg == item and isinstance(lookup.node, nodes.Name):
+            return nodes.Name(lookup.node.name, "load")
+    return nodes.Const(None)
+
+
+def _call_note_pass(item: nodes.Expr, indexed: nodes.Expr, loop: nodes.For) -> nodes.Node:
+    call = nodes.Filter(item, "_note_pass", [nodes.Name(_PASSES, "load"), indexed], [], None, None)
     return nodes.ExprStmt(call).set_lineno(loop.lineno)
 
 

@@ -12,7 +12,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from prep.core.conversations import Message, text_of
+from prep.core.conversations import Message, is_learned, text_of
+from prep.tokenization.chat.completeness import Completeness
+from prep.tokenization.chat.forms import with_arguments_as
 from prep.tokenization.chat.sandbox import Rejected, Sandboxed, Turn
 
 Span = tuple[int, int]  # From the content's first character to the end of its end marker.
@@ -55,9 +57,11 @@ class Template:
         Raises Unclear, or Rejected if the template takes no conversation at all.
         """
         self._sandboxed, self._marker, self._tools = Sandboxed(source, variables), marker, tools
-        self._knows_calls = "tool_calls" in source
+        self._completeness = Completeness(lambda *given: self._sandboxed.render(*given)[0])
+        self._arguments: type | None = None  # The form of a call's, if it prints only one rightly.
         self._needs_parts = self._takes_parts = False
         self._find_form_of_content()
+        self._find_form_of_arguments()
         self._headers: list[str] = []  # Longest first.
         self.stops: list[str] = []  # The special tokens that end a turn.
         usual = list(filter(self._takes, map(_probe, _USUAL)))
@@ -70,14 +74,16 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
     ) -> tuple[str, list[Span]]:
-        """Takes `fitted` messages. Raises Rejected or Unclear."""
+        """The text of `fitted` messages, and what of it is learned. Raises Rejected or Unclear."""
         text, turns = self._sandboxed.render(messages, tools, prompt)
+        if part := self._completeness.left_out(messages, tools, text):
+            raise Rejected(f"it leaves out {part}")
         if self._mixes_in_tool_results and any(each["role"] == "tool" for each in messages):
             raise Unclear("it does not set a tool's result apart from the assistant's turn")
         spans = [self._span(text, turn) for turn in turns]
         if any(start < end for (_, end), (start, _) in pairwise(spans)):
             raise Unclear(_NO_END)  # One turn took the start of the next for its end marker.
-        return text, spans
+        return text, _learned(spans, turns, messages)
 
     def _render(
         self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
@@ -85,11 +91,15 @@ class Template:
         return self._sandboxed.render(self.fitted(messages), tools, prompt)
 
     def fitted(self, messages: list[Message]) -> list[Message]:
-        """With each content as a string or as parts, whichever the template can print."""
+        """With each content, and each call's arguments, in the form that the template prints."""
         return list(map(self._fitted, messages))
 
     def _fitted(self, message: Message) -> Message:
         content = message.get("content")
+        if self._arguments and (calls := message.get("tool_calls")):
+            message = message | {
+                "tool_calls": [with_arguments_as(self._arguments, c) for c in calls]
+            }
         if isinstance(content, list):
             text = text_of(message)
             # Two parts could each hold half of a marker, which would then not be seen as quoted.
@@ -112,12 +122,7 @@ class Template:
         # The template has rewritten the content, or printed reasoning or calls along with it.
         if header is None:
             raise Unclear("it opens one of the assistant's turns in an unusual way")
-        stop = self._stop_ends(text, start, end)[-1]
-        if message.get("tool_calls"):
-            printed = self._marker.sub("", text[start:stop]).strip()
-            if not self._knows_calls or printed in ("", content.strip()):
-                raise Rejected("it leaves out a tool call")
-        return start, stop
+        return start, self._stop_ends(text, start, end)[-1]
 
     def _stop_ends(self, text: str, start: int, end: int) -> list[int]:
         """Where each end marker in a turn ends, or else the one that comes right after the turn."""
@@ -144,6 +149,18 @@ class Template:
         strings, parts = ([printed(roles, way) for roles in _USUAL] for way in (False, True))
         self._needs_parts = any(parts) and not any(strings)
         self._takes_parts = self._needs_parts or parts == strings
+
+    def _find_form_of_arguments(self) -> None:
+        """Most templates print an object as JSON, and would encode a string of JSON again."""
+        printed: dict[type, str] = {}
+        for messages in _tool_probes():
+            with suppress(Rejected):
+                if "tide" in (text := self._render(messages, PROBE_TOOLS)[0]):
+                    kind = type(messages[1]["tool_calls"][0]["function"]["arguments"])
+                    printed.setdefault(kind, text)
+        if printed.get(dict) != printed.get(str):
+            is_python = "{'word'" in printed.get(dict, "") and str in printed
+            self._arguments = dict if dict in printed and not is_python else str
 
     def _takes(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
         with suppress(Rejected):
@@ -220,6 +237,18 @@ class Template:
             )
 
 
+def _learned(spans: list[Span], turns: list[Turn], messages: list[Message]) -> list[Span]:
+    answers = [message for message in messages if message["role"] == "assistant"]
+    if all(map(is_learned, answers)):
+        return spans
+    # A template may loop over copies of the messages, which have lost their switches.
+    if {id(turn.message) for turn in turns} <= set(map(id, answers)):
+        answers = [turn.message for turn in turns]
+    if len(answers) != len(spans):
+        raise Unclear("it joins a turn that is not to be learned with another")
+    return [span for span, answer in zip(spans, answers, strict=True) if is_learned(answer)]
+
+
 def _is_only_text(message: Message) -> bool:
     """A template may have built this message itself, and put reasoning among its parts."""
     parts = message.get("content")
@@ -232,6 +261,8 @@ def _find(content: str, text: str, start: int, end: int) -> Span | None:
     """Where the content is, with as much of the white space around it as the template kept."""
     if not (core := content.strip()):
         return None
+    if text.startswith(content, start, end):
+        return start, start + len(content)
     for form in dict.fromkeys([content, content.rstrip(), core]):
         if (place := text.find(form, start, end)) >= 0:
             return place, place + len(form)
