@@ -44,4 +44,4 @@ def run_build(recipe: Recipe | MixRecipe, options: Options) -> BuildResult:
 
         return build_mix(recipe, options)
     executor = Executor(options.executor, options.workers, options.address)
-    return build_dataset(recipe, options, executor)[0]
+    return build_dataset(recipe, options, executor)

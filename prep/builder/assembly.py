@@ -53,7 +53,7 @@ def make_manifest(
         pairs=recipe.source.target_field is not None,
         tokenizer=tokenizer.info,
         pack=to_table(recipe.pack),
-        records=_count_records(units, splits, selection),
+        records=_count_records(units, splits, selection, bool(recipe.clean.dedup)),
         skipped_files=tuple(sorted(skipped_files)),
         origins=cache.ensure(Kind.ORIGINS.named(sha256(data).hexdigest()), data),
         splits={name: SplitInfo.of(shards) for name, shards in splits.items()},
@@ -61,7 +61,10 @@ def make_manifest(
 
 
 def _count_records(
-    units: Sequence[Job[Unit]], splits: dict[str, list[Shard]], selection: Selection | None
+    units: Sequence[Job[Unit]],
+    splits: dict[str, list[Shard]],
+    selection: Selection | None,
+    dedup: bool,
 ) -> RecordCounts:
     results = [job.result() for job in units]
     dropped = Counter({"empty": 0} | (selection.dropped if selection else {}))
@@ -73,11 +76,13 @@ def _count_records(
         raise AssertionError(f"read {read} records, but kept {kept} and dropped {dict(dropped)}")
     repaired = sum(result.repaired for result in results)
     return RecordCounts(
-        read, kept, dict(sorted(dropped.items())), repaired, _funnel(results, selection)
+        read, kept, dict(sorted(dropped.items())), repaired, _funnel(results, selection, dedup)
     )
 
 
-def _funnel(results: Sequence[TaskResult], selection: Selection | None) -> tuple[FunnelRow, ...]:
+def _funnel(
+    results: Sequence[TaskResult], selection: Selection | None, dedup: bool
+) -> tuple[FunnelRow, ...]:
     if not (results and results[0].funnel):
         return ()
     funnel = Funnel(results[0].funnel)
@@ -94,8 +99,8 @@ def _funnel(results: Sequence[TaskResult], selection: Selection | None) -> tuple
         funnel.append("tokenize", {"no_tokens": Amount(documents=no_tokens, bytes=size)})
     if excluded["documents"]:
         funnel.append("exclude", {REASON: excluded})
-    if selection:
-        funnel.append("dedup", selection.amounts())
+    if selection and (dedup or selection.dropped):
+        funnel.append("dedup" if dedup else "validation", selection.amounts())
     return tuple(funnel.stages)
 
 

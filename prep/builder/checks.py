@@ -19,7 +19,6 @@ from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.recipe.loading import Recipe
 from prep.recipe.settings import CleanSettings
-from prep.select.drop_log import LoggedSource
 from prep.sources import Listing
 from prep.store import Store
 from prep.tasks.cache import Job
@@ -31,26 +30,26 @@ _FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A rec
 
 
 def selection_key(
-    recipe: Recipe, stage: UnitStage, earlier: Sequence[LoggedSource], current_key: str | None
+    recipe: Recipe, stage: UnitStage, earlier: Sequence[str], current_key: str | None
 ) -> tuple[str, bool]:
     """The key of what the recipe says about which documents to keep, and whether it is as before.
 
     The files that it names do not count: one that was cut short is no edit to the recipe.
     """
-    dedup, last, names = recipe.clean.dedup, stage.cache.known, [each.name for each in earlier]
+    dedup, last = recipe.clean.dedup, stage.cache.known
     settings = {k: v for k, v in vars(recipe.clean).items() if v != getattr(CleanSettings(), k)}
     settings |= {"exclude": None, "limit": recipe.source.limit}
     if stage.tasks.shard_format.masked:
         settings["template"] = recipe.tokenizer.name, recipe.tokenizer.chat_template
     spelled = msgspec.json.encode(settings, enc_hook=str, order="sorted")
     written, paths = _FOLDERS.subn(b'"', spelled)
-    key = stage.keys.as_written(written, dedup, names)
+    key = stage.keys.as_written(written, dedup, earlier)
     if current_key and current_key.startswith(AS_WRITTEN):
         return key, key == current_key
     if paths:  # An earlier release's key does not tell an edit from a changed file.
         return key, True
     if current_key:
-        return key, current_key == stage.keys.selecting(dedup, recipe.source.limit, names)
+        return key, current_key == stage.keys.selecting(dedup, recipe.source.limit, earlier)
     # An old folder may not say how its version was built. The last attempt is the best guide.
     same_text = stage.keys.text_topics.items() <= last.settings.items()
     return key, same_text and (last.selection is not None) == bool(dedup)

@@ -4,22 +4,29 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from prep.builder.pipeline import Options, PrecedingSource, build_dataset
+from prep.builder.pipeline import (
+    Build,
+    Options,
+    OtherSources,
+    PrecedingSource,
+    build_dataset,
+    finish_build,
+    start_build,
+)
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
-from prep.builder.units import Unit
 from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
 from prep.select.drop_log import LoggedSource
-from prep.select.selector import SourceShards
 from prep.store import Mismatch, Store, open_output
-from prep.tasks.cache import Job, report_damage, reported_damage
+from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.executor import Executor
+from prep.tasks.results import SourceShards
 from prep.versions.folder import check_writable
 from prep.versions.pins import pin_for_mix
 from prep.versions.publishing import Publisher, logging_failure, publishing
@@ -32,13 +39,13 @@ log = logging.getLogger(__name__)
 def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
     store = open_output(recipe.out)
     check_writable(store, recipe.sources)
-    executor = _executor(options, store)
+    executor = Executor(options.executor, options.workers, options.address, mix=store)
     exclude, sources = recipe.first.clean.exclude, recipe.sources
     if options.dry_run:
         results, takedowns = {}, Takedowns.for_build(store, exclude)
         for name, source in recipe.sources.items():
             with naming_source(name):
-                results[name] = build_dataset(source, options, executor, (), takedowns)[0]
+                results[name] = build_dataset(source, options, executor, takedowns)
         return _added_up(results, store)
     with (
         logging_failure(store),
@@ -54,32 +61,39 @@ def _build(
     if (model := model_path(recipe.first)) and not model.exists():
         train_on_mix(recipe, model)
 
+    builds, stored = dict[str, Build](), dict[str, SourceShards]()
     results, earlier = dict[str, BuildResult](), list[PrecedingSource]()
-    members, manifests, all_units = [], {}, list[Job[Unit]]()
-    with executor:
+    members, manifests, marks = [], {}, set[str]()
+    with executor, contextlib.ExitStack() as unfinished:
         for name, source in recipe.sources.items():
             log.info("Source %s", name)
             folder = store.child(name)
-            with naming_source(name), _reporting_damage(earlier):
-                results[name], units = build_dataset(
-                    source, options, executor, earlier, out.takedowns
-                )
+            build = start_build(source, options, folder, executor, list(builds), out.takedowns)
+            builds[name] = unfinished.enter_context(contextlib.closing(build))
+            with naming_source(name), logging_failure(folder):
+                stored[name] = next(build)
+            marks.add(out.takedowns.marks.digest)
+        if len(marks) > 1:
+            # A later source had an excluded document, and an earlier one may have kept a copy.
+            unfinished.close()
+            return _build(recipe, options, out, executor)
+        for number, name in enumerate(builds, 1):
+            folder, after = store.child(name), list(builds)[number:]
+            later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
+            with naming_source(name), _reporting_damage(stored.values()):
+                with logging_failure(folder):
+                    results[name] = finish_build(builds[name], OtherSources(earlier, later))
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
-            all_units += units
-            stored = SourceShards.of(folder, [job.result() for job in units])
-            documents = sum(shard.documents for shard in stored.shards)
-            earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored))
+            documents = sum(shard.documents for shard in stored[name].shards)
+            earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored[name]))
             members.append(Member(name, version, recipe.weights[name]))
             manifests[name] = load_dataset(folder, version)[0]
-    if any(each.version in out.takedowns.barred(store.child(each.name)) for each in members):
-        # A later source had an excluded document, and an earlier one has kept a copy of it.
-        return _build(recipe, options, out, _executor(options, store))
     if len({(m.tokenizer.identity, m.tokenizer.path) for m in manifests.values()}) > 1:
         raise TryLater("The tokenizer changed between one source and the next. Run this again.")
 
     mix = MixManifest(sources=tuple(members)).with_version()
-    limited = any(job.input.limit is not None for job in all_units)
+    limited = any(source.source.limit is not None for source in recipe.sources.values())
     status = out.publish(mix, limited=limited)
     result = replace(
         _added_up(results, store),
@@ -93,10 +107,6 @@ def _build(
     return result
 
 
-def _executor(options: Options, store: Store) -> Executor:
-    return Executor(options.executor, options.workers, options.address, mix=store)
-
-
 def _published_version(result: BuildResult) -> str:
     if result.status == "held":
         raise DataError(
@@ -108,12 +118,12 @@ def _published_version(result: BuildResult) -> str:
 
 
 @contextlib.contextmanager
-def _reporting_damage(earlier: list[PrecedingSource]) -> Iterator[None]:
-    """Deduplication reads the earlier sources' files, and only their own builds can mend them."""
+def _reporting_damage(sources: Iterable[SourceShards]) -> Iterator[None]:
+    """Selection reads the other sources' files, and only their own builds can mend them."""
     try:
         yield
     except Mismatch as mismatch:
-        for _, stored in earlier:
+        for stored in sources:
             if any(mismatch.name in shard.paths() for shard in stored.shards):
                 report_damage(stored.store, reported_damage(stored.store) | {mismatch.name})
         raise

@@ -3,14 +3,14 @@
     units -> [ read -> steps -> encode -> write ] -> select -> pack -> publish
                one task a unit                       cached tasks over the stored shards
 
-`_build` is that line. Each part looks in the cache first, so a change redoes only its own part and
-what follows.
+`start_build` is that line. Each part looks in the cache first, so a change redoes only its own
+part and what follows.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prep.builder import checks, default_folder
 from prep.builder.assembly import make_drop_log, make_manifest
@@ -24,7 +24,6 @@ from prep.builder.tokenizer_pin import pin_key
 from prep.builder.tokenizer_training import load_tokenizer, tokenizer_for_dry_run
 from prep.builder.unit_stage import Units, UnitStage
 from prep.builder.unit_task import UnitContext
-from prep.builder.units import Unit
 from prep.core import keys
 from prep.core.errors import UsageError
 from prep.dataset import packing
@@ -39,13 +38,10 @@ from prep.steps import Curator
 from prep.store import Store, open_output, translate_os_errors
 from prep.tasks.cache import CachedTasks, Job
 from prep.tasks.executor import Executor, ExecutorKind
-from prep.tasks.results import Selection, TaskResult, published_shards
+from prep.tasks.results import Selection, SourceShards, TaskResult, published_shards
 from prep.versions.folder import check_writable
 from prep.versions.publishing import Publisher, logging_failure, publishing
 from prep.versions.takedowns import Takedowns
-
-if TYPE_CHECKING:
-    from prep.select.selector import SourceShards
 
 _INDEX_BYTES = 20  # For each document.
 
@@ -73,35 +69,55 @@ class PrecedingSource(NamedTuple):
     """A source that comes before this one in a mix, and so keeps any text that both have."""
 
     source: LoggedSource
-    stored: "SourceShards"
+    stored: SourceShards
+
+
+class OtherSources(NamedTuple):
+    """The rest of a mix, as one source's selection sees it."""
+
+    earlier: Sequence[PrecedingSource] = ()
+    # Only those without `dedup`. One with it gives up the validation documents that we have too.
+    later: Sequence[SourceShards] = ()
+
+
+Build = Generator[SourceShards, OtherSources, BuildResult]
 
 
 def build_dataset(
-    recipe: Recipe,
-    options: Options,
-    executor: Executor,
-    earlier: Sequence[PrecedingSource] = (),
-    of_mix: Takedowns | None = None,
-) -> tuple[BuildResult, Sequence[Job[Unit]]]:
-    """The result, and the units that went into it."""
+    recipe: Recipe, options: Options, executor: Executor, of_mix: Takedowns | None = None
+) -> BuildResult:
     store = open_output(recipe.out)
     check_writable(store)
     default_folder.check_input(recipe, store)
     if options.dry_run:
         with translate_os_errors(store.url):
-            return _dry_run(recipe, store, executor, of_mix), ()
+            return _dry_run(recipe, store, executor, of_mix)
     with logging_failure(store):
-        return _build(recipe, options, store, executor, earlier, of_mix)
+        next(build := start_build(recipe, options, store, executor))
+        return finish_build(build, OtherSources())
 
 
-def _build(
+def finish_build(build: Build, others: OtherSources) -> BuildResult:
+    try:
+        build.send(others)
+    except StopIteration as end:
+        result: BuildResult = end.value
+    return result
+
+
+def start_build(
     recipe: Recipe,
     options: Options,
     store: Store,
     executor: Executor,
-    earlier: Sequence[PrecedingSource],
-    of_mix: Takedowns | None,
-) -> tuple[BuildResult, Sequence[Job[Unit]]]:
+    earlier_names: Sequence[str] = (),
+    of_mix: Takedowns | None = None,
+) -> Build:
+    """Yields the units' shards, and waits with the folder locked until `finish_build`.
+
+    A mix builds the units of all its sources first, since none may train on another's validation
+    documents.
+    """
     started, curator = time.monotonic(), Curator.of(recipe.clean)
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     recipe = recipe.with_source(listing.card_settings)
@@ -112,15 +128,21 @@ def _build(
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
         context = UnitContext.of(recipe, store, tokenizer, curator, folder.takedowns.marks)
-        stage, preceding = UnitStage(recipe, context, executor), [each.source for each in earlier]
-        selection_key, is_same = checks.selection_key(recipe, stage, preceding, folder.selection)
+        stage = UnitStage(recipe, context, executor)
+        selection_key, is_same = checks.selection_key(
+            recipe, stage, earlier_names, folder.selection
+        )
 
         with executor.for_one_dataset():
             units = stage.build(listing, options.show_progress, folder.takedowns)
             with stage.cache.ending_attempt():
                 check_bad_records(units.jobs, recipe.source.max_bad, store)
                 check_language(curator, units.jobs)
-                splits, selection = _select(recipe, units, stage.tasks, earlier)
+                fractions = {job.input.val_fraction for job in units.jobs}
+                stored, paused = SourceShards.of(store, units.results, fractions), time.monotonic()
+                others = yield stored
+                started += time.monotonic() - paused
+                splits, selection = _select(recipe, units, stage.tasks, stored, others)
                 if not tokenizer.chat:
                     splits = _pack(splits, recipe.pack, stage.tasks)
                 new = make_manifest(
@@ -129,13 +151,13 @@ def _build(
                 if tokenizer.chat:
                     new = with_rows(new, recipe, tokenizer.chat.context, stage.cache)
 
-        drop_log = make_drop_log(units.jobs, selection, preceding)
+        drop_log = make_drop_log(units.jobs, selection, [each.source for each in others.earlier])
         check_documents(new, drop_log, store)
         check_tokens(new, units.results, recipe.tokenizer)
         guard.check_version(new, units.jobs, is_same)
         default_folder.record_input(recipe, store, folder.current, new)
         drop_log.save(store, new.version)
-        return _publish(folder, new, recipe, units, selection_key, executor, started), units.jobs
+        return _publish(folder, new, recipe, units, selection_key, executor, started)
 
 
 def _dry_run(
@@ -152,14 +174,16 @@ def _dry_run(
 
 
 def _select(
-    recipe: Recipe, units: Units, tasks: CachedTasks, earlier: Sequence[PrecedingSource]
+    recipe: Recipe, units: Units, tasks: CachedTasks, own: SourceShards, others: OtherSources
 ) -> tuple[Splits, Selection | None]:
     """The shards that remain, and what was dropped from them."""
-    if not recipe.clean.dedup:
+    earlier = [each.stored for each in others.earlier]
+    later = list(filter(own.may_train_on, others.later))
+    if not (recipe.clean.dedup or later or any(map(own.may_train_on, [*earlier, own]))):
         return published_shards(units.results), None
     from prep.select.rewrite import select  # Late, so that no other build waits.
 
-    return select(recipe.clean, units.results, tasks, [each.stored for each in earlier])
+    return select(recipe.clean, units.results, tasks, own, earlier, later)
 
 
 def _pack(splits: Splits, pack: PackSettings, tasks: CachedTasks) -> Splits:

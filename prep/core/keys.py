@@ -342,6 +342,10 @@ def selection(
     return key_of(contents, val_shards, _shard_format(shard_format), *selectors, *funnel, *others)
 
 
+def validation_copies(later_val_shards: Iterable[Any], after_dedup: bool) -> object:
+    return ["in_validation", [shard.docs for shard in later_val_shards], after_dedup]
+
+
 def filtered_copy(shard: Any, shard_format: Any, dropped_digest: str) -> str:
     return key_of(*_content(shard), _shard_format(shard_format), dropped_digest)
 

@@ -1,9 +1,10 @@
 """Decisions that need the whole corpus, such as duplicates. They tokenize nothing again.
 
-selector.py     what a selector is, and the corpus as it sees it
-duplicates.py   the selectors of exact and near duplicates
-shuffle.py      how they bring equal hashes together in bounded memory
-decisions.py    what selectors return, and the tables that store it
-rewrite.py      runs the selectors, and copies shards without the documents that they drop
-drop_log.py     a version's tables, and the questions that they answer
+selector.py            what a selector is, and the corpus as it sees it
+duplicates.py          the selectors of exact and near duplicates
+validation_copies.py   the selector of training documents that are in a validation split
+shuffle.py             how they bring equal hashes together in bounded memory
+decisions.py           what selectors return, and the tables that store it
+rewrite.py             runs the selectors, and copies shards without the documents that they drop
+drop_log.py            a version's tables, and the questions that they answer
 """

@@ -57,9 +57,10 @@ class Table:
             new[new] = columns["reason"][places[new]] == _KEPT
             places, instead = places[new], each.displaced_by
             columns["reason"][places] = reasons.setdefault(each.reason, len(reasons))
-            columns["displaced_by"][places] = (
-                NOT_DISPLACED if instead is None else instead[new] - first_of_source
-            )
+            columns["displaced_by"][places] = NOT_DISPLACED
+            if instead is not None:
+                known = instead[new] != NOT_DISPLACED
+                columns["displaced_by"][places[known]] = instead[new][known] - first_of_source
             for name, values in each.details.items():
                 if name not in columns:
                     columns[name] = np.zeros(len(documents), values.dtype.newbyteorder("<"))

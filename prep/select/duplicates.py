@@ -10,7 +10,7 @@ sends those a link, and they run again. Links only travel backwards, so this end
 after a few rounds.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,10 +25,12 @@ from prep.recipe.settings import MinHashSettings
 from prep.select import shuffle
 from prep.select.decisions import Decisions
 from prep.select.drop_log import NEAR_DUPLICATE
-from prep.select.selector import Corpus, Partition
+from prep.select.selector import Corpus, Partition, ShardFile
 from prep.select.shuffle import Entries, Part, Shuffle
-from prep.store import Checksum, Store, checked_blocks
+from prep.store import checked_blocks
 from prep.tasks.executor import Executor
+
+IN_VALIDATION = "in_validation"
 
 
 class ExactDuplicates:
@@ -36,14 +38,13 @@ class ExactDuplicates:
         return ()
 
     def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
-        files = corpus.files(lambda shard: shard.docs)
-        return _link_same_hashes(corpus, _StoredHashes(files, 1, 2, _text_hashes), executor)
+        return link_same_texts(corpus, corpus.files(lambda shard: shard.docs), executor)
 
     def decide(self, partition: Partition, found: list[Part]) -> Iterator[Decisions]:
-        for copies, firsts in _links(partition, found):
+        for copies, firsts in read_links(partition, found):
             leaked = ~partition.in_validation(copies) & partition.in_validation(firsts)
             yield Decisions("duplicate", copies[~leaked], firsts[~leaked])
-            yield Decisions("in_validation", copies[leaked], firsts[leaked])
+            yield Decisions(IN_VALIDATION, copies[leaked], firsts[leaked])
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,17 @@ class NearDuplicates:
         return settled
 
     def decide(self, partition: Partition, found: list[Part]) -> Iterator[Decisions]:
-        return (Decisions(NEAR_DUPLICATE, *ends) for ends in _links(partition, found))
+        return (Decisions(NEAR_DUPLICATE, *ends) for ends in read_links(partition, found))
 
 
-def _links(
+def link_same_texts(
+    corpus: Corpus, docs_files: Sequence[ShardFile], executor: Executor
+) -> dict[int, list[Part]]:
+    """Links each document to the first in these files that has its text."""
+    return _link_same_hashes(corpus, _StoredHashes(docs_files, 1, 2, _text_hashes), executor)
+
+
+def read_links(
     partition: Partition, parts: list[Part]
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
     """In chunks: documents, and the earlier one that each is linked to."""
@@ -97,7 +105,7 @@ def _band_hashes(block: bytes) -> Entries:
 
 @dataclass(frozen=True)
 class _StoredHashes:
-    files: Mapping[int, tuple[Store, Checksum]]  # As from `Corpus.files`.
+    files: Sequence[ShardFile]
     per_document: int
     words: int  # In a hash. The first must be spread evenly.
     decode: Callable[[bytes], Entries]  # A block of a file, as a row for each hash.
@@ -106,14 +114,12 @@ class _StoredHashes:
 def _link_same_hashes(
     corpus: Corpus, stored: _StoredHashes, executor: Executor
 ) -> dict[int, list[Part]]:
-    total = sum(corpus.shards[n].documents for n in stored.files) * stored.per_document
+    total = sum(file.documents for file in stored.files) * stored.per_document
     count = total // shuffle.CHUNK_ENTRIES + 1
     first_keys = np.array([n * 2**64 // count for n in range(count)], np.uint64)
     hashes = Shuffle(corpus.store, first_keys, stored.words + 1)
-    jobs = [
-        [(*stored.files[n], int(corpus.first_documents[n])) for n in run if n in stored.files]
-        for run in corpus.runs(shuffle.CHUNK_ENTRIES // stored.per_document)
-    ]
+    documents = shuffle.CHUNK_ENTRIES // stored.per_document
+    jobs = list(gather(stored.files, documents, lambda file: file.documents))
     moved = 2 * 8 * hashes.words * total  # Each entry is written, and then read back.
     executor.expect([moved // len(jobs)] * len(jobs), corpus.store)
     sent = executor.results(_send, (hashes, stored.per_document, stored.decode), jobs)
@@ -127,13 +133,13 @@ def _link_same_hashes(
 
 def _send(
     context: tuple[Shuffle, int, Callable[[bytes], Entries]],
-    files: list[tuple[Store, Checksum, int]],
+    files: list[ShardFile],
 ) -> list[Part]:
     """An entry is a hash, and then its document's number."""
     hashes, per_document, decode = context
 
     def blocks() -> Iterator[Entries]:
-        for store, file, first_document in files:
+        for store, file, first_document, _ in files:
             done = first_document * per_document
             for block in map(decode, checked_blocks(store, file)):
                 numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
@@ -145,7 +151,7 @@ def _send(
 
 
 def _link(context: tuple[Shuffle, Shuffle], parts: list[Part]) -> list[Part]:
-    """Parts come in the order of their documents, so a hash is first seen in its first document.
+    """Parts come in the order of the files, so a hash is first seen in its first document.
 
     A partition is usually one chunk. With a million copies of one page it is several, and each
     passes on only the first entry for each hash.

@@ -25,12 +25,13 @@ from prep.dataset.manifest import Shard
 from prep.recipe.settings import CleanSettings
 from prep.select.decisions import Table, read_shard_table
 from prep.select.duplicates import ExactDuplicates, NearDuplicates
-from prep.select.selector import Corpus, Partition, Selector, SourceShards
+from prep.select.selector import Corpus, Partition, Selector
 from prep.select.shuffle import Part
+from prep.select.validation_copies import ValidationCopies
 from prep.store import Mismatch, Store
 from prep.tasks.cache import CachedTasks, Entries, Job
 from prep.tasks.executor import Executor
-from prep.tasks.results import Selection, TaskResult, published_shards
+from prep.tasks.results import Selection, SourceShards, TaskResult, published_shards
 from prep.tasks.shard_writer import Rows, ShardWriter, read_columns
 
 _COPY_TOKENS = 4_000_000
@@ -40,11 +41,17 @@ def select(
     clean: CleanSettings,
     units: Sequence[TaskResult],
     tasks: CachedTasks,
+    own: SourceShards,
     earlier: Sequence[SourceShards],
+    later: Sequence[SourceShards],
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
-    """The shards that remain in each split, and what was left out of them."""
+    """The shards that remain in each split, and what was left out of them.
+
+    `later` are the later sources of a mix whose validation documents it must not train on.
+    """
     cache, selectors = tasks.cache, _selectors(clean)
-    own = SourceShards.of(cache.store, units)
+    if later or not clean.dedup:  # Deduplication finds the copies of all other validation texts.
+        selectors.append(ValidationCopies(later, bool(clean.dedup)))
     kept: dict[str, list[Shard]] = {"train": [], "val": []}
     if not own.shards:
         return kept, None
@@ -73,8 +80,8 @@ def select(
 
 def _selectors(clean: CleanSettings) -> list[Selector]:
     """A document counts for the first that drops it."""
-    exact = ExactDuplicates()
-    return [exact, NearDuplicates(clean.minhash)] if clean.dedup == "near" else [exact]
+    near = [NearDuplicates(clean.minhash)] if clean.dedup == "near" else []
+    return [ExactDuplicates(), *near] if clean.dedup else []
 
 
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:

@@ -8,7 +8,7 @@ files. A task for each partition then turns that into decisions.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,24 +21,14 @@ from prep.select.decisions import Decisions
 from prep.select.shuffle import Part, Shuffle
 from prep.store import Checksum, Store
 from prep.tasks.executor import Executor
-from prep.tasks.results import TaskResult, shards_by_split
+from prep.tasks.results import SourceShards
 
 
-@dataclass(frozen=True)
-class SourceShards:
-    """What one source's units stored."""
-
+class ShardFile(NamedTuple):
     store: Store
-    shards: list[Shard]  # Validation first.
-    val_shards: int
-
-    @classmethod
-    def of(cls, store: Store, units: Sequence[TaskResult]) -> "SourceShards":
-        splits = shards_by_split(units)
-        return cls(store, splits["val"] + splits["train"], len(splits["val"]))
-
-    def has_column(self, name: str) -> bool:
-        return any(name in (shard.columns or {}) for shard in self.shards)
+    checksum: Checksum
+    first_document: int
+    documents: int
 
 
 @dataclass(frozen=True)
@@ -90,15 +80,15 @@ class Corpus:
     def shards(self) -> list[Shard]:
         return [shard for source in (*self.earlier, self.own) for shard in source.shards]
 
-    def files(self, pick: Callable[[Shard], str | None]) -> dict[int, tuple[Store, Checksum]]:
-        """The file that `pick` names for each shard, if any, by the shard's position."""
+    def files(self, pick: Callable[[Shard], str | None]) -> list[ShardFile]:
+        """The file that `pick` names for each shard, if any."""
         sources = (*self.earlier, self.own)
         shards = ((source.store, shard) for source in sources for shard in source.shards)
-        return {
-            position: (store, checksum_of(shard, name))
-            for position, (store, shard) in enumerate(shards)
+        return [
+            ShardFile(store, checksum_of(shard, name), int(first), shard.documents)
+            for (store, shard), first in zip(shards, self.first_documents[:-1], strict=True)
             if (name := pick(shard))
-        }
+        ]
 
     @cached_property
     def val_borders(self) -> NDArray[np.int64]:
@@ -114,13 +104,11 @@ class Corpus:
         """One entry a shard, and a last one for the end."""
         return np.cumsum([0, *(shard.documents for shard in self.shards)])
 
-    def runs(self, documents: int) -> list[list[int]]:
-        """The shards' positions, in runs that each hold about so many documents."""
-        return list(gather(range(len(self.shards)), documents, lambda n: self.shards[n].documents))
-
     @cached_property
     def partitions(self) -> list[list[int]]:
-        return self.runs(shuffle.CHUNK_ENTRIES // 2)
+        """The shards' positions, in runs."""
+        positions, documents = range(len(self.shards)), shuffle.CHUNK_ENTRIES // 2
+        return list(gather(positions, documents, lambda n: self.shards[n].documents))
 
     @cached_property
     def links(self) -> Shuffle:

@@ -1,13 +1,14 @@
 """What tasks hand back, in the form in which the cache stores it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from prep.core.columns import MINHASH, READ_HASH
 from prep.core.documents import Amount, FunnelRow
 from prep.dataset.manifest import SPLITS, Shard
+from prep.store import Store
 
 
 class MarkerCount(msgspec.Struct, frozen=True):
@@ -83,6 +84,34 @@ class Selection(msgspec.Struct, frozen=True):
     def paths(self) -> list[str]:
         """Its tables. The filtered copies are results of their own."""
         return [name for name, _ in self.lists.values()]
+
+
+@dataclass(frozen=True)
+class SourceShards:
+    """What one source's units stored."""
+
+    store: Store
+    shards: list[Shard]  # Validation first.
+    val_shards: int
+    border: float | None  # The `val_fraction`, if the stored hashes alone tell the split.
+
+    @classmethod
+    def of(
+        cls, store: Store, units: Sequence[TaskResult], val_fractions: Collection[float]
+    ) -> "SourceShards":
+        splits = shards_by_split(units)
+        by_hash = len(val_fractions) == 1 and not any(unit.redealt for unit in units)
+        border = min(val_fractions) if by_hash else None
+        return cls(store, splits["val"] + splits["train"], len(splits["val"]), border)
+
+    def has_column(self, name: str) -> bool:
+        return any(name in (shard.columns or {}) for shard in self.shards)
+
+    def may_train_on(self, other: "SourceShards") -> bool:
+        """Whether its training split could hold a copy of one of `other`'s validation documents."""
+        if not other.val_shards or len(self.shards) == self.val_shards:
+            return False
+        return self.border is None or other.border is None or self.border < other.border
 
 
 def published_shards(units: Sequence[TaskResult]) -> dict[str, list[Shard]]:

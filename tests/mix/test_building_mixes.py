@@ -8,7 +8,7 @@ import prep
 from prep.store import Disk
 from prep.tasks.executor import connect
 from tests.support.commands import build, run_prep
-from tests.support.corpus import build_small, published, sentences, write_jsonl
+from tests.support.corpus import build_small, published, sentences, texts_of, write_jsonl
 from tests.support.paths import ROOT
 
 WEB, CODE = sentences(120, seed=1), sentences(40, seed=2)
@@ -29,10 +29,13 @@ def test_each_source_is_the_dataset_that_its_own_recipe_gives(project, tmp_path)
     assert mix["sources"][0] == {"name": "web", "version": alone["version"], "weight": 3}
 
 
-def test_the_frozen_recipe_gives_the_frozen_mix(tmp_path):
+def test_the_frozen_recipe_gives_the_frozen_mix_less_a_copy_of_a_validation_text(tmp_path):
     prep.build(ROOT / "tests/format_1/source/mixed.toml", tmp_path)
-    frozen = ROOT / "tests/format_1/mixed/mix.json"
-    assert (tmp_path / "mix.json").read_bytes() == frozen.read_bytes()
+    frozen = ROOT / "tests/format_1/mixed"
+    assert published(tmp_path / "notes") == published(frozen / "notes")
+    first, copy, last = texts_of(frozen / "code")
+    assert copy in texts_of(frozen / "notes", "val")
+    assert texts_of(tmp_path / "code") == [first, last]
 
 
 def test_a_change_rebuilds_only_its_source_and_weights_rebuild_nothing(project):
