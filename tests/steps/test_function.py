@@ -1,5 +1,6 @@
 """A function's result follows everything that it is given or reads, with nothing to declare."""
 
+import json
 import shutil
 import sqlite3
 import sys
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prep
+from tests.support.archives import tar
 from tests.support.commands import build, run_prep, spawn_prep
 from tests.support.corpus import texts_of, write_jsonl
 
@@ -150,3 +152,25 @@ def test_args_reach_it_and_count_as_its_code_does(tmp_path):
     step = {"step": "function", "function": f"{tmp_path}/mine.py:keep", "args": {"end": object()}}
     with pytest.raises(prep.UsageError, match="args takes text"):
         prep.build(tmp_path / "recipe.toml", set={"clean.steps": [step]})
+
+
+def test_a_record_that_is_a_file_has_its_path(tmp_path):
+    (tmp_path / "code/src").mkdir(parents=True)
+    (tmp_path / "code/src/a.py").write_text("pass")
+    path = recipe(tmp_path, "def keep(text, record): return record['path']", train="code")
+    build(path)
+    assert texts_of(tmp_path / "out") == ["src/a.py"]
+    (tmp_path / "code/src/a.py").rename(tmp_path / "code/src/b.py")
+    build(path)
+    assert texts_of(tmp_path / "out") == ["src/b.py"]
+
+
+def test_so_does_a_member_and_a_rename_costs_nothing_if_the_path_is_not_used(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/a.tar").write_bytes(tar({"x.py": b"pass"}))
+    build(recipe(tmp_path, "def keep(text, r): return __import__('json').dumps(r)", train="code"))
+    assert json.loads(*texts_of(tmp_path / "out")) == {"text": "pass", "path": "a.tar/x.py"}
+    path = recipe(tmp_path, "def keep(text, r): return r['text'] + r.get('u', '')", train="code")
+    build(path, "--allow-shrink")
+    (tmp_path / "code/a.tar").rename(tmp_path / "code/b.tar")
+    assert build(path)["units"]["built"] == 0
