@@ -51,7 +51,11 @@ def test_a_format_1_dataset_of_wide_pairs_opens_whole():
 def test_a_format_1_dataset_verifies_and_its_recipe_gives_the_same_bytes(tmp_path, name):
     copy = shutil.copytree(FROZEN / name, tmp_path / name)
     assert run_prep("verify", copy).returncode == 0
-    assert build(FROZEN / f"source/{name}.toml", "--out", copy)["status"] == "unchanged"
+    command = [FROZEN / f"source/{name}.toml", "--out", copy]
+    if name == "pairs":  # Half of its tokens are unknown, which now takes consent.
+        assert "raise tokenizer.max_unknown" in run_prep("build", *command).stderr
+        command += ["--set", "tokenizer.max_unknown=0.5"]
+    assert build(*command)["status"] == "unchanged"
     assert published(copy) == published(FROZEN / name)
 
 

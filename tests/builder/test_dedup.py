@@ -93,5 +93,6 @@ def test_a_damaged_original_is_never_copied_under_a_fresh_checksum(tmp_path, suf
 def test_a_new_unknown_token_is_counted_in_filtered_copies_too(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", ["a?", "a?", "b??"])
     build_small(source, tmp_path / "out", *DEDUP, "--val-fraction", 0)
-    build_small(source, tmp_path / "out", *DEDUP, "--val-fraction", 0, "--set", "tokenizer.unk=?")
+    unknown = "--set", "tokenizer.unk=?", "--set", "tokenizer.max_unknown=1"
+    build_small(source, tmp_path / "out", *DEDUP, "--val-fraction", 0, *unknown)
     assert manifest_of(tmp_path / "out")["splits"]["train"]["shards"][0]["unknown_tokens"] == 3

@@ -142,7 +142,8 @@ def test_text_is_compared_as_a_normalizing_tokenizer_stores_it(tmp_path, name, a
 
 def test_a_word_outside_the_vocabulary_matches_other_unknown_words_with_a_warning(tmp_path):
     name = word_tokenizer(tmp_path / "words", {"?": 0, "red": 1, "boat": 2})
-    data = build_with(name, ["red boat", "red kettle"], tmp_path, {"tokenizer.eos": False})
+    settings = {"tokenizer.eos": False, "tokenizer.max_unknown": 1}
+    data = build_with(name, ["red boat", "red kettle"], tmp_path, settings)
     assert [lines(data, text) for text in ("ed bo", "red kettle")] == [[1], [2]]
     assert "warning: The tokenizer cannot spell" in run_prep("search", data, "red kettle").stderr
 

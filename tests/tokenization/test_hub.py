@@ -208,3 +208,11 @@ def test_a_new_source_of_a_mix_gets_the_tokenizer_of_the_others(server, tmp_path
     to_another_machine(server, tmp_path)
     build_mix("new", "old")
     assert first_document(tmp_path / "out/new") == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_the_key_of_the_default_settings_never_changes(tmp_path):
+    """Histories hold it, and another would unpin their tokenizers."""
+    build(write_jsonl(tmp_path / "in.jsonl", ["a"]), "--val-fraction", 0, "--out", tmp_path / "out")
+    [entry] = json.loads((tmp_path / "out/history.json").read_text())["versions"]
+    assert entry["tokenizer"] == "43881786c6d9530a70311304ad1335f8"

@@ -165,6 +165,7 @@ def test_an_old_folder_gets_its_history_from_its_log(released, command):
     entries = json.loads((out / "history.json").read_text())["versions"]
     if command == "build" and runs[-1].pop("selection", None):  # It made that version again.
         assert entries[-1].pop("selection").startswith("recipe-")
+        assert entries[-1].pop("tokenizer") == "local"
     assert entries == [
         {"version": run["version"], "made": run["time"]}
         | {key: run[key] for key in ["selection"] if key in run}
