@@ -18,6 +18,7 @@ import msgspec
 from prep import tokenization
 from prep.builder.archives import has_misread_members, refuse_held_out_archives
 from prep.builder.recheck import is_still_right
+from prep.builder.reread import check_none_returns
 from prep.builder.tails import units_with_tails
 from prep.builder.token_checks import outdated_by_markers
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
@@ -100,6 +101,7 @@ class UnitStage:
                 time.sleep(tries)
                 tries += 1
                 planner = self._planner(list_sources(self._recipe.source, self._recipe.top_folder))
+        check_none_returns(jobs, self.cache, takedowns.marks)
         for notice, files in planner.notices.items():
             log.info("%s: %s", some_of(list(files), 1), notice)
         for file, message in planner.skipped.items():

@@ -110,10 +110,13 @@ class Unit:
     def key(self, encoding_key: str, digests: Mapping[str, str]) -> str | None:
         if not self.is_hashed(digests):
             return None
+        return keys.unit(self.settings_key(encoding_key), self.content(digests))
+
+    def content(self, digests: Mapping[str, str]) -> list[str]:
         content = [each.name if self.limit else digests[each.name] for each in self.ranges]
         if self.reads_path:
             content += [each.file.path for each in self.ranges if each.may_give_path]
-        return keys.unit(self.settings_key(encoding_key), content)
+        return content
 
     def settings_key(self, encoding_key: str) -> str:
         """Everything that decides its shards, other than its content."""

@@ -16,6 +16,7 @@ RUN_LOG = "runs.jsonl"
 _PLACE = re.compile(
     r"""[^'"]*?([^\s'"]+, (?:line|row|item|record) [\d,]*\d)|(?:Source \S+: )?(\S*[/.]\w+)[: ]"""
 )
+_PLACE_CHARS = 2000
 _SUMMARY = re.compile(r"[A-Z]\w+( at \S+( \w+ [\d,]+)?)?")
 _LIBRARIES = ("shardmill", "tokenizers", "sentencepiece", "gigatoken")
 
@@ -35,7 +36,7 @@ def summary(error: BaseException) -> str:
 
 
 def _with_place(kind: str, message: str) -> str:
-    place = _PLACE.match(message)
+    place = _PLACE.match(message, endpos=_PLACE_CHARS)
     return f"{kind} at {place[1] or place[2]}" if place else kind
 
 

@@ -18,7 +18,7 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
+from itertools import compress, islice
 
 import msgspec
 from msgspec.structs import replace
@@ -36,7 +36,7 @@ from prep.tasks.results import TaskResult
 from prep.versions.exclusions import ExclusionRecord, damaged
 from prep.versions.folder import current_id, source_folders
 from prep.versions.history import History
-from prep.versions.marks import HASH_BYTES, Hashes, MarkFiles, find_stored
+from prep.versions.marks import HASH_BYTES, Hashes, MarkFiles, Marks, find_stored
 from prep.versions.version import Version, kept_versions
 
 log = logging.getLogger(__name__)
@@ -96,11 +96,11 @@ class Takedowns:
     def __init__(self, store: Store) -> None:
         self._store, self._folders = store, dict[str, _Folder]()
         self._traced = Hashes()
+        self._left_out: set[Marks] = set()  # By this build.
         for each in *source_folders(store).values(), store:  # A mix holds what its sources hold.
             self._folders[each.url] = _Folder.load(each)
-        self.record = replace(
-            self._folders[store.url].record or ExclusionRecord(), clean_version=None
-        )
+        own = self._folders[store.url].record or ExclusionRecord()
+        self.record = replace(own, clean_version=None)
         for folder in self._folders.values():
             self.record = self.record.merged(folder.record or self.record)
 
@@ -149,8 +149,9 @@ class Takedowns:
 
     def learn(self, units: Iterable[TaskResult]) -> bool:
         """Add the documents that these units left out. True if that excludes any more."""
-        before, hexes = self.record, (each for unit in units for each in unit.excluded)
-        self.record = before.with_documents(map(bytes.fromhex, hexes))
+        before, left_out = self.record, {bytes.fromhex(m) for u in units for m in u.excluded}
+        self._left_out |= left_out
+        self.record = before.with_documents(left_out)
         if self.record is not before:
             self.save()
         return self.marks != before.marks
@@ -164,17 +165,21 @@ class Takedowns:
             folder.save(self.record, replace(folder.verdicts, clean=clean, barred=barred))
 
     def warn_of_unmatched(self) -> None:
-        if unmatched := self.record.listed - self.record.found:
-            # Cron should mail this once, and not every night.
-            new = unmatched - self.record.unmatched
+        """Of the hashes that led to no document in this build: the page may have been edited."""
+        documents, met = self.record.documents, Hashes.of_marks(self._left_out)
+        if unmatched := self.record.listed - met:
+            # It may be the hash that one of those documents had under other cleaning.
+            unmatched -= Hashes.of_marks(compress(documents, met.matching(documents)))
+        if unmatched:
+            new = unmatched - self.record.unmatched  # Cron should mail this once, not every night.
             count = len(named := new or unmatched)
+            subject = f"{count:,} hashes in clean.exclude match"
+            subject = "1 hash in clean.exclude matches" if count == 1 else subject
             log.log(
                 logging.WARNING if new else logging.INFO,
-                "%s no document: %s. Check with `prep search`, and remove a mistake from the list "
-                "and with `prep restore`.",
-                f"{count:,} hashes in clean.exclude match"
-                if count > 1
-                else "1 hash in clean.exclude matches",
+                "%s no document: %s. If its page was edited, it has a new hash: check with "
+                "`prep search`.",
+                subject,
                 ", ".join(islice(named, _NAMED)) + " and more" * (count > _NAMED),
             )
         if unmatched != self.record.unmatched:
@@ -252,9 +257,8 @@ def in_force(version: Version) -> ExclusionRecord:
 
 def is_from_before(version: Version, record: ExclusionRecord) -> bool:
     """Whether a version is older than the last takedown in its folder's record."""
-    return bool(record.listed) and version.id not in _Folder.load(version.store).clean(
-        record.listed
-    )
+    listed = record.listed
+    return bool(listed) and version.id not in _Folder.load(version.store).clean(listed)
 
 
 def refuse_if_held(version: Version, record: ExclusionRecord, action: str) -> None:

@@ -121,6 +121,39 @@ def test_a_lost_worker_repeats_only_the_unfinished_jobs_of_its_task(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_task_whose_worker_fails_to_start_is_sent_again(tmp_path, monkeypatch):
+    broken, causes = tmp_path / "broken", []
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        f"if 'ray_internals.py' in str(sys.orig_argv) and os.path.exists('{broken}'):\n"
+        "    os._exit(1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("RAY_worker_register_timeout_seconds", "8")
+    monkeypatch.setenv("RAY_pop_worker_max_retries", "0")
+
+    def task(_, job):
+        if job == "crash":  # So that Ray has to start another worker.
+            broken.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return job
+
+    def mend(_, cause):
+        causes.append(cause)
+        if cause == "RaySystemError":
+            broken.unlink(missing_ok=True)
+
+    with Executor("ray", 1, None) as executor:
+        executor.expect([1], open_store(str(tmp_path)))
+        with monkeypatch.context() as patch, pytest.raises(ShardmillError):
+            patch.setattr(on_ray, "_ATTEMPTS", 1)
+            list(executor.map(task, None, ["crash"]))
+        monkeypatch.setattr(on_ray.log, "warning", mend)
+        assert list(executor.map(task, None, ["a"])) == [(0, "a")]
+    assert causes[0] == "RaySystemError"
+
+
+@pytest.mark.slow
 def test_jobs_that_were_left_running_give_nothing_to_the_next_caller(tmp_path):
     """A build leaves its tasks like this when a file changes, and then plans afresh."""
     with Executor("ray", 2, None) as executor:

@@ -299,7 +299,7 @@ def test_moving_to_newer_data_is_an_explicit_choice(halfway, reference):
     old, new = version_of(shards), version_of(write_counting(shards, seed=50))
     assert "--switch-data" in attempt(*command, "--shards", f"{shards}@{new}").stderr
     train(*command, "--switch-data", "--stop-at", 12)
-    assert pinned(shards) == {old, new}
+    assert pinned(shards) == {new}
     assert new in train(*command).stderr
     assert losses(out)[:10] == losses(reference)[:10] and losses(out)[10] != losses(reference)[10]
     stages = json.loads((out / "run.json").read_text())["stages"]
