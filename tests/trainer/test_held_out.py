@@ -1,5 +1,6 @@
 """A run reports no validation loss on documents that its weights may have been trained on."""
 
+import json
 import shutil
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support.training import SMALL, metrics, train
 pytestmark = pytest.mark.slow
 
 FROZEN = ROOT / "tests/upgrade"
+NOTES = json.dumps([str(FROZEN / "source/notes"), str(FROZEN / "source/notes/*.txt")])
+CLEANED = (FROZEN / "source/cleaned.toml", "--set", f"source.train={NOTES}")
 LOWERCASE = ("--set", "clean.lowercase=true")
 TEMPLATE = ("--set", "clean.template=> {text}")
 
@@ -66,10 +69,22 @@ def test_a_switch_from_a_split_by_the_cleaned_text_ends_the_validation_loss(
     data = shutil.copytree(FROZEN / "cleaned", tmp_path / "data")
     out, trained = start(data, tmp_path / "run", "--stop-at", 2), set(texts_of(data))
     change = () if same_cleaning else ("--set", "clean.template=Note: {text}")
-    build(FROZEN / "source/cleaned.toml", "--out", data, *change)
+    build(*CLEANED, "--out", data, *change)
     assert bool(trained & set(texts_of(data, "val"))) == same_cleaning
     train("--out", out, "--switch-data", "--device", "cpu")
     assert evaluated_steps(out) == [1, 2]
+
+
+@pytest.mark.parametrize(("fraction", "steps"), [(0.15, [1, 2, 3, 4]), (0.3, [1, 2])])
+def test_the_end_of_a_book_is_unseen_unless_it_now_begins_earlier(tmp_path, fraction, steps):
+    book, data = tmp_path / "book.txt", tmp_path / "data"
+    book.write_text(" ".join(sentences(200)), "utf-8")
+    flags = book, "--out", data, "--tokenizer", "bytes", "--text-mode", "file"
+    build(*flags, "--val-fraction", 0.2)
+    out = start(data, tmp_path / "run", "--stop-at", 2)
+    build(*flags, "--val-fraction", fraction, *TEMPLATE)
+    train("--out", out, "--switch-data", "--device", "cpu")
+    assert evaluated_steps(out) == steps
 
 
 @pytest.mark.parametrize("gone", [False, True])
@@ -90,7 +105,7 @@ def test_a_run_knows_what_the_runs_before_it_were_trained_on(tmp_path, gone):
 def test_a_run_from_a_split_by_the_cleaned_text_that_is_gone_has_no_validation_loss(tmp_path):
     data = shutil.copytree(FROZEN / "cleaned", tmp_path / "data")
     first = start(data, tmp_path / "first")
-    build(FROZEN / "source/cleaned.toml", "--out", data, "--keep", 1)
+    build(*CLEANED, "--out", data, "--keep", 1)
     assert len(list(data.glob("versions/*.json"))) == 1
     start_from(first, data, tmp_path / "second")
     assert evaluated_steps(tmp_path / "second") == []

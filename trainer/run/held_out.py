@@ -98,10 +98,13 @@ def _share_seen(val: _Documents, some_training: _Documents, old: Dataset) -> flo
     if not (len(trained) and len(val)):
         return 0
     seen = np.isin(val["hashes"], trained["hashes"]).any(axis=1)
+    # A long document may have its start in training and its end in validation. That end was seen
+    # only if it now begins earlier.
+    old_val = _read(old, "val")
     if _are_rewritten(np.concatenate([val, some_training]), trained):
-        # A long document may have its start in training and its end in validation.
-        was_held_out = np.isin(val["place"], _read(old, "val")["place"])
-        seen |= np.isin(val["place"], trained["place"]) & ~was_held_out
+        seen |= np.isin(val["place"], np.setdiff1d(trained["place"], old_val["place"]))
+    longer_ends, shorter_starts = _longer(val, old_val), _longer(trained, some_training)
+    seen |= np.isin(val["place"], np.intersect1d(longer_ends, shorter_starts))
     return float(val["bytes"][seen].sum() / val["bytes"].sum() * len(split) / len(trained))
 
 
@@ -110,13 +113,25 @@ def _are_rewritten(new: _Documents, old: _Documents) -> bool:
 
     Another corpus may use the same file names, but its documents' sizes would not follow these.
     """
-    _, in_new, in_old = np.intersect1d(new["place"], old["place"], return_indices=True)
-    new, old = new[in_new], old[in_old]
+    new, old = _side_by_side(new, old)
     if len(new) < _RECORDS_TO_COMPARE or (new["hashes"] == old["hashes"]).any(axis=1).mean() > 0.5:
         return False
     if not (np.ptp(new["bytes"]) and np.ptp(old["bytes"])):
         return not np.ptp(new["bytes"] - old["bytes"])
     return bool(np.corrcoef(np.log1p(new["bytes"]), np.log1p(old["bytes"]))[0, 1] > 0.7)
+
+
+def _longer(these: _Documents, those: _Documents) -> NDArray[np.uint64]:
+    """The places at which `these` have the longer document."""
+    these, those = _side_by_side(these, those)
+    places: NDArray[np.uint64] = these["place"][these["bytes"] > those["bytes"]]
+    return places
+
+
+def _side_by_side(these: _Documents, those: _Documents) -> tuple[_Documents, _Documents]:
+    """The documents at the places that both have."""
+    _, in_these, in_those = np.intersect1d(these["place"], those["place"], return_indices=True)
+    return these[in_these], those[in_those]
 
 
 def _read(dataset: Dataset, name: str, shards: Sequence[int] | None = None) -> _Documents:
