@@ -22,7 +22,7 @@ Message = dict[str, Any]
 Slot = tuple[Any, str | int]  # A dict or list, and the key or index of a text in it.
 
 UNPRINTABLE = "the chat template"  # How the reason starts if a template makes a record bad.
-REASONING = ("reasoning_content", "thinking", "reasoning")  # The keys of a message that hold it.
+REASONING = ("reasoning_content", "thinking", "reasoning", "thought")  # Keys of a message.
 # Other keys that hold something said, for the few templates that know them.
 OTHER_PARTS = ("tool_plan", "function_calls", "functions", "tool_responses")
 # The keys by which files say whether a turn is learned. torchtune's "masked" says the opposite.
@@ -44,6 +44,8 @@ class Conversation:
 def text_of(message: Message) -> str:
     """Its content, which may be a list of parts."""
     content = message.get("content") or ""
+    if type(content) is str:
+        return content
     if isinstance(content, list):
         return "".join(part.get("text", "") for part in content if isinstance(part, dict))
     return str(content)

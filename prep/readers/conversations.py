@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from prep.readers.ranges import ReadOptions
 
 _SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+_VERDICT_FIELDS = ("label", "kto_tag")  # In unpaired preferences, false marks a rejected answer.
 # The fields that are looked at beside those that the recipe names.
-BESIDE = frozenset(["tools", "functions", "history", *_SYSTEM_FIELDS, *ANSWER_FIELDS])
+BESIDE = frozenset(
+    ["tools", "functions", "history", *_SYSTEM_FIELDS, *ANSWER_FIELDS, *_VERDICT_FIELDS]
+)
 
 _MAX_DEPTH = 100  # Templates and our own code walk through a message by recursion.
 _PLAIN_ROLES = ("user", "assistant", "system")
@@ -54,7 +57,9 @@ def finish(
                 _require_no_answer_beside(messages, names[0], beside)
             if beside and messages:
                 messages = _with_system(messages, beside, encode)
-            conversation = _conversation(messages, _tools(record, encode))
+            if record and any(record.get(n) is False for n in _VERDICT_FIELDS if n in others):
+                messages = _unlearned(messages)
+            conversation = _conversation(messages, _tools(record, encode) if record else None)
         except BadValue as bad:
             records.reject(index, str(bad))
             continue
@@ -123,7 +128,11 @@ def _prompt_and_answer(
     if "history" in beside:
         start = sum(message["role"] in _INSTRUCTIONS for message in prompt[:1])
         prompt[start:start] = _history(beside["history"], encode)
-    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt] + answer
+    return _unlearned(prompt) + answer
+
+
+def _unlearned(messages: list[Message]) -> list[Message]:
+    return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
 
 
 def _turns(fields: list[tuple[str, Any]], role: str, encode: Encode) -> list[Message]:

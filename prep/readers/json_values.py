@@ -40,6 +40,7 @@ MAX_DEPTH = 500  # Well inside Python's recursion limit, which the parsers run i
 NOT_JSON = "not valid JSON"
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _SAMPLE = 100
+_WORTH_NUMPY_BYTES = 20_000
 _MARKS = bytes(byte in b'"[]{},' for byte in range(256))
 _STEPS = np.zeros(256, dtype=np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -297,6 +298,8 @@ class Scanner:
 
 
 def _openings(data: bytes) -> int:
+    if len(data) < _WORTH_NUMPY_BYTES:
+        return len(data) - len(data.replace(b"[", b"").replace(b"{", b""))
     # "[" and "{" differ in one bit. This is several times as fast as `bytes.count`.
     return int(np.count_nonzero(np.frombuffer(data, dtype=np.uint8) | 0x20 == ord("{")))
 

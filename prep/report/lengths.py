@@ -133,11 +133,13 @@ def compare_layouts(split: Split, seq_len: int, global_batch: int | None) -> lis
     recipe = PackSettings.recorded(split.dataset.manifest.pack)
     layouts = _layouts(recipe.changed(seq_len=seq_len), split.per_document)
     if split.masked:  # A conversation is never split, so the others are no choice.
-        layouts = [p for p in layouts[1:] if p.overflow in (None, "truncate", recipe.overflow)]
+        usable = "best_fit", "document/truncate", layout_name(recipe)
+        layouts = [pack for pack in layouts if layout_name(pack) in usable]
     shards = _shards_to_plan(split, seq_len, min(pack.step for pack in layouts))
     costs = []
     for pack in layouts:
-        exact = _of_chats(split, pack) if split.masked else _from_manifest(split, pack, recipe)
+        is_chats = split.masked and pack.mode != "concat"  # Earlier releases allowed concat.
+        exact = _of_chats(split, pack) if is_chats else _from_manifest(split, pack, recipe)
         stats = exact or _measured(split, pack, shards)
         costs.append(
             LayoutCost(

@@ -1,6 +1,7 @@
 """The last step for conversations: it runs the chat template, and rejects those that fail."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from itertools import compress
 from typing import Self
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from prep.core import keys
 from prep.core.columns import MASK, TokenFlags
-from prep.core.conversations import UNPRINTABLE, Conversations, is_learned
+from prep.core.conversations import UNPRINTABLE, Conversation, Conversations, is_learned
 from prep.core.documents import Documents, Drops, TextEncoder
 from prep.core.printable import one_line
 from prep.steps.step import Step
@@ -33,6 +34,9 @@ class Rendered(Conversations):
     chat_encoder: ChatEncoder
 
     _arrays = (*Conversations._arrays, "pieces")
+
+    def current(self) -> Iterator[Conversation]:
+        return iter(self.conversations)  # No step comes after the one that brought them up to date.
 
     def encoded(self, encoder: TextEncoder, threads: int) -> Self:
         ids, learned = self.chat_encoder.encode(self.pieces.tolist(), encoder, threads)

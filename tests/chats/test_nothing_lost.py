@@ -142,6 +142,12 @@ def test_a_turn_that_is_switched_off_is_not_learned(tmp_path, switch):
     assert done["records"]["dropped"]["chat.no_assistant_turn"] == 1
 
 
+def test_a_rejected_answer_among_unpaired_preferences_is_not_learned(tmp_path):
+    records = [{"messages": chat("Q", str(label)), "label": label} for label in (False, True, 0)]
+    build_chats(tmp_path, records)
+    assert turns(tmp_path) == [f"user|Q.|assistant|⟦{kept}.⟧|" for kept in (True, 0)]
+
+
 def test_a_switch_holds_where_the_template_copies_the_messages(tmp_path):
     copying = (
         "{% set n = namespace(all=[]) %}{% for m in messages %}"

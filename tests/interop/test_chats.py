@@ -62,10 +62,15 @@ def awkward_chats(count=40):
     draw = random.Random(0)
     texts = [*libraries.AWKWARD, "assistant", "\n\nIt is 12  3.", "▁x", "s", "é", ", and"]
     texts += [text[:200] for text in libraries.PROSE[:5] + libraries.CODE]
-    return [
+    chats = [
         chat(*draw.choices(texts, k=draw.randint(2, 7)), system=draw.choice([None, *texts[2:5]]))
         for _ in range(count)
     ]
+    for message in itertools.chain(*chats):  # A blank answer is not learned.
+        message["content"] += "." * (
+            message["role"] == "assistant" and not message["content"].strip()
+        )
+    return chats
 
 
 def rendered(tokenizer, record, **options):
@@ -134,12 +139,12 @@ TOKENIZERS = {
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
 def test_ids_and_masks_are_those_of_transformers(tmp_path, family, tokenizer):
     records = awkward_chats()
-    if family in ("dated", "reasoning", "channels"):
-        records.append({"messages": USING_A_TOOL, "tools": [ADD]})
+    if family in ("dated", "reasoning", "channels"):  # Only the first prints the list of tools.
+        records.append({"messages": USING_A_TOOL, "tools": [ADD] if family == "dated" else None})
     (tmp_path / "mine.jinja").write_text(untagged(family))
     settings = [f"chat_template={tmp_path}/mine.jinja", f"special={json.dumps(MARKERS)}"]
     settings += ["bos=<s>", "eos=</s>"]
-    flags = [f"--set=tokenizer.{each}" for each in settings]
+    flags = [f"--set=tokenizer.{each}" for each in settings] + ["--max-bad=99%"]
     build_chats(tmp_path, records, *flags, tokenizer=TOKENIZERS[tokenizer](tmp_path))
     carried = load_tokenizer(prep.open_dataset(tmp_path / "data").tokenizer_path)
     assert_as_transformers(tmp_path, records, carried, tagged(family))
@@ -209,13 +214,15 @@ def test_a_real_template(tmp_path, path):
         with pytest.raises(AssertionError, match=r"of tokenizer .*model cannot be used"):
             build_chats(tmp_path, records, tokenizer=model)
         return
-    build_chats(tmp_path, records, tokenizer=model)
+    build_chats(tmp_path, records, "--max-bad", 4, tokenizer=model)
     theirs, ours = load_tokenizer(model), kept(tmp_path)
     for n, (ids, mask) in ours.items():
         record = records[n]
         if path.stem in NEED_PARTS:
             record = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in record]
         assert ids == rendered(theirs, record)["input_ids"]
+        said = set(regex.findall(r"[α-я]", json.dumps(record, ensure_ascii=False)))
+        assert said <= set(theirs.decode(ids))
         learned = theirs.decode(list(itertools.compress(ids, mask)))
         rest = theirs.decode([token for token, bit in zip(ids, mask, strict=True) if not bit])
         assert not regex.search(r"\p{Cyrillic}", learned) and not regex.search(r"\p{Greek}", rest)

@@ -40,8 +40,12 @@ def check_new_data(datasets: Sequence[DatasetRef], settings: Settings) -> None:
 
 def check_same_rows(datasets: Sequence[DatasetRef], settings: Settings) -> None:
     """For a run that an earlier release began. Stored row plans give its batches as they were."""
-    for ref, rows in _chats(datasets, settings):
-        if rows.cuts:
+    for ref in datasets:
+        try:
+            differs = any(rows.cuts for _, rows in _chats([ref], settings))
+        except UsageError:  # Its layout is concat, or it would lose too much.
+            differs = True
+        if differs:
             raise UsageError(
                 f"This run cannot resume on the same batches. Its rows of {settings.seq_len:,} "
                 f"tokens cut the conversations of {ref} in the middle, which rows no longer do. "

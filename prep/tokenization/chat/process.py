@@ -102,7 +102,8 @@ def _end(child: "subprocess.Popen[bytes]", parent: int) -> None:
 def _serve() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The parent may be killed.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    gc.freeze()  # The modules need not be searched again for each batch.
+    gc.disable()  # A batch makes many objects and few cycles, so once for each is enough.
+    gc.freeze()
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     while size := int.from_bytes(requests.read(8)):
@@ -122,3 +123,4 @@ def _serve() -> None:
         except MemoryError:
             os._exit(_OUT_OF_MEMORY)
         answers.flush()
+        gc.collect()

@@ -92,6 +92,10 @@ class Template:
 
     def fitted(self, messages: list[Message]) -> list[Message]:
         """With each content, and each call's arguments, in the form that the template prints."""
+        if not self._needs_parts and all(
+            len(m) == 2 and type(m.get("content")) is str for m in messages
+        ):
+            return messages
         return list(map(self._fitted, messages))
 
     def _fitted(self, message: Message) -> Message:
