@@ -41,7 +41,7 @@ def test_split_names_are_those_that_datasets_finds(tmp_path):
 
     chance = random.Random(0)
     words = ["train", "training", "test", "eval", "dev", "val", "valid", "validation"]
-    words += ["Text", "latest", "trains", "data", "x"]
+    words += ["notes", "latest", "trains", "data", "x"]
 
     def name():
         return chance.choice("-._ 7x").join(chance.choices(words, k=chance.randint(1, 2)))
