@@ -48,7 +48,6 @@ def log_banner(plan: Plan, learner: Learner, batches: Batches) -> None:
     for name, text in lines.items():
         log.info(f"{name:<8}{text}")
     _log_mix(plan.run, batches)
-    _warn_of_learned_prompts(plan, batches)
 
 
 def _log_mix(run: Run, batches: Batches) -> None:
@@ -62,16 +61,3 @@ def _log_mix(run: Run, batches: Batches) -> None:
     for name, place, rows in zip(last.names, places, batches.sources, strict=True):
         tokens, epochs = read[name] * settings.seq_len, place.taken / len(rows)
         log.info(f"source  {name}: {tokens:,} tokens, ending after {epochs:.2f} epochs")
-
-
-def _warn_of_learned_prompts(plan: Plan, batches: Batches) -> None:
-    holds_pairs = [rows.split.dataset.manifest.pairs for rows in batches.sources]
-    advice = "start a new run with --pack pairs"
-    if not all(holds_pairs):  # --pack applies to every dataset of a mix.
-        advice = "build it with `--set pack.mode=pairs`, and start a new run without --pack"
-    for ref, rows, pairs in zip(plan.run.datasets, batches.sources, holds_pairs, strict=True):
-        if pairs and rows.pack.mode != "pairs":
-            log.warning(
-                f"{ref} holds pairs, and the {rows.pack.mode} layout learns their prompts too. "
-                f"To learn only the targets, {advice}."
-            )

@@ -33,10 +33,7 @@ def between_markers(tokenizer: Tokenizer) -> Tokenizer:
     if not (tokenizer.chat and tokenizer.chat.spaces_only_the_start):
         return tokenizer
     definition = definitions.outline(tokenizer.files[DEFINITION])
-    for step in definitions.steps(definition["pre_tokenizer"]):
-        if step.get("prepend_scheme") == "first":
-            step["prepend_scheme"] = "never"
-            step.pop("add_prefix_space", None)
+    definitions.drop_start_space(definition)
     files = {**tokenizer.files, DEFINITION: definitions.dump(definition)}
     return replace(tokenizer, files=files, fingerprint=keys.between_markers(tokenizer.fingerprint))
 

@@ -30,10 +30,6 @@ from prep.tokenization.definition import Definition
 from prep.tokenization.markers import Markers, token_text
 from prep.tokenization.tokenizer import ChatFormat
 
-# What `tokenizers` takes off beside a token with `lstrip` or `rstrip`: Unicode's White_Space.
-_SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
-    map(chr, range(0x2000, 0x200B))
-)
 _DIGITS = 7  # For a marker's id, in its stand-in.
 
 
@@ -247,14 +243,14 @@ class Renderer:
             first = bisect_right(ends, start)
             head = "" if first % 2 else text[ends[first] - len(pieces[first]) : start]
             if first and pieces[first - 1] in self.format.strips_right:
-                head = head.lstrip(_SPACES)
+                head = head.lstrip(definitions.SPACES)
             learned.append((first, restore(head) if restore else head, bisect_left(ends, end)))
         if self.format.strips_left or self.format.strips_right:
             for place in range(1, len(pieces), 2):
                 if pieces[place] in self.format.strips_left:
-                    pieces[place - 1] = pieces[place - 1].rstrip(_SPACES)
+                    pieces[place - 1] = pieces[place - 1].rstrip(definitions.SPACES)
                 if pieces[place] in self.format.strips_right:
-                    pieces[place + 1] = pieces[place + 1].lstrip(_SPACES)
+                    pieces[place + 1] = pieces[place + 1].lstrip(definitions.SPACES)
         if restore:
             pieces[::2] = map(restore, pieces[::2])
         return Pieces(pieces, learned)
