@@ -74,6 +74,19 @@ def test_a_marker_in_a_prompt_is_a_token(tmp_path, monkeypatch):
     assert prompts == [[97, 256, 98]]
 
 
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [("tokenizer.bos=false", "tokenizer.bos=true"), ("source.target_field=text", "--init-from")],
+)
+def test_a_switch_of_data_loses_no_bos_and_learns_no_prompts(tmp_path, change, advice):
+    files, bos = {"a.jsonl": [{"text": RHYME}] * 50}, "--set=tokenizer.bos=<|endoftext|>"
+    command = ["--shards", build_lines(tmp_path, files, bos), *SMALL, "--out", tmp_path / "run"]
+    train(*command, "--steps", 2, "--stop-at", 1)
+    build_lines(tmp_path, files, bos, f"--set={change}")
+    refused = attempt(*command, "--switch-data")
+    assert refused.returncode == 2 and advice in refused.stderr
+
+
 def test_a_run_on_pairs_answers_its_prompt(tmp_path):
     records = [{"text": "up", "answer": "down"}, {"text": "in", "answer": "out"}] * 20
     pairs = ["--set", "source.target_field=answer"]

@@ -126,7 +126,7 @@ def plan_resume(
 
     datasets = _datasets_now(latest if switching else run, requested, switching)
     if switching:
-        _check_tokenizers(run, datasets)
+        _check_can_switch(run, datasets)
         if not in_same_order(datasets, latest.datasets):
             chats.check_new_data(datasets, settings)
         pairs = itertools.product(run.datasets, datasets)
@@ -262,13 +262,31 @@ def _check_switch_holds(
         )
 
 
-def _check_tokenizers(run: Run, datasets: Sequence[DatasetRef]) -> None:
+def _check_can_switch(run: Run, datasets: Sequence[DatasetRef]) -> None:
     for ref in datasets:
         if ref.open().tokenizer.identity != run.tokenizer.identity:
             raise UsageError(
                 f"{ref} has another tokenizer than this run ({run.tokenizer.name}), "
                 "so the run cannot switch to it."
             )
+        manifest = ref.open().manifest
+        had_bos, has_bos = (each.bos_id is not None for each in (run.tokenizer, manifest.tokenizer))
+        if had_bos and not (has_bos or manifest.masked):
+            raise UsageError(
+                f"This run starts every text with BOS, and {ref} does not. Build it with "
+                "`--set tokenizer.bos=true`, and switch to that."
+            )
+        # If the run reads pairs already, it was told to read them this way.
+        layout = run.settings.pack or manifest.pack["mode"]
+        if manifest.pairs and layout != "pairs" and not _reads_pairs(run):
+            raise UsageError(
+                f"{ref} holds pairs, and this run's {layout} layout would learn their prompts too. "
+                "Start a new run on it, with --init-from this one."
+            )
+
+
+def _reads_pairs(run: Run) -> bool:
+    return any(ref.exists() and ref.open().manifest.pairs for ref in run.datasets)
 
 
 def _different_run(out: Path, reason: str, more_advice: str = "") -> UsageError:
