@@ -250,8 +250,13 @@ class History(RuleBasedStateMachine):
     def _filtered(self, texts):
         blocked = (self.root / "blocked.txt").read_text()
         for step in self.steps:
-            texts = [text for text in texts if STEPS[step](text, blocked)]
+            spared = set(filter(self._is_held_out, texts)) if step == "decontaminate" else ()
+            texts = [text for text in texts if text in spared or STEPS[step](text, blocked)]
         return [text for text in texts if text not in self.excluded]
+
+    def _is_held_out(self, text):
+        place = int.from_bytes(bytes.fromhex(self._hash(text))[:8], "little") / 2**64
+        return place < self.keys["source.val_fraction"]
 
     def _deduplicated(self, texts, val, firsts):
         """`firsts` has the first text of each cluster, and gains those of this dataset."""
