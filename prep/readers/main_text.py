@@ -124,6 +124,8 @@ def _drop_reading(tree: HTMLTree, element: Node) -> None:
 
 def _mark_superscript(tree: HTMLTree, element: Node) -> None:
     """10^6, e^(i+1), and [3] for the link to a footnote."""
+    if element.matches("sup sup sup"):  # Left open, so each holds the rest of the page.
+        return
     text, base = _text(element).strip(), _beside(element, "prev")[-1:]
     found = _EXPONENT.fullmatch(text)
     if not (found and base.strip()) or _ABBREVIATION.fullmatch(text):

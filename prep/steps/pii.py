@@ -142,15 +142,9 @@ def _is_login(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
     # A link that is only http://jane@example.org is a mistake for mailto:.
     url = _IN_URL.search(before)
     is_mistake = url and not url[1] and after not in (b"/", b":") and b"http://" in before[-7:]
-    return bool(
-        (url and not is_mistake)
-        or (
-            text[start : domain.start()] == b"git"
-            and (after == b":" or b".git" in domain[0].replace(b"@", b"."))
-        )
-        or _REMOTE_PATH.match(text, domain.end())
-        or _LOGGING_IN.search(before)
-    )
+    is_git = text[start : domain.start()] == b"git" and (after == b":" or b"@git" in domain[0])
+    has_path = _REMOTE_PATH.match(text, domain.end())
+    return bool((url and not is_mistake) or is_git or has_path or _LOGGING_IN.search(before))
 
 
 def _is_code(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
