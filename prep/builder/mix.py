@@ -19,6 +19,7 @@ from prep.builder.pipeline import (
 )
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
+from prep.core.alerts import recording
 from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
@@ -64,13 +65,14 @@ def _build(
     builds, stored = dict[str, Build](), dict[str, SourceShards]()
     results, earlier = dict[str, BuildResult](), list[PrecedingSource]()
     members, manifests, marks = [], {}, set[str]()
+    warnings = {name: list[str]() for name in recipe.sources}
     with executor, contextlib.ExitStack() as unfinished:
         for name, source in recipe.sources.items():
             log.info("Source %s", name)
             folder = store.child(name)
             build = start_build(source, options, folder, executor, list(builds), out.takedowns)
             builds[name] = unfinished.enter_context(contextlib.closing(build))
-            with naming_source(name), logging_failure(folder):
+            with naming_source(name), recording(warnings[name]), logging_failure(folder):
                 stored[name] = next(build)
             marks.add(out.takedowns.marks.digest)
         if len(marks) > 1:
@@ -81,7 +83,7 @@ def _build(
             folder, after = store.child(name), list(builds)[number:]
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
             with naming_source(name), _reporting_damage(stored.values()):
-                with logging_failure(folder):
+                with recording(warnings[name]), logging_failure(folder):
                     results[name] = finish_build(builds[name], OtherSources(earlier, later))
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)

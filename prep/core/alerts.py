@@ -22,9 +22,9 @@ def prefixed(prefix: str) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Keep the warnings of one run, for `recorded`."""
-    lines: list[str] = []
+def recording(so_far: list[str] | None = None) -> Iterator[None]:
+    """Keep the warnings of one run, for `recorded`. A run in several parts gives each one list."""
+    lines = [] if so_far is None else so_far
 
     def keep(record: logging.LogRecord) -> None:
         line = record.getMessage().partition("\n")[0]

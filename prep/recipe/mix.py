@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.core.alerts import prefixed, recording
+from prep.core.alerts import prefixed
 from prep.core.errors import DataError, MissingExtra, ShardmillError, TryLater, UsageError
 from prep.core.printable import did_you_mean
 from prep.dataset.manifest import SOURCE_NAME
@@ -107,7 +107,7 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
 def naming_source(name: str) -> Iterator[None]:
     """Have errors and warnings say which source they are about."""
     try:
-        with prefixed(f"Source {name}: "), recording():
+        with prefixed(f"Source {name}: "):
             yield
     except MissingExtra:
         raise
