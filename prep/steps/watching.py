@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from prep.steps import step_file
 
 ABSENT = ""  # The digest of a path where there is nothing to read.
 _LARGE_BYTES = 10_000_000
+_MOST_JOINS = 3  # In a path such as HERE / "models" / "en" / "lid.bin".
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _READS = frozenset(["open", "sqlite3.connect"])
 _LISTS = frozenset(["os.listdir", "os.scandir"])
@@ -48,7 +50,7 @@ class Watcher:
         self.seen: dict[str, str] = {}  # Paths as it gave them, with their digests at that time.
         self._folder, self._ignored = os.path.dirname(file), set(sent)
         self._modules: dict[str, ModuleType] = {}
-        self.older_threads = set(threading.enumerate())
+        self.older_threads, self.first_cwd = set(threading.enumerate()), os.getcwd()
         cache = cache_path("")
         roots = [*_library_folders(), "/proc/", "/sys/", "/dev/"]
         roots += [f"{cache.parent}/"] if cache else []
@@ -78,8 +80,19 @@ class Watcher:
             sys.modules.update(hidden)
 
     def named_in(self, strings: Iterable[str]) -> list[str]:
-        """The files that these name, beside the function or in the current folder."""
-        paths = {os.path.join(start, text) for text in strings for start in (self._folder, "")}
+        """The files that these name from the function's folder or the current one, alone or joined.
+
+        A joined path may also start in the folder above the function's.
+        """
+        names = {name for text in strings if text.strip("./") for name in (text, text.lstrip("/"))}
+
+        def within(folders: Iterable[str]) -> set[str]:
+            return {os.path.join(folder, name) for folder in folders for name in names}
+
+        paths = within([self._folder, ""])
+        last = paths | within([os.path.dirname(self._folder)])
+        for _ in range(_MOST_JOINS):
+            paths |= (last := within(filter(os.path.isdir, last)))
         return sorted(path for path in paths if os.path.isfile(path) and self._counts(path))
 
     def note(self, path: str) -> None:
@@ -118,6 +131,14 @@ def digest(path: str, own_folder: str) -> str:
 
 
 def sha256_of(path: str) -> str:
+    """With its write-ahead log, where SQLite keeps a database's latest changes."""
+    with suppress(FileNotFoundError):
+        if os.path.exists(log := f"{path}-wal") and os.path.getsize(log):
+            return hashlib.sha256((_sha256_of(path) + _sha256_of(log)).encode()).hexdigest()
+    return _sha256_of(path)
+
+
+def _sha256_of(path: str) -> str:
     """A large file is read only if it has changed since the last time."""
     if os.path.getsize(path) >= _LARGE_BYTES:
         return step_file.sha256_of(local.describe(os.path.abspath(path)))
@@ -147,7 +168,13 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     given = args[event == "os.rename"]
     if isinstance(given, int):  # A descriptor, which was reported when it was opened.
         return
+    if event == "os.remove" and args[1] != -1:  # The name is relative to an open folder.
+        return
     path = os.fsdecode(given or ".")
+    if event == "sqlite3.connect" and path.startswith("file:"):
+        path = unquote(urlsplit(path).path)
+    if not os.path.isabs(path) and os.getcwd() != watcher.first_cwd:
+        path = os.path.abspath(path)
     if event not in _LISTS and os.path.isdir(path):
         return
     if event in _WRITES or (event == "open" and args[2] & (os.O_WRONLY | os.O_CREAT)):

@@ -174,3 +174,42 @@ def test_so_does_a_member_and_a_rename_costs_nothing_if_the_path_is_not_used(tmp
     build(path, "--allow-shrink")
     (tmp_path / "code/a.tar").rename(tmp_path / "code/b.tar")
     assert build(path)["units"]["built"] == 0
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["HERE / 'lists' / 'end.pq'", "f'{HERE}/lists/end.pq'", "HERE.parent / 'up' / 'end.pq'"],
+)
+def test_a_path_in_parts_that_a_compiled_library_opens(tmp_path, place):
+    table = tmp_path / ("up" if "up" in place else "code/lists") / "end.pq"
+    for folder in tmp_path / "code", table.parent:
+        folder.mkdir()
+    code = f"import pyarrow.parquet as pq\nEND = pq.read_table({place})['end'][0].as_py()"
+    path = recipe(tmp_path / "code", code + KEEP.format("END"))
+    follows(path, lambda end: pq.write_table(pa.table({"end": [end]}), table))
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_that_is_opened_by_uri_while_its_writer_is_connected(tmp_path, journal):
+    code = (
+        "import sqlite3\ndb = sqlite3.connect(f'file:{HERE}/ends.db?mode=ro', uri=True)\n"
+        "(END,) = db.execute('select max(e) from ends').fetchone()\ndb.close()"
+    )
+    path = recipe(tmp_path, code + KEEP.format("END"))
+    with closing(sqlite3.connect(tmp_path / "ends.db", isolation_level=None)) as db:
+        db.executescript(f"pragma journal_mode = {journal}; create table ends(e)")
+        follows(path, lambda end: db.execute("insert into ends values (?)", [end]))
+
+
+def test_a_file_that_is_opened_from_another_current_folder(tmp_path):
+    code = "import contextlib\nwith contextlib.chdir(HERE): END = Path('end' + '.txt').read_text()"
+    follows(recipe(tmp_path, code + KEEP.format("END")), (tmp_path / "end.txt").write_text)
+
+
+def test_removing_a_copy_of_a_file_leaves_the_file_watched(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = (
+        "import shutil, tempfile\nwith tempfile.TemporaryDirectory() as folder:\n"
+        f"    END = Path(shutil.copy({NAME}, folder)).read_text()"
+    )
+    follows(recipe(tmp_path, code + KEEP.format("END")), (tmp_path / "end.txt").write_text)
