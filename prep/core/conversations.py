@@ -39,6 +39,7 @@ class Conversation:
     tools: list[Any] | None
     slots: list[Slot]  # Where each of the document's segments belongs in the messages.
     instructions: int  # How many of those, at the start, are from system messages.
+    variables: dict[str, Any] | None = None  # For the template, over the recipe's.
 
 
 def text_of(message: Message) -> str:
@@ -107,6 +108,7 @@ class Conversations(Documents):
 
         for conversation in self.conversations:
             conversation.tools = rewritten(conversation.tools)
+            conversation.variables = rewritten(conversation.variables)
             for message in conversation.messages:
                 if "name" in message:
                     message["name"] = rewritten(message["name"])

@@ -19,7 +19,7 @@ from prep.core.ragged import Texts, gather
 from prep.readers import conversations, field_names
 from prep.readers.detect import FileHead
 from prep.readers.field_names import FieldPath
-from prep.readers.messages import parsed
+from prep.readers.messages import MEDIA, parsed
 from prep.readers.ranges import RangeReader, ReadOptions, Survey
 from prep.readers.records import BATCH_BYTES, NOT_UTF8, BadValue, RawRecords, Record, too_long
 from prep.recipe.settings import SourceSettings
@@ -144,13 +144,15 @@ def _may_be_list(kind: Any) -> bool:
 
 
 def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], conversations.Picked]:
-    columns = []
+    columns, others = [], dict[str, Any]()
     for first, *inner in options.fields:
         columns.append(table[first])
         for name in inner:
-            columns[-1] = columns[-1].flatten()[columns[-1].type.get_field_index(name)]
-    named, beside = len(columns), [n for n in table.column_names if n in conversations.BESIDE]
-    columns += [table[name] for name in beside]
+            siblings = dict(zip(columns[-1].type.names, columns[-1].flatten(), strict=True))
+            columns[-1], others = siblings[name], siblings if len(columns) == 1 else others
+    others = others | dict(zip(table.column_names, table.columns, strict=True))
+    named, beside = len(columns), [name for name in others if name in conversations.BESIDE]
+    columns += [others[name] for name in beside]
     cells = [(_values(column, _UNREADABLE), column.type) for column in columns]
     may_be_long = sum(column.nbytes for column in columns) > options.max_record_bytes
 
@@ -160,8 +162,10 @@ def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], co
         sizes = (column.slice(row, 1).nbytes for column in columns[:named])
         if may_be_long and sum(sizes) > options.max_record_bytes:
             raise BadValue(too_long(options.max_record_bytes))
-        found = [_as_json(values[row], kind) for values, kind in cells]
-        return found[:named], dict(zip(beside, found[named:], strict=True))
+        return [_as_json(values[row], kind) for values, kind in cells[:named]], {
+            name: values[row] if name in MEDIA else _as_json(values[row], kind)
+            for name, (values, kind) in zip(beside, cells[named:], strict=True)
+        }
 
     return pick
 

@@ -10,17 +10,30 @@ import numpy as np
 
 from prep.core.conversations import Conversation, Conversations, Message, Slot, text_of
 from prep.core.ragged import Texts
-from prep.readers.messages import ANSWER_FIELDS, as_list, looks_like_messages, parsed, read_message
+from prep.readers.messages import (
+    ANSWER_FIELDS,
+    CONTENT_KEYS,
+    MEDIA,
+    as_list,
+    looks_like_messages,
+    parsed,
+    read_message,
+    require_no_media,
+)
 from prep.readers.records import BadValue, RawRecords, Record, describe
 
 if TYPE_CHECKING:
     from prep.readers.ranges import ReadOptions
 
-_SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
-_VERDICT_FIELDS = ("label", "kto_tag")  # In unpaired preferences, false marks a rejected answer.
+_SYSTEM_FIELDS = (
+    *("system", "system_prompt", "system_message", "system_instruction"),
+    *("System", "systemPrompt", "systemInstruction"),
+)
+_VARIABLES = "chat_template_kwargs"
+VERDICT_FIELDS = ("label", "kto_tag")  # In unpaired preferences, false marks a rejected answer.
 # The fields that are looked at beside those that the recipe names.
-BESIDE = frozenset(
-    ["tools", "functions", "history", *_SYSTEM_FIELDS, *ANSWER_FIELDS, *_VERDICT_FIELDS]
+BESIDE = frozenset(["tools", "functions", "history", "input", _VARIABLES]).union(
+    _SYSTEM_FIELDS, ANSWER_FIELDS, VERDICT_FIELDS, MEDIA
 )
 
 _MAX_DEPTH = 100  # Templates and our own code walk through a message by recursion.
@@ -43,7 +56,7 @@ def finish(
     """As `RawRecords.finish`. `pick` takes a position, and may raise BadValue."""
     conversations, segments = list[Conversation](), list[bytes]()
     names = [".".join(path) for path in options.fields]
-    others = BESIDE - set(names)
+    others = BESIDE.difference(*options.fields)
     for index in range(len(records.lines)):
         if index in records.bad or index in records.no_record:
             continue
@@ -56,10 +69,13 @@ def finish(
                 messages = _messages(as_list(values[0], "the messages") or (), encode)
                 _require_no_answer_beside(messages, names[0], beside)
             if beside and messages:
+                require_no_media(beside, "it")
                 messages = _with_system(messages, beside, encode)
-            if record and any(record.get(n) is False for n in _VERDICT_FIELDS if n in others):
+            if record and any(record.get(n) is False for n in VERDICT_FIELDS if n in others):
                 messages = _unlearned(messages)
             conversation = _conversation(messages, _tools(record, encode) if record else None)
+            if _VARIABLES in beside:
+                conversation.variables = _variables(beside[_VARIABLES], encode)
         except BadValue as bad:
             records.reject(index, str(bad))
             continue
@@ -125,6 +141,10 @@ def _prompt_and_answer(
         raise BadValue(f'"{names[prompts]}" neither answers the prompt nor starts with it')
     if answer and not prompt and answer[0]["role"] == "assistant":
         raise BadValue(f'it has an answer and no question: "{names[0]}" is empty')
+    given = beside.get("input") if "instruction" in names[:prompts] else None
+    if isinstance(given, str) and not any(given.strip() in text_of(m) for m in prompt):
+        flag = f"--prompt-field {','.join(names[:prompts])},input"
+        raise BadValue(f'its "input" is not in the prompt. Read both with {flag}')
     if "history" in beside:
         start = sum(message["role"] in _INSTRUCTIONS for message in prompt[:1])
         prompt[start:start] = _history(beside["history"], encode)
@@ -184,9 +204,10 @@ def _history(value: Any, encode: Encode) -> list[Message]:
 
 def _with_system(messages: list[Message], beside: Record, encode: Encode) -> list[Message]:
     for name in filter(beside.__contains__, _SYSTEM_FIELDS):
-        if not isinstance(beside[name], str | list):
+        given = {"content": beside[name]} if isinstance(beside[name], str | list) else beside[name]
+        if not isinstance(given, dict) or given.keys().isdisjoint(CONTENT_KEYS):
             continue  # Such as the number of the system that answered.
-        (system,) = _messages([{"role": "system", "content": beside[name]}], encode)
+        (system,) = _messages([given | {"role": "system"}], encode)
         text, (first, *rest) = text_of(system), messages
         if first["role"] not in _INSTRUCTIONS:
             messages = [system, *messages] if text.strip() else messages
@@ -203,6 +224,13 @@ def _tools(record: Mapping[str, Any], encode: Encode) -> list[Any] | None:
     if tools and not all(isinstance(tool, dict) for tool in [*tools, *(functions or ())]):
         raise BadValue('the "tools" are not all objects')
     return tools and _repaired(tools, encode)
+
+
+def _variables(given: Any, encode: Encode) -> dict[str, Any]:
+    given = parsed(given, "") if isinstance(given, str) else given
+    if not isinstance(given, dict | None):
+        raise BadValue(f'its "{_VARIABLES}" are {describe(given)}, not an object')
+    return {k: v for k, v in _repaired(given or {}, encode).items() if v is not None}
 
 
 def _conversation(messages: list[Message], tools: list[Any] | None) -> Conversation:

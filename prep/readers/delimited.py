@@ -155,7 +155,8 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
 
     def pick(index: int) -> conversations.Picked:
         record = record_at(index)
-        return [record[name] for (name,) in options.fields], record
+        false = [n for n in conversations.VERDICT_FIELDS if record.get(n, "").lower() == "false"]
+        return [record[name] for (name,) in options.fields], record | dict.fromkeys(false, False)
 
     if options.messages:
         return conversations.finish(records, options, pick, fields, record_at)

@@ -127,6 +127,9 @@ def _conversation(value: bytes, options: ReadOptions) -> conversations.Picked:
                 if count == 1 or not isinstance(record, dict):
                     raise
                 values.append(None)
+        # In a logged request, "tools" and "system" are next to the messages, inside its "body".
+        if values[0] and (parent := options.fields[0][:-1]):
+            record = _value_at(record, parent) | record
         return values, {name: record[name] for name in record if name in conversations.BESIDE}
 
     if len(value) <= options.max_record_bytes and not _too_deep(value):

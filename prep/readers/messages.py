@@ -5,6 +5,7 @@ already in that form stays as it is, since a conversation's hash is that of its 
 """
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,7 @@ from prep.readers.records import BadValue, describe
 # The usual names of a record's field that holds an answer, the likeliest first.
 ANSWER_FIELDS = ("chosen", "completion", "output", "response", "answer", "reply", "solution")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")  # Of a record or a message.
 
 _CALL = "function_call"  # As a role, ShareGPT's form of a tool call. As a key, OpenAI's older one.
 _ROLES = {
@@ -58,6 +60,13 @@ def parsed(text: str, opening: str) -> Any:
     return text
 
 
+def require_no_media(holder: Mapping[str, Any], whose: str) -> None:
+    """An answer about a picture that the model never sees would teach it to make things up."""
+    for key in filter(holder.get, MEDIA):
+        if not (isinstance(holder[key], int) or holder[key] in ("[]", "null")):  # A flag, or none.
+            raise BadValue(f'{whose} has "{key}", and only text can be learned from')
+
+
 def read_message(given: Any, number: int) -> list[Message]:
     """More than one if it has the results of tools among its parts."""
     if not isinstance(given, dict):
@@ -68,6 +77,7 @@ def read_message(given: Any, number: int) -> list[Message]:
     if not (isinstance(role, str) and role.strip()):
         raise BadValue(f'message {number} has no "role" or "from"')
     message = {"role": _ROLES.get(role.strip().lower(), role), **message}
+    require_no_media(message, f"message {number}")
     results = _read_content(message, number)
     _read_calls(message, number)
     if message["role"] == "assistant":

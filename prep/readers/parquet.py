@@ -52,7 +52,8 @@ def _batches(reader: RangeReader, fields: Sequence[str]) -> Iterator[Any]:
         paths = accumulate(column.path.split("."), "{}.{}".format)
         wanted.update(path for path in paths if fold(path) in folded)
     if reader.options.messages:
-        wanted |= conversations.BESIDE
+        parent = reader.options.fields[0][:-1]
+        wanted |= conversations.BESIDE | {".".join([*parent, n]) for n in conversations.BESIDE}
     names = None if WHOLE_RECORD in wanted else sorted(wanted)
     groups = {
         group: parquet.metadata.row_group(group)

@@ -60,11 +60,11 @@ class Render(Step):
 
     def apply(self, documents: Documents) -> Documents:
         assert isinstance(documents, Conversations)
-        chats = [(each.messages, each.tools) for each in documents.current()]
-        self._warn_of_roles({message["role"] for messages, _ in chats for message in messages})
+        chats = [(each.messages, each.tools, each.variables) for each in documents.current()]
+        self._warn_of_roles({message["role"] for chat in chats for message in chat[0]})
         has_answer = [
             any(m["role"] == "assistant" and is_learned(m) for m in messages)
-            for messages, _ in chats
+            for messages, _, _ in chats
         ]
         documents = documents.drop(~np.array(has_answer, bool), "chat.no_assistant_turn")
         rendered = render_all(self.format, list(compress(chats, has_answer)))

@@ -79,6 +79,9 @@ def calling(*arguments):
         ([json.dumps(QUESTION), json.dumps(ANSWER)], "user|Q.|"),
         ([QUESTION, {"role": "assistant", "content": None, "refusal": "A"}], "user|Q.|"),
         ({"system": "S", "messages": chat("Q", "A")}, "system|S.|user|Q.|"),
+        ({"System": "S", "messages": chat("Q", "A")}, "system|S.|user|Q.|"),
+        ({"systemInstruction": {"parts": ["S"]}, "messages": chat("Q", "A")}, "system|S.|user|Q.|"),
+        ({"system": {"os": "S"}, "images": [], "messages": chat("Q", "A")}, "user|Q.|"),
         ({"system": "", "messages": chat("Q", "A")}, "user|Q.|"),
         ({"system_prompt": "S", "messages": chat("Q", "A", system="S")}, "system|S.|user|Q.|"),
         ({"system": "S", "messages": chat("Q", "A", system="T")}, "system|S||T.|user|Q.|"),
@@ -263,6 +266,55 @@ def test_a_template_may_loop_by_index(tmp_path):
     assert printed(tmp_path, template, chat("Q", "A") * 2) == [
         "‹head›user:Q‹end›‹head›assistant:⟦A‹end›⟧" * 2
     ]
+
+
+def with_variables(**variables):
+    return {"messages": chat("Q", "A"), "chat_template_kwargs": variables}
+
+
+def test_a_record_sets_a_templates_variables(tmp_path):
+    template = "{{ 'fast' if think is false }}{{ rules }}" + PLAIN
+    records = [
+        with_variables(think=None, effort="high", xml_tools=[]),
+        with_variables(think=True, rules="Ask a@example.com for <|end|>."),
+    ]
+    flags = ["--set=tokenizer.chat_template_kwargs.think=false", "--set=clean.steps=['pii']"]
+    first, second = printed(tmp_path, template, *records, flags=flags)
+    assert first == "fast‹head›user:Q‹end›‹head›assistant:⟦A‹end›⟧"
+    assert second.startswith("Ask ") and " for <|end|>.‹head›" in second and "a@" not in second
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        (with_variables(rules="Be brief."), 'leaves out "rules"'),
+        (with_variables(xml_tools=[ADD]), 'leaves out "xml_tools"'),
+        ({"messages": chat("Q", "A"), "images": ["cat.jpg"]}, 'it has "images"'),
+        ([QUESTION | {"images": ["Y2F0"]}, ANSWER], 'message 1 has "images"'),
+    ],
+)
+def test_what_goes_with_the_messages_is_not_lost(tmp_path, record, named):
+    assert named in refusal(tmp_path, record)
+
+
+def test_fields_next_to_nested_messages(tmp_path):
+    bodies = [{"system": "S", "messages": chat("Q", "A"), "image": each} for each in (None, "x")]
+    write_jsonl(tmp_path / "in/0.jsonl", [{"body": body} for body in bodies])
+    bodies[1]["image"] = b"\x89PNG"
+    pq.write_table(pa.table({"body": bodies}), tmp_path / "in/1.parquet")
+    flags = ["--messages-field", "body.messages", "--max-bad", 2, *FLAGS]
+    build(tmp_path / "in/0.jsonl", tmp_path / "in/1.parquet", "--out", tmp_path / "data", *flags)
+    assert turns(tmp_path) == ["system|S.|user|Q.|assistant|⟦A.⟧|"] * 2
+    assert (tmp_path / "data/rejects.jsonl").read_text().count("only text") == 2
+
+
+def test_an_input_and_a_verdict_in_a_table(tmp_path):
+    (tmp_path / "in.csv").write_text("instruction,input,output,label\nQ,I,A,True\nQ,,B,False\n")
+    start = [tmp_path / "in.csv", "--out", tmp_path / "data", *FLAGS, "--answer-field", "output"]
+    done = run_prep("build", *start, "--prompt-field", "instruction")
+    assert done.returncode == 1 and "--prompt-field instruction,input" in done.stderr
+    build(*start, "--prompt-field", "instruction,input")
+    assert turns(tmp_path) == ["user|Q||I.|assistant|⟦A.⟧|"]
 
 
 def test_a_recipe_sets_a_templates_variables(tmp_path):

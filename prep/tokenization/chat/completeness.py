@@ -16,6 +16,7 @@ from prep.tokenization.chat.sandbox import Rejected
 _PLAIN_KEYS = frozenset(["role", "content", "weight"])
 _MOST_SHAPES = 10_000
 _WORD = re.compile(r"\w+")
+_SWITCH = re.compile(r"[\w./-]*", re.ASCII)
 _CONTROLS = re.compile(r"<[^<>\s]{1,40}>|/(?:no_think|think|system_override)\b")
 
 Print = Callable[[list[Message], list[Any] | None], str]
@@ -56,6 +57,15 @@ class Completeness:
         except Rejected:  # It reads what a message says, so only the real text can tell.
             return None
         return next((part for number, part in parts.items() if number not in text), None)
+
+
+def unprinted_variable(variables: dict[str, Any], text: str) -> str | None:
+    """Such as instructions or tools. A single word is a switch, which a template may ignore."""
+    for name, value in variables.items():
+        is_switch = isinstance(value, int) or (isinstance(value, str) and _SWITCH.fullmatch(value))
+        if not (is_switch or all(_has_words(text, each) for each in _strings(value))):
+            return f'"{name}" of the record\'s chat_template_kwargs'
+    return None
 
 
 def _twin(message: Message, place: int, is_last: bool, number_for: Callable[[str], str]) -> Message:

@@ -110,7 +110,7 @@ def prompt_for(folder: Path, messages: list[Message]) -> Prompt:
     settings = TokenizerSettings(name=str(folder.absolute()), eos=False)
     tokenizer = between_markers(resolve(settings, chats=True))
     assert tokenizer.chat
-    (rendered,) = render_all(tokenizer.chat, [(messages, None)], prompt=True)
+    (rendered,) = render_all(tokenizer.chat, [(messages, None, None)], prompt=True)
     if isinstance(rendered, str):
         raise UsageError(
             f"The chat template in {folder} does not take this prompt: {one_line(rendered)}"

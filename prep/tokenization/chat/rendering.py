@@ -24,7 +24,7 @@ from prep.core.printable import one_line
 from prep.tokenization import definition as definitions
 from prep.tokenization.chat import DEFAULT, TOOL_USE, Templates, builtin_chatml, forms
 from prep.tokenization.chat.process import restart_clock, run_limited
-from prep.tokenization.chat.sandbox import Rejected
+from prep.tokenization.chat.sandbox import Rejected, Variables
 from prep.tokenization.chat.turns import PROBE_TOOLS, Span, Template, Unclear
 from prep.tokenization.definition import Definition
 from prep.tokenization.markers import Markers, token_text
@@ -101,7 +101,7 @@ class Pieces(NamedTuple):
     learned: list[Learned]
 
 
-Chat = tuple[list[Message], list[Any] | None]  # The messages, and the tools.
+Chat = tuple[list[Message], list[Any] | None, Variables]  # The second is the tools.
 
 
 def render_all(format: ChatFormat, chats: list[Chat], prompt: bool = False) -> list[Pieces | str]:
@@ -113,9 +113,9 @@ def render_all(format: ChatFormat, chats: list[Chat], prompt: bool = False) -> l
 
 def _render_all(format: ChatFormat, chats: bytes, prompt: bool) -> bytes:
     renderer, rendered = _renderer(format), list[Any]()
-    for messages, tools in marshal.loads(chats):
+    for messages, tools, variables in marshal.loads(chats):
         try:
-            rendered.append(tuple(renderer.render(messages, tools, prompt)))
+            rendered.append(tuple(renderer.render(messages, tools, variables, prompt)))
         except (Rejected, Unclear) as error:
             rendered.append(str(error))
     return marshal.dumps(rendered, 2)
@@ -129,7 +129,9 @@ def _stops(format: ChatFormat) -> list[str]:
 class Renderer:
     format: ChatFormat
 
-    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> Pieces:
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, variables: Variables, prompt: bool
+    ) -> Pieces:
         """Raises Rejected or Unclear."""
         has_own = tools is not None and TOOL_USE in self.format.templates
         template = self._for_tools if has_own else self.template
@@ -140,21 +142,26 @@ class Renderer:
             if self._is_builtin:
                 messages = list(map(forms.with_all_in_content, messages))
         try:
-            return self._render(template, messages, tools, prompt)
+            return self._render(template, messages, tools, variables, prompt)
         except Rejected:
             if (common := forms.in_commonest_form(messages, tools)) == (messages, tools):
                 raise
-        return self._render(template, *common, prompt)
+        return self._render(template, *common, variables, prompt)
 
     def _render(
-        self, template: Template, messages: list[Message], tools: list[Any] | None, prompt: bool
+        self,
+        template: Template,
+        messages: list[Message],
+        tools: list[Any] | None,
+        variables: Variables,
+        prompt: bool,
     ) -> Pieces:
         messages = template.fitted(messages)
-        as_json = msgspec.json.encode([messages, tools]).decode()
+        as_json = msgspec.json.encode([messages, tools, variables]).decode()
         restart_clock(len(as_json), len(messages))
-        text, spans = template.render(messages, tools, prompt)
+        text, spans = template.render(messages, tools, prompt, variables)
         if self._in_json.search(as_json):
-            return self._render_quoting(template, [messages, tools, prompt], text)
+            return self._render_quoting(template, [messages, tools, prompt, variables], text)
         return self._cut(text, spans)
 
     @cached_property

@@ -29,6 +29,8 @@ TODAY = datetime(2024, 7, 26)
 _PASSES = "_shardmill_passes"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
+Variables = dict[str, Any] | None  # A record's own.
+
 
 class Rejected(Exception):
     """The template does not take this conversation. The message says why, and quotes none of it."""
@@ -53,13 +55,22 @@ class Sandboxed:
         self._template.globals = {**self._template.globals, **variables, "documents": None}
 
     def render(
-        self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        prompt: bool = False,
+        variables: Variables = None,
     ) -> tuple[str, list[Turn]]:
         """With `prompt`, the text ends in the opening of the assistant's next turn."""
         passes = _Passes()
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        given = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": prompt,
+            _PASSES: passes,
+        }
         try:
-            for text in self._template.generate(given | {_PASSES: passes}):
+            for text in self._template.generate(variables or (), **given):
                 passes.printed.append(text)
         except MemoryError:  # That says nothing about the conversation.
             raise

@@ -13,9 +13,9 @@ from itertools import pairwise
 from typing import Any
 
 from prep.core.conversations import Message, is_learned, text_of
-from prep.tokenization.chat.completeness import Completeness
+from prep.tokenization.chat.completeness import Completeness, unprinted_variable
 from prep.tokenization.chat.forms import with_arguments_as
-from prep.tokenization.chat.sandbox import Rejected, Sandboxed, Turn
+from prep.tokenization.chat.sandbox import Rejected, Sandboxed, Turn, Variables
 
 Span = tuple[int, int]  # From the content's first character to the end of its end marker.
 
@@ -72,11 +72,17 @@ class Template:
         self._mixes_in_tool_results = not self._learn_from_tool_use()
 
     def render(
-        self, messages: list[Message], tools: list[Any] | None, prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        prompt: bool = False,
+        variables: Variables = None,
     ) -> tuple[str, list[Span]]:
         """The text of `fitted` messages, and what of it is learned. Raises Rejected or Unclear."""
-        text, turns = self._sandboxed.render(messages, tools, prompt)
+        text, turns = self._sandboxed.render(messages, tools, prompt, variables)
         if part := self._completeness.left_out(messages, tools, text):
+            raise Rejected(f"it leaves out {part}")
+        if variables and (part := unprinted_variable(variables, text)):
             raise Rejected(f"it leaves out {part}")
         if self._mixes_in_tool_results and any(each["role"] == "tool" for each in messages):
             raise Unclear("it does not set a tool's result apart from the assistant's turn")
