@@ -17,26 +17,28 @@ Splits = dict[str, list[str]]
 _KEYWORDS = {
     "train": "train|training",
     "validation": "|".join(VALIDATION_NAMES),
-    "test": "test|testing|eval|evaluation",
+    "test": "test|testing|eval|evaluation|hold[-_]?out|held[-_]?out",
 }
 _HELD_OUT_WORDS = f"{_KEYWORDS['validation']}|{_KEYWORDS['test']}"
 _BORDER = r"[-._ 0-9/]"
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _IN_FOLDER_NAME = rf"(?:^|{_BORDER})(?:%s)(?:{_BORDER}.*)?/"
-_IN_FILE_NAME = rf"(?:^|{_BORDER})(?:%s)(?!/){_BORDER}[^/]*$"
+_IN_FILE_NAME = rf"(?:^|{_BORDER})(?:%s)(?!/)(?:{_BORDER}[^/]*)?$"
 _HELD_OUT = re.compile(rf"(?:^|{_BORDER})({_HELD_OUT_WORDS})(?![a-z])")
 _TRAIN = re.compile(rf"(?:^|{_BORDER})({_KEYWORDS['train']})(?![a-z])")
 # Where two words meet with nothing between them, as in reviewsTest.csv and testset.csv.
 _JOINT = re.compile(
     r"(?<=[a-z])(?=Train|Test|Valid)|(?<=[Tt]rain)(?=[A-Z][a-z]|set|data)"
     r"|(?<=[Tt]est)(?=[A-Z][a-z]|set|data)|(?<=[Vv]al|[Dd]ev)(?=[Ss]et|[Dd]ata)"
+    r"|(?<=[Tt]est)(?=[ABab]\b)"
 )
+_OTHER_BORDER = re.compile(r"[=()\[\]]")  # As in split=test/ and "reviews (test).csv".
 _HELD_OUT_FOLDER = re.compile(r"(^|/)(test|val|valid|validation)/")
 _HELD_OUT_FILE = re.compile(r"(^|[/.])(test|val|valid|validation|dev)\.[^/]*$")
 
 
 def _folded(name: str) -> str:
-    return _JOINT.sub("_", name).lower()
+    return _OTHER_BORDER.sub("_", _JOINT.sub("_", name)).lower()
 
 
 def has_held_out_word(name: str) -> bool:
@@ -71,6 +73,7 @@ def named_splits(paths: list[str]) -> Splits:
     # The Pile has train/ beside val.jsonl and test.jsonl, where `datasets` finds only the first.
     for split, more in splits_of(sorted({*paths} - all_names(splits))).items():
         splits.setdefault(split, more)
+    splits = _divided_within_folders(splits)
     held = [_folded(path) for split in filter(has_held_out_word, splits) for path in splits[split]]
     suffixes = set(map(suffix_of, paths))
     if not held or suffixes.isdisjoint(LINE_SUFFIXES | DOCUMENT_SUFFIXES):
@@ -81,12 +84,29 @@ def named_splits(paths: list[str]) -> Splits:
     twins = _patterns(held, _HELD_OUT) & _patterns(map(_folded, splits.get("train", ())), _TRAIN)
     in_folders = any(map(_HELD_OUT_FOLDER.search, held)) or any(t.endswith("/") for t in twins)
     if suffixes & CODE_SUFFIXES:
-        is_meant = all_named and in_folders
+        # A loading script may lie beside folders of documents.
+        has_code = not CODE_SUFFIXES.isdisjoint(map(suffix_of, all_names(splits)))
+        is_meant = in_folders and (all_named or (bool(twins) and not has_code))
     elif suffixes & DOCUMENT_SUFFIXES:
         is_meant = in_folders or (all_named and bool(twins))
     else:
         is_meant = in_folders or all_named or bool(twins) or any(map(_HELD_OUT_FILE.search, held))
     return splits if is_meant else {}
+
+
+def _divided_within_folders(splits: Splits) -> Splits:
+    """train.csv beside test.csv outranks the name of their folder, such as training_data/."""
+    folders: Splits = defaultdict(list)
+    for folder, name in map(posixpath.split, splits.get("train", ())):
+        folders[folder].append(name)
+    for folder, names in folders.items():
+        folded = list(map(_folded, names))
+        if folder and _patterns(folded, _HELD_OUT) & _patterns(folded, _TRAIN):
+            inside = {posixpath.join(folder, name) for name in names}
+            splits = {split: sorted({*paths} - inside) for split, paths in splits.items()}
+            for split, own in splits_of(names).items():
+                splits.setdefault(split, []).extend(posixpath.join(folder, name) for name in own)
+    return splits
 
 
 def _patterns(names: Iterable[str], word: re.Pattern[str]) -> set[str]:
