@@ -5,7 +5,7 @@ was built with other special tokens has a stale one, so theirs is taken from the
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ import numpy as np
 from prep.builder.unit_task import UnitContext
 from prep.core.errors import DataError
 from prep.core.printable import one_line
-from prep.core.ragged import Texts
+from prep.core.ragged import Texts, gather
 from prep.dataset.files import read_checked
 from prep.dataset.index import DTYPES, decode_index
 from prep.dataset.manifest import Manifest, Shard
@@ -23,8 +23,10 @@ from prep.recipe.settings import TokenizerSettings
 from prep.steps.markers import written_by
 from prep.tasks.cache import Cache, Entries
 from prep.tasks.results import MarkerCount, TaskResult
-from prep.tokenization import Codec
-from prep.tokenization.marker_table import MarkerTable
+from prep.tokenization import Codec, Tokenizer
+from prep.tokenization import definition as definitions
+from prep.tokenization.marker_table import MarkerTable, between
+from prep.tokenization.tokenizer import DEFINITION
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ _MANY_QUOTING, _QUOTING_SHARE = 20, 0.1
 _MANY_UNKNOWN = 0.005
 # A larger shard's count is estimated from this many runs of documents, of this many tokens.
 _SAMPLE_RUNS, _RUN_TOKENS = 16, 1 << 14
+_SAMPLE_BYTES = 250_000
 
 
 def check_tokens(new: Manifest, units: Sequence[TaskResult], settings: TokenizerSettings) -> None:
@@ -43,6 +46,26 @@ def check_tokens(new: Manifest, units: Sequence[TaskResult], settings: Tokenizer
             f"{share:.1%} of the tokens are the unknown token of {one_line(new.tokenizer.name)}, "
             "so their text is lost. Choose a tokenizer that covers this corpus, or train one. To "
             f"accept the loss, raise tokenizer.max_unknown, which is {settings.max_unknown:g}."
+        )
+
+
+def check_skipped_text(
+    tokenizer: Tokenizer, sample: Iterable[bytes], settings: TokenizerSettings
+) -> None:
+    """What a tokenizer skips leaves no trace in the shards, so it is counted in a sample."""
+    definition = definitions.parse(tokenizer.files[DEFINITION])
+    if (unknown := definitions.lend_unknown(definition)) is None:
+        return
+    codec = Codec("tokenizers", {DEFINITION: definitions.dump(definition)})
+    texts = next(gather(sample, _SAMPLE_BYTES, len), [])
+    pieces = (piece for text in texts for piece in between(text, tokenizer.markers.find_in(text)))
+    ids = [each for piece in pieces for each in codec.encode(piece.decode())]
+    if (share := ids.count(unknown) / max(1, len(ids))) > settings.max_unknown:
+        raise DataError(
+            f"{one_line(tokenizer.info.name)} has no unknown token, and skips what it cannot "
+            f"spell: {share:.1%} of the tokens of a sample. Choose a tokenizer that covers this "
+            "corpus, or train one. To accept the loss, raise tokenizer.max_unknown, which is "
+            f"{settings.max_unknown:g}."
         )
 
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from prep import readers, tokenization
+from prep.builder.token_checks import check_skipped_text
 from prep.builder.tokenizer_pin import pinned
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import FileRange, Unit
@@ -42,6 +43,10 @@ def load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:
     if tokenizer.warnings and not open_output(recipe.out).sizes(tokenizer.info.path):
         for warning in tokenizer.warnings:
             log.warning("%s", warning)
+    if tokenizer.warnings:  # One that gives every text back skips nothing.
+        sampling = TrainTokenizerSettings(tokenizer.info.vocab_size, sample_mb=4)
+        sample = _sample(recipe, sampling, listing.splits["train"])
+        check_skipped_text(tokenizer, sample, recipe.tokenizer)
     return tokenizer
 
 

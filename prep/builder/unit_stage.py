@@ -24,10 +24,12 @@ from prep.builder.token_checks import outdated_by_markers
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
 from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
 from prep.core.documents import WHOLE_RECORD
+from prep.core.errors import UsageError
 from prep.core.interrupts import thread_pool
 from prep.core.keys import RecipeKeys
-from prep.core.printable import some_of
+from prep.core.printable import one_line, some_of
 from prep.readers import misread_crawls
+from prep.readers.text import NO_SEPARATOR
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
 from prep.tasks.cache import Cache, CachedTasks, Entries, Job
@@ -86,6 +88,7 @@ class UnitStage:
                 jobs = self._in_rounds(planner, partial(self._find_or_run, planner.listing, shown))
                 if all(job.product for job in jobs):
                     refuse_held_out_archives(jobs)
+                    self._refuse_unused_separator(jobs, planner)
                     jobs = self._with_tails(jobs, planner.listing)
                 if takedowns.learn(job.product for job in jobs if job.product):
                     self._context = replace(self._context, excluded=takedowns.marks)
@@ -147,6 +150,24 @@ class UnitStage:
                 if left <= 0 or not product:
                     break
         return jobs
+
+    def _refuse_unused_separator(self, jobs: Jobs, planner: Planner) -> None:
+        """A survey sees only a file's start, so the count of records has the last word."""
+        if not (separator := self._recipe.source.separator) or self._recipe.source.limit:
+            return
+        ranges = [each for job in jobs for each in job.input.ranges]
+        files = {
+            each.file.shown
+            for each in ranges
+            if each.file.shown
+            in planner.notices.get(NO_SEPARATOR.format(each.options.separator), ())
+        }
+        if ranges and len(files) == len(ranges) >= sum(job.result().read for job in jobs):
+            raise UsageError(
+                f"No line that is just {one_line(separator)} parts {some_of(sorted(files))}. "
+                "Correct --separator (source.separator), or give --text-mode file in its place to "
+                "read each file as one document."
+            )
 
     def _with_tails(self, jobs: Jobs, listing: Listing) -> Jobs:
         source = self._recipe.source

@@ -21,6 +21,7 @@ from prep.readers.wrapping import is_wrapped
 from prep.recipe.settings import SourceSettings
 
 END_OF_TEXT = "<|endoftext|>"
+NO_SEPARATOR = "no line near the start is just {}; only such lines part documents"
 _TINY_CHARS = 100  # Too little text to stop a build for.
 
 
@@ -36,7 +37,7 @@ def survey(head: FileHead, settings: SourceSettings, unit_bytes: int) -> Survey:
     elif settings.separator:
         mode, separator = "separator", _checked(settings.separator)
         if not _has_line(head.text, separator):
-            notice = f"no line near the start is just {separator}; only such lines part documents"
+            notice = NO_SEPARATOR.format(separator)
     elif _has_line(head.text, END_OF_TEXT):
         mode, separator = "separator", END_OF_TEXT
         notice = f"cut into documents at {END_OF_TEXT} lines"

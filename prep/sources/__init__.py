@@ -38,10 +38,10 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
         listing = Listing(paths.list_splits(settings.train, settings.val, chooser))
     else:
         raise UsageError("There is nothing to read: set source.train or source.hub.")
-    paths_read = (file.path for files in listing.splits.values() for file in files)
+    paths_read = [file.path for files in listing.splits.values() for file in files]
     # A pattern may be meant for members, which are not listed yet.
     if settings.exclude and ARCHIVE_SUFFIXES.isdisjoint(map(suffix_of, paths_read)):
-        chooser.warn_of_unused_patterns()
+        chooser.check_unused_patterns(paths_read)
     listed = with_text_modes(listing.splits)
     found = {name: paths.looked_up(files, chooser) for name, files in listed.items()}
     return replace(listing, splits=found, passed_over=tuple(chooser.passed_over))

@@ -4,10 +4,12 @@ Three things leave a file out, in this order: a pattern of `source.exclude`; its
 and a name or a card that marks it as held-out data (split_names.py).
 """
 
+import difflib
+import fnmatch
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -61,8 +63,14 @@ class FileFilter:
     def without_excluded(self, root: str, files: list[SourceFile]) -> list[SourceFile]:
         return [file for file in files if not self.is_excluded_under(root, file.path)]
 
-    def warn_of_unused_patterns(self) -> None:
+    def check_unused_patterns(self, paths_read: Sequence[str]) -> None:
+        """One may be meant for files yet to come, but not if it nearly names one that is read."""
         for pattern in sorted({*self.settings.exclude} - self.exclusions.keys()):
+            if near := _nearly_matched(pattern, paths_read):
+                raise UsageError(
+                    f"source.exclude: {one_line(pattern)} matches no file, so {some_of(near, 3)} "
+                    "would be read. Correct the pattern, which matches whole names, or remove it."
+                )
             log.warning("source.exclude: %s matches no file.", one_line(pattern))
 
     def named_by_cards(self, files: list[SourceFile], cards: Mapping[str, str]) -> list[SourceFile]:
@@ -118,6 +126,21 @@ def _compile_pattern(pattern: str) -> re.Pattern[str]:
             f"source.exclude has {pattern!r}, but ** must stand alone between slashes."
         ) from None
     return re.compile("|".join(forms), re.IGNORECASE)
+
+
+def _nearly_matched(pattern: str, paths: Iterable[str]) -> list[str]:
+    """Names that the pattern would match but for a suffix, a folder or a slip in spelling."""
+    names = {name.lower(): name for path in paths for name in path.split("/")}
+    folder, _, last = pattern.lower().rstrip("/*").rpartition("/")
+    if "*" in last:  # Under a folder that is absent, it says nothing of the other files.
+        near = [] if folder.strip("*") else fnmatch.filter(names, f"{last}*")
+    else:
+        # Another number of a series is no slip: the file that was meant has been deleted.
+        series = re.compile(re.sub(r"\d", r"\\d", re.escape(last)))
+        others = [name for name in names if name == last or not series.fullmatch(name)]
+        near = fnmatch.filter(others, f"{last}[-_.]*")
+        near = near or difflib.get_close_matches(last, others, cutoff=0.8)
+    return sorted(names[name] for name in near)
 
 
 def _without_scheme(root: str) -> str:

@@ -97,6 +97,16 @@ def unknown_id(definition: Definition) -> int | None:
     return model_vocabulary(definition).get(model["unk_token"]) if "unk_token" in model else unk_id
 
 
+def lend_unknown(definition: Definition) -> int | None:
+    """BPE with no unknown token skips what it cannot spell. Give it one, and return the id."""
+    model, known = definition["model"], vocabulary(definition)
+    if model["type"] != "BPE" or model.get("unk_token") is not None:
+        return None
+    token, token_id = "\U0010ffff unknown", max(known.values()) + 1
+    model |= {"vocab": known | {token: token_id}, "unk_token": token, "fuse_unk": False}
+    return token_id
+
+
 def added_token(content: str, token_id: int, *, special: bool = True) -> dict[str, Any]:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": token_id, "content": content, **flags, "special": special}

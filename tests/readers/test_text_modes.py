@@ -155,3 +155,14 @@ def test_a_takedown_of_part_of_a_long_document_outlasts_the_cut(tmp_path, option
         build(source, *options, "--set", f"clean.exclude={listed}", *more)
         texts = built_texts(tmp_path / "out") + built_texts(tmp_path / "out", "val")
         assert "".join(texts) == book(1)
+
+
+def test_a_separator_that_no_file_has_stops_the_build(tmp_path):
+    first = "word " * 20_000  # Longer than a survey sees.
+    write(tmp_path / "in/a.txt", f"{first}\n===\nsecond\n")
+    write(tmp_path / "in/b.txt", "third\n")
+    options = tmp_path / "in", "--out", tmp_path / "out", "--tokenizer=bytes", "--val-fraction=0"
+    done = run_prep("build", *options, "--separator", "====")
+    assert done.returncode == 2 and "--separator" in done.stderr
+    build(*options, "--separator", "===")
+    assert built_texts(tmp_path / "out") == [first, "second", "third"]

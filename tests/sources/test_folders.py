@@ -67,6 +67,12 @@ def test_split_names_are_those_that_datasets_finds(tmp_path):
         ["Train.jsonl", "VAL.jsonl", "Test.jsonl"],
         ["reviewsTrain_raw.jsonl", "devset.jsonl", "TestData.jsonl"],
         ["Train/a.md", "val/a.md", "Test/b.md"],
+        [f"split={split}/a.jsonl" for split in ("train", "val", "test")],
+        [f"a ({split}).jsonl" for split in ("train", "val", "test")],
+        [f"training_data/{split}.jsonl" for split in ("train", "val", "test")],
+        [f"train_test_split/{split}.jsonl" for split in ("train", "val", "test")],
+        ["train.jsonl", "dev.jsonl", "holdout.jsonl"],
+        ["train.jsonl", "dev.jsonl", "testA.jsonl"],
     ],
 )
 def test_a_downloaded_dataset_keeps_its_splits_apart_and_says_so(tmp_path, train, val, test):
@@ -120,6 +126,18 @@ def test_held_out_names_beside_unnamed_data_are_refused_with_advice_that_works(
     assert paths(tmp_path, tmp_path / held_out) == sorted([*names, held_out])
     assert paths(tmp_path, val=(str(tmp_path / held_out),)) == sorted(names)
     assert splits(tmp_path, exclude=(held_out.upper(),)) == {"train": sorted(names)}
+
+
+def test_a_split_name_may_end_a_file_name(tmp_path):
+    fill(tmp_path, "eng.train", "eng.valid", "eng.test")
+    assert splits(tmp_path) == {"train": ["eng.train"], "val": ["eng.valid"]}
+
+
+def test_a_script_does_not_hide_the_splits_of_documents(tmp_path):
+    fill(tmp_path, "load.py", "train/a.md", "test/b.md")
+    with pytest.raises(UsageError, match=r"test/b\.md.*load\.py.*source\.exclude"):
+        splits(tmp_path)
+    assert splits(tmp_path, exclude=("load.py",)) == {"train": ["train/a.md"]}
 
 
 def test_a_second_folder_of_nothing_but_test_data_is_refused(tmp_path):
@@ -245,6 +263,17 @@ def test_exclude_reports_a_pattern_that_matches_nothing_or_everything(tmp_path):
     assert "source.exclude: typo matches no file" in done.stderr
     assert built_texts(tmp_path / "out") == ["a.jsonl"]
     assert "source.exclude leaves" in run_prep(*options, "source.exclude=*").stderr
+
+
+@pytest.mark.parametrize(
+    "near", ["private", "privat.jsonl", "old/private.jsonl", "*.json", "draft/"]
+)
+def test_an_exclude_pattern_that_just_misses_a_file_is_refused(tmp_path, near):
+    names = ["drafts/part-1.jsonl", "private.jsonl"]
+    with pytest.raises(UsageError, match=r"matches no file, so .* would be read"):
+        splits(fill(tmp_path, *names), exclude=(near,))
+    for_later = ".git", "*.tmp", "old/*.jsonl", "old/**", "**/spam-*", "part-2.jsonl"
+    assert splits(tmp_path, exclude=for_later) == {"train": names}
 
 
 def test_exclude_does_not_hide_a_folder_that_is_empty(tmp_path):

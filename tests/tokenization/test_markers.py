@@ -12,6 +12,7 @@ import prep
 from prep.builder import token_checks
 from prep.core.ragged import Texts
 from prep.tokenization import marker_table
+from prep.tokenization.definition import new_definition
 from tests.support.commands import build, run_prep
 from tests.support.corpus import write_jsonl
 from tests.support.libraries import (
@@ -311,6 +312,19 @@ def test_too_many_unknown_tokens_stop_the_build(tmp_path):
     assert stored(tmp_path) == [[1, 1, 1, 0, 3]]
     done = build(source, *flags(tmp_path, "tokenizer.max_unknown=0.25", tokenizer=folder))
     assert (done["units"]["built"], stored(tmp_path)) == (0, [[1, 1, 0, 3]])
+
+
+def test_text_that_is_skipped_for_want_of_an_unknown_token_stops_the_build(tmp_path):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []}
+    (path := tmp_path / "ab.json").write_text(json.dumps(new_definition(model)))
+    eos = "tokenizer.eos=</s>"
+    assert built(tmp_path, ["abba"], eos, tokenizer=path) == [[0, 1, 1, 0, 2]]
+    source = write_jsonl(tmp_path / "more.jsonl", ["axyz"])
+    done = run_prep("build", source, *flags(tmp_path, eos, tokenizer=path))
+    assert done.returncode == 1 and "75.0%" in done.stderr and "max_unknown" in done.stderr
+    allowed = flags(tmp_path, eos, "tokenizer.max_unknown=0.8", tokenizer=path)
+    build(source, *allowed, "--allow-shrink")
+    assert stored(tmp_path) == [[0, 2]]
 
 
 def test_an_eos_that_is_the_unknown_token_too_is_not_counted(tmp_path):
