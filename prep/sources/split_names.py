@@ -23,7 +23,7 @@ _HELD_OUT_WORDS = f"{_KEYWORDS['validation']}|{_KEYWORDS['test']}"
 _BORDER = r"[-._ 0-9/]"
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _IN_FOLDER_NAME = rf"(?:^|{_BORDER})(?:%s)(?:{_BORDER}.*)?/"
-_IN_FILE_NAME = rf"(?:^|{_BORDER})(?:%s)(?!/)(?:{_BORDER}[^/]*)?$"
+_IN_FILE_NAME = rf"(?:^|{_BORDER})(?:%s)(?!/){_BORDER}[^/]*$"
 _HELD_OUT = re.compile(rf"(?:^|{_BORDER})({_HELD_OUT_WORDS})(?![a-z])")
 _TRAIN = re.compile(rf"(?:^|{_BORDER})({_KEYWORDS['train']})(?![a-z])")
 # Where two words meet with nothing between them, as in reviewsTest.csv and testset.csv.
@@ -52,6 +52,9 @@ def splits_of(paths: Iterable[str]) -> Splits:
     it would cost every build seconds, and would let an upgrade of that library change a dataset.
     """
     splits, folded = defaultdict(list), {path: _folded(path) for path in paths}
+    # A name's last word counts only beside the likes of eng.train, since libc-dev is no split.
+    if any(re.search(r"\btrain$", name) for name in folded.values()):
+        folded = {path: f"{name}." for path, name in folded.items()}
     for path, name in folded.items():
         if match := _SHARDED.fullmatch(name):
             splits[match[1]].append(path)

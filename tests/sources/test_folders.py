@@ -96,6 +96,7 @@ def test_a_downloaded_dataset_keeps_its_splits_apart_and_says_so(tmp_path, train
     [
         ["news.jsonl", "training-manuals.jsonl"],
         ["test-0.jsonl", "test-1.jsonl"],
+        ["libc", "libc-dev"],
         ["a-test-of-faith.txt", "emma.txt", "the-train.txt"],
         ["eval.py", "test.py", "train.py"],
         ["eval.txt", "syntax.txt", "testing.txt"],
