@@ -54,9 +54,9 @@ class Validation:
         if self.trained_on:
             log.warning(
                 f"The validation documents of {some_of(self.trained_on, len(self.trained_on))} may "
-                "have been trained on, since earlier data for these weights was split another "
+                "have been trained on, since other data for these weights was split another "
                 f"way, so {outcome}. To measure a loss, build with --val and files that they "
-                "have not seen."
+                "have not seen, or build the datasets as one mix."
             )
         if self.missing and self.by_source:
             log.warning(

@@ -109,3 +109,17 @@ def test_a_run_from_a_split_by_the_cleaned_text_that_is_gone_has_no_validation_l
     assert len(list(data.glob("versions/*.json"))) == 1
     start_from(first, data, tmp_path / "second")
     assert evaluated_steps(tmp_path / "second") == []
+
+
+@pytest.mark.parametrize(("seed", "measured"), [(0, {"few"}), (1, {"few", "many"})])
+def test_a_dataset_has_no_validation_loss_if_one_beside_it_trains_on_its_documents(
+    tmp_path, seed, measured
+):
+    """The same text at two fractions: all that `few` holds out, `many` holds out too."""
+    shards = []
+    for name, options in ("few", {"fraction": 0.1}), ("many", {"fraction": 0.4, "seed": seed}):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        shards.append(build_notes(tmp_path / "in" / name, **options).rename(tmp_path / name))
+    train("--shards", *shards, "--out", tmp_path / "run", *SMALL, "--steps", 1)
+    last = metrics(tmp_path / "run")[-1]
+    assert {key.removeprefix("val_loss/") for key in last if "val_loss/" in key} == measured

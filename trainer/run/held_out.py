@@ -2,7 +2,8 @@
 
 That happens when a run switches data, or starts from another run, and the two versions of a corpus
 were split differently: by a greater `val_fraction`, or by an earlier release, which split by the
-cleaned text. The run goes on, but reports no validation loss for that data.
+cleaned text. It also happens when datasets that were built apart are read side by side. The run
+goes on, but reports no validation loss for that data.
 
 The new version's validation documents are looked for among each earlier version's training
 documents, by their hashes. An earlier release kept no hash of the text as it was read, so where the
@@ -41,7 +42,11 @@ def with_validation_checked(run: Run, before: Run | None) -> Run:
     current = {ref.version for ref in before.datasets} if before else set()
     unvalidated = set(before.unvalidated if before else ())
     for ref in run.datasets:
-        if given and ref.version not in current and _was_trained_on(ref, given, unvalidated):
+        # The sources of one mix were kept apart by its build.
+        beside = [o for o in run.datasets if not (ref.mix and o.mix == ref.mix)]
+        beside = [o for o in beside if o.version != ref.version]
+        earlier = given and ref.version not in current and _was_trained_on(ref, given, unvalidated)
+        if earlier or _is_trained_on_beside(ref, beside):
             unvalidated.add(ref.version)
     given |= {ref.version: _describe(ref) for ref in run.datasets}
     return replace(run, given=tuple(given.values()), unvalidated=tuple(sorted(unvalidated)))
@@ -81,6 +86,13 @@ def _was_trained_on(ref: DatasetRef, given: dict[str, GivenData], unvalidated: s
         if seen:
             return True
     return False
+
+
+def _is_trained_on_beside(ref: DatasetRef, others: Sequence[DatasetRef]) -> bool:
+    if not others or not len((new := ref.open())["val"]):
+        return False
+    val, some_training = _read(new, "val"), _read(new, "train", [0])
+    return any(_share_seen(val, some_training, other.open()) > _MOST_SEEN for other in others)
 
 
 def _holds_out_more(new: Dataset, old: GivenData) -> bool:
