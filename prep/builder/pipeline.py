@@ -18,6 +18,7 @@ from prep.builder.bad_records import check_bad_records
 from prep.builder.chat_rows import with_rows
 from prep.builder.emptied import check_documents
 from prep.builder.language_check import check_language
+from prep.builder.reread import check_places
 from prep.builder.result import BuildResult, run_facts, summarize
 from prep.builder.token_checks import check_tokens
 from prep.builder.tokenizer_pin import pin_key
@@ -153,6 +154,9 @@ def start_build(
 
         drop_log = make_drop_log(units.jobs, selection, [each.source for each in others.earlier])
         check_documents(new, drop_log, store)
+        # The key also differs if an earlier release made the current version.
+        if folder.current and folder.selection != selection_key:
+            check_places(units.jobs, folder.current, stage.cache, folder.takedowns)
         check_tokens(new, units.results, recipe.tokenizer)
         guard.check_version(new, units.jobs, is_same)
         default_folder.record_input(recipe, store, folder.current, new)

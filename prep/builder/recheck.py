@@ -11,12 +11,10 @@ from dataclasses import replace
 
 from prep.builder.unit_task import Failed, UnitContext, build_unit
 from prep.builder.units import Unit
-from prep.core.errors import DataError
 from prep.store import open_output
 from prep.tasks.cache import Job
 from prep.tasks.executor import LastWrites, Progress
 from prep.tasks.results import TaskResult
-from prep.versions.exclusions import REASON
 
 
 def is_still_right(context: UnitContext, job: Job[Unit]) -> Generator[Progress, None, bool]:
@@ -26,12 +24,6 @@ def is_still_right(context: UnitContext, job: Job[Unit]) -> Generator[Progress, 
         if isinstance(outcome, Failed):
             return False  # The real attempt reports it.
         built = outcome.finish() if isinstance(outcome, LastWrites) else outcome
-        if built.product.dropped.get(REASON, 0) < job.result().dropped.get(REASON, 0):
-            raise DataError(
-                f"A conversation that was taken down from {job.input} is now read more fully, so "
-                "its hash no longer matches. Delete it from the source, and build again: "
-                f"`prep dropped --reason {REASON}` lists the places."
-            )
         return _summary(built.product) == _summary(job.result())
 
 

@@ -164,13 +164,17 @@ class Takedowns:
             barred = {v: why for v, why in folder.verdicts.barred.items() if v != version.id}
             folder.save(self.record, replace(folder.verdicts, clean=clean, barred=barred))
 
-    def warn_of_unmatched(self) -> None:
-        """Of the hashes that led to no document in this build: the page may have been edited."""
+    def unmatched(self) -> Hashes:
+        """The listed hashes that led to no document in this build."""
         documents, met = self.record.documents, Hashes.of_marks(self._left_out)
         if unmatched := self.record.listed - met:
             # It may be the hash that one of those documents had under other cleaning.
             unmatched -= Hashes.of_marks(compress(documents, met.matching(documents)))
-        if unmatched:
+        return unmatched
+
+    def warn_of_unmatched(self) -> None:
+        """The page may have been edited."""
+        if unmatched := self.unmatched():
             new = unmatched - self.record.unmatched  # Cron should mail this once, not every night.
             count = len(named := new or unmatched)
             subject = f"{count:,} hashes in clean.exclude match"

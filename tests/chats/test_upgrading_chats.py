@@ -26,11 +26,22 @@ def test_only_the_unit_that_was_wrong_is_built_again(tmp_path):
     assert published(out) == published(tmp_path / "new")
 
 
-def test_a_takedown_that_would_no_longer_match_stops_the_build(tmp_path):
-    out = shutil.copytree(FROZEN / "taken_down", tmp_path / "data")
-    gone = f"--set=clean.exclude={FROZEN}/source/gone.txt"
-    done = run_prep("build", RECIPE, "--out", out, LONGER, gone)
-    assert done.returncode == 1 and "was taken down" in done.stderr
+@pytest.mark.parametrize("frozen", ["taken_down", "data"])  # Listed before the upgrade, or after.
+@pytest.mark.parametrize("has_grown", [False, True])
+def test_a_takedown_that_would_no_longer_match_stops_the_build(tmp_path, frozen, has_grown):
+    out = shutil.copytree(FROZEN / frozen, tmp_path / "data")
+    source = shutil.copytree(FROZEN / "source", tmp_path / "source")
+    with open(source / "in/wrong.jsonl", "a") as file:
+        file.write((source / "in/right.jsonl").read_text() * has_grown)
+    args = source / "chats.toml", "--out", out, LONGER, f"--set=clean.exclude={source}/gone.txt"
+    for _night in range(2):
+        done = run_prep("build", *args)
+        assert done.returncode == 1 and "were taken down" in done.stderr
+    assert done.stderr.endswith("wrong.jsonl, line 2\n")
+    (source / "gone.txt").write_text(done.stderr.splitlines()[-1])
+    build(*args)
+    assert not any("Gull?" in text for text in marked_texts(out))
+    assert any("2+2?" in text for text in marked_texts(out))
 
 
 def test_stored_rows_stay_as_they_were_for_the_runs_that_read_them():

@@ -137,18 +137,39 @@ def test_a_page_that_was_edited_since_is_reported(site):
     assert f"matches no document: {hash_of(SECRET)}" in site.run("--quiet").stderr
 
 
-def test_a_record_that_is_read_differently_stops_the_build_until_it_is_listed(site):
+@pytest.mark.parametrize("cache", ["kept", "lost"])
+def test_a_record_that_is_read_differently_stops_the_build_until_it_is_listed(site, cache):
     site.write([{"text": text, "page": f"<p>{text}"} for text in TEXTS])
     site.take_down()
+    if cache == "lost":
+        shutil.rmtree(site.data / "cache")
     field = ("--set", f"{'sources.web' if site.is_mix else 'source'}.text_field=page")
     for _night in range(2):
         done = site.run(*field)
         assert done.returncode == 1
+        assert run_prep("gc", site.out, "--purge").returncode == 0
+        assert files_holding(site.out, SECRET) == []
     advised = done.stderr.splitlines()[-1]
     assert advised.split()[0] == hash_of(f"<p>{SECRET}")
     site.list.write_text(advised)
     site.build(*field)
     assert site.texts() == [f"<p>{text}" for text in TEXTS if text != SECRET]
+
+
+def test_the_record_that_moves_into_a_deleted_ones_place_stops_nothing(site):
+    site.take_down()
+    site.write(others := [text for text in TEXTS if text != SECRET])
+    site.build(*LOWER)
+    assert site.texts() == [text.lower() for text in others]
+
+
+@only_a_dataset
+def test_a_line_does_not_come_back_as_part_of_a_whole_file(site):
+    (site.source / "a.jsonl").unlink()
+    (site.source / "a.txt").write_text(f"The ferry left.\n{SECRET}\nIt rained.\n")
+    site.take_down("--text-mode", "line")
+    done = site.run("--text-mode", "file", "--allow-shrink")
+    assert done.returncode == 1 and done.stderr.endswith("a.txt, line 2\n")
 
 
 @only_a_dataset
