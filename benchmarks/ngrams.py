@@ -22,7 +22,7 @@ from benchmarks.pages import MB, enlarged, read_pages
 from prep.core.documents import Documents
 from prep.recipe.settings import MinHashSettings
 from prep.steps.decontaminate import Decontaminate
-from prep.steps.minhash import band_hashes
+from prep.steps.minhash import sketched
 
 ITEM_WORDS, PAGES_MB, HOSTILE_MB = 100, 100, 50
 
@@ -71,7 +71,7 @@ def main() -> None:
         step.prepare()
         indexing = time.process_time() - started
     works: dict[str, Work] = {
-        "MinHash signatures": lambda batch: band_hashes(batch.texts, MinHashSettings()),
+        "MinHash signatures": lambda batch: sketched(batch.texts, MinHashSettings()),
         f"`decontaminate` against {args.ngrams:,} n-grams": step.apply,
     }
     size = len(documents.texts.values) / MB

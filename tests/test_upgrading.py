@@ -261,6 +261,9 @@ HISTORIES = {"history": [1, 3, 4], "mix_history": [5, 6, 7]}
 COMPILING = {"steps", "steps_tuned", "near", "near_tuned", "excluded_near", "mix", "chats_curated"}
 # These published the near copy that a taken-down document had displaced.
 NEAR_COPY_RETURNED = {"excluded_near": "b.jsonl:1", "mix": "logs/b.jsonl:1"}
+# Their units have no sketches, so they are up to date only under FineWeb's method.
+UNVERIFIED = ["near", "near_tuned", "chats_curated"]
+FINEWEB = "--set", "clean.minhash.threshold=0"
 # Only reading their one unit again shows that the fixes to pages and steps leave it as it is.
 READ_AGAIN = {"warc", "steps", "steps_tuned", "chats_curated"}
 CURATED_RECIPES = [
@@ -343,15 +346,25 @@ def test_every_frozen_recipe_is_tested():
 @pytest.mark.parametrize("name", CURATED_RECIPES)
 def test_a_curated_folder_is_unchanged_and_nothing_is_written_again(tmp_path, name):
     out = thawed(tmp_path, name)
-    before = products(out)
-    done = build(moved_recipe(tmp_path, name), "--out", out)
+    before, flags = products(out), ("--out", out, *FINEWEB * (name in UNVERIFIED))
+    done = build(moved_recipe(tmp_path, name), *flags)
     assert (done["status"], done["units"]["built"]) == ("unchanged", name in READ_AGAIN)
     if name in READ_AGAIN:
         before = products(out)
-        assert build(tmp_path / f"source/{name}.toml", "--out", out)["units"]["built"] == 0
+        assert build(tmp_path / f"source/{name}.toml", *flags)["units"]["built"] == 0
     assert before and products(out) == before
     assert all_published(out) == all_published(CURATED / name)
     assert drops_of(out) == DROPS[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNVERIFIED)
+def test_near_duplicates_are_verified_once_and_a_right_version_stays(tmp_path, name):
+    out, recipe = thawed(tmp_path, name), moved_recipe(tmp_path, name)
+    done = build(recipe, "--out", out)
+    assert (done["status"], done["units"]["reused"]) == ("unchanged", 0)
+    assert drops_of(out) == DROPS[name]
+    assert build(recipe, "--out", out)["units"]["built"] == 0
 
 
 @pytest.mark.parametrize("name", CURATED_RECIPES)

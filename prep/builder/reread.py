@@ -66,7 +66,7 @@ def check_places(
         hashes = np.frombuffer(b"".join(its for its, _, _ in found), "<u8").reshape(-1, 4)
         is_new = np.ones(len(found), bool)
         for _, _, theirs in _documents(old, store) if found else ():
-            is_new &= ~_among(Hashes.of_marks([theirs.tobytes()]), hashes)
+            is_new &= ~_among(Hashes.of([theirs.tobytes().hex()]), hashes)
         new = compress(found, is_new)
         _refuse([(f"{its[:HASH_BYTES].hex()}  # {place}", job) for its, place, job in new], cache)
 

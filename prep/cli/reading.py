@@ -254,6 +254,7 @@ def _describe_dropped(dropped: "Dropped", source: str | None) -> str:
         if kept.origin:
             title = f"+++ kept as {kept.split} document {kept.document}{_of_source(where)}"
             title += f": {kept.origin}"
+        title += f" (similarity {dropped.similarity:.2f})" if dropped.similarity else ""
         lines += [one_line(title), _start_of(kept.text)]
     return "\n".join(filter(None, lines))
 

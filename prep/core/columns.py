@@ -21,6 +21,7 @@ from prep.core.ragged import Mask, Ragged, Texts
 
 MASK = "loss_mask"  # Which of a conversation's tokens are learned.
 MINHASH = "minhash"  # Band hashes, for finding near duplicates.
+SKETCH = "sketch"  # In place of that, the same followed by a sketch. See sketches.py.
 # The hash of the text before any step. A shard in which no text was rewritten has no such file.
 READ_HASH = "read_hash"
 

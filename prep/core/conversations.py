@@ -99,6 +99,15 @@ class Conversations(Documents):
             for each in self.conversations
         )
 
+    def instructions(self) -> Iterator[tuple[int, bytes]]:
+        """The system prompt and the tools, under which the same words are another example."""
+        for row, each in enumerate(self.conversations):
+            if each.instructions or each.tools:
+                prompt = [
+                    self.segments[self.first_segments[row] + n] for n in range(each.instructions)
+                ]
+                yield row, msgspec.json.encode([prompt, each.tools or None], order="sorted")
+
     def with_texts(self, texts: Texts) -> Self:
         raise TypeError("one text cannot be put back into a conversation's messages")
 

@@ -99,6 +99,10 @@ class Documents:
         """What is compared to find near duplicates."""
         return self.texts
 
+    def instructions(self) -> Iterator[tuple[int, bytes]]:
+        """The rows that have any, each with what a near duplicate must share exactly."""
+        return iter(())
+
     def identities(self) -> Iterator[bytes | memoryview]:
         """What is hashed, to decide a document's split, its exact copies and its exclusion."""
         return self.segments.buffers()

@@ -197,7 +197,9 @@ def minhash_step(settings: Any) -> StepKey:
 
 
 def minhash(settings: Any) -> object:
-    return _unsorted(to_table(settings, "ngram bands rows"))
+    """The first releases had no threshold, which is now spelled as 0."""
+    table = to_table(settings, "ngram bands rows threshold")
+    return _unsorted({name: value for name, value in table.items() if value})
 
 
 # Recipes

@@ -165,6 +165,8 @@ class MinHashSettings:
     ngram: Annotated[int, between(1, 100)] = 5  # Words.
     bands: Annotated[int, between(1, 500)] = 14
     rows: Annotated[int, between(1, 100)] = 8  # Hash functions in each band.
+    # The least similarity to a kept document. With 0, sharing a band is enough, and links chain.
+    threshold: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] = 0.8
 
 
 @dataclass(frozen=True)

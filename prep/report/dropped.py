@@ -16,11 +16,12 @@ from prep.builder.unit_reader import UnitReader
 from prep.builder.units import FileRange, Unit
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.core.printable import did_you_mean, one_line, some_of
+from prep.core.sketches import SCALE
 from prep.dataset import Dataset, Origin
 from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
 from prep.report.passages import read_document
-from prep.select.drop_log import Kept, LoggedSource, LoggedUnit, VersionDrops
+from prep.select.drop_log import SIMILARITY, Kept, LoggedSource, LoggedUnit, VersionDrops
 from prep.sources import is_unchanged
 from prep.steps import Curator
 from prep.store import Disk, Location, Store, open_store, translate_os_errors
@@ -39,6 +40,7 @@ class Dropped:
     text: str | None = None  # As the source has it, before any step.
     target: str | None = None  # For a pair, whose input is `text`.
     kept: "KeptInstead | None" = None
+    similarity: float | None = None  # Of a near duplicate to `kept`, as estimated.
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,8 @@ class _Lister:
             for drop, segments in zip(drops, texts, strict=True):
                 text, target = [*segments, None, None][:2]
                 origin, kept = self._drops.origin(number, drop), self._kept(drop["displaced_by"])
-                yield Dropped(drop["reason"], origin, text, target, kept)
+                similarity = int(drop[SIMILARITY]) / SCALE or None
+                yield Dropped(drop["reason"], origin, text, target, kept, similarity)
 
     def _kept(self, displaced_by: int) -> KeptInstead | None:
         kept = self._drops.kept(int(displaced_by))

@@ -1,7 +1,8 @@
 """Decisions that need the whole corpus, such as duplicates. They tokenize nothing again.
 
 selector.py            what a selector is, and the corpus as it sees it
-duplicates.py          the selectors of exact and near duplicates
+duplicates.py          the selectors of exact duplicates, and of FineWeb's clusters
+near_copies.py         the selector of near duplicates, which verifies each
 validation_copies.py   the selector of training documents that are in a validation split
 shuffle.py             how they bring equal hashes together in bounded memory
 decisions.py           what selectors return, and the tables that store it

@@ -32,8 +32,9 @@ from prep.sources import SourceFile
 from prep.store import Location, Store, read_by_content
 
 NEAR_DUPLICATE = "near_duplicate"
+SIMILARITY = "similarity"  # To the document that is kept instead, in thousandths. 0 if unknown.
 _SHARDS_AT_HAND = 64
-_DROP = np.dtype([("reason", object), *ORIGIN.descr, ("displaced_by", np.int64)])
+_DROP = np.dtype([("reason", object), *ORIGIN.descr, ("displaced_by", np.int64), (SIMILARITY, int)])
 
 
 class LoggedRange(msgspec.Struct, array_like=True):
@@ -155,7 +156,7 @@ class VersionDrops:
         self.table = functools.lru_cache(_SHARDS_AT_HAND)(self._table)
 
     def of_unit(self, unit: int, reasons: Collection[str]) -> NDArray[Any]:
-        """The `reason`, `file`, `line` and `displaced_by` of its drops, in source order."""
+        """Its drops, in source order, with the fields of `_DROP`."""
         table = read_unit_table(self._store, self.log.units[unit].drops)
         parts = [_drops(table, reasons, table.rows, NOT_DISPLACED)]
         for position in self._losing[unit]:
@@ -209,4 +210,7 @@ def _drops(
     drops["reason"] = np.array(table.reasons, object)[table.rows["reason"]]
     drops["file"], drops["line"] = origins["file"], origins["line"]
     drops["displaced_by"] = displaced_by
+    drops[SIMILARITY] = (
+        table.rows[SIMILARITY] if SIMILARITY in (table.rows.dtype.names or ()) else 0
+    )
     return drops.compress(table.has_reason(reasons))

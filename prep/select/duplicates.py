@@ -4,6 +4,7 @@ Both selectors start by linking each document to the first that shares a hash wi
 its text, or any of its MinHash bands. One round of tasks sends the stored hashes to partitions, and
 a second sorts each partition.
 
+Clusters are FineWeb's method, for a threshold of 0: near_copies.py has the default one.
 A cluster is all that links connect. Each partition replaces its documents' links with one link
 each, to the earliest document it can reach. Where that joins documents of earlier partitions, it
 sends those a link, and they run again. Links only travel backwards, so this ends: on real text,
@@ -48,22 +49,16 @@ class ExactDuplicates:
 
 
 @dataclass(frozen=True)
-class NearDuplicates:
+class Clusters:
     settings: MinHashSettings
 
     def key(self) -> tuple[object, ...]:
         return (keys.minhash(self.settings),)
 
     def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
-        if not all(MINHASH in (shard.columns or {}) for shard in corpus.own.shards):
-            raise DataError(
-                "The cache has lost track of a shard's signatures. "
-                f"Delete {corpus.store.url}/cache and build again."
-            )
-        # An earlier source of a mix lacks the column unless it looks for near duplicates too.
-        files = corpus.files(lambda shard: (shard.columns or {}).get(MINHASH))
-        stored = _StoredHashes(files, self.settings.bands, 1, _band_hashes)
-        arrived, settled = _link_same_hashes(corpus, stored, executor), dict[int, list[Part]]()
+        files = signature_files(corpus, MINHASH)
+        stored = StoredHashes(files, self.settings.bands, 1, _band_hashes)
+        arrived, settled = link_same_hashes(corpus, stored, executor), dict[int, list[Part]]()
         while arrived:
             jobs = {n: settled.get(n, []) + parts for n, parts in arrived.items()}
             results = executor.results(_contract, corpus.links, list(jobs.values()))
@@ -76,11 +71,21 @@ class NearDuplicates:
         return (Decisions(NEAR_DUPLICATE, *ends) for ends in read_links(partition, found))
 
 
+def signature_files(corpus: Corpus, column: str) -> list[ShardFile]:
+    if not all(column in (shard.columns or {}) for shard in corpus.own.shards):
+        raise DataError(
+            "The cache has lost track of a shard's signatures. "
+            f"Delete {corpus.store.url}/cache and build again."
+        )
+    # An earlier source of a mix lacks the column unless it looks for near duplicates too.
+    return corpus.files(lambda shard: (shard.columns or {}).get(column))
+
+
 def link_same_texts(
     corpus: Corpus, docs_files: Sequence[ShardFile], executor: Executor
 ) -> dict[int, list[Part]]:
     """Links each document to the first in these files that has its text."""
-    return _link_same_hashes(corpus, _StoredHashes(docs_files, 1, 2, _text_hashes), executor)
+    return link_same_hashes(corpus, StoredHashes(docs_files, 1, 2, _text_hashes), executor)
 
 
 def read_links(
@@ -91,28 +96,30 @@ def read_links(
         yield links[:, 0].astype(np.int64), links[:, 1].astype(np.int64)
 
 
-def _text_hashes(block: bytes) -> Entries:
+def _text_hashes(blocks: Iterator[bytes]) -> Iterator[Entries]:
     # The first word decides the split, so only the second is spread evenly.
-    return np.frombuffer(block, DOCS, len(block) // DOCS.itemsize)["hash"][:, ::-1]
+    return (np.frombuffer(b, DOCS, len(b) // DOCS.itemsize)["hash"][:, ::-1] for b in blocks)
 
 
-def _band_hashes(block: bytes) -> Entries:
-    return np.frombuffer(block, "<u8", len(block) // 8)[:, None]
+def _band_hashes(blocks: Iterator[bytes]) -> Iterator[Entries]:
+    return (np.frombuffer(block, "<u8", len(block) // 8)[:, None] for block in blocks)
 
 
 # Linking documents that share a hash
 
+_Decode = Callable[[Iterator[bytes]], Iterator[Entries]]  # A file's blocks, as a row for each hash.
+
 
 @dataclass(frozen=True)
-class _StoredHashes:
+class StoredHashes:
     files: Sequence[ShardFile]
     per_document: int
     words: int  # In a hash. The first must be spread evenly.
-    decode: Callable[[bytes], Entries]  # A block of a file, as a row for each hash.
+    decode: _Decode
 
 
-def _link_same_hashes(
-    corpus: Corpus, stored: _StoredHashes, executor: Executor
+def link_same_hashes(
+    corpus: Corpus, stored: StoredHashes, executor: Executor
 ) -> dict[int, list[Part]]:
     total = sum(file.documents for file in stored.files) * stored.per_document
     count = total // shuffle.CHUNK_ENTRIES + 1
@@ -132,7 +139,7 @@ def _link_same_hashes(
 
 
 def _send(
-    context: tuple[Shuffle, int, Callable[[bytes], Entries]],
+    context: tuple[Shuffle, int, _Decode],
     files: list[ShardFile],
 ) -> list[Part]:
     """An entry is a hash, and then its document's number."""
@@ -141,7 +148,7 @@ def _send(
     def blocks() -> Iterator[Entries]:
         for store, file, first_document, _ in files:
             done = first_document * per_document
-            for block in map(decode, checked_blocks(store, file)):
+            for block in decode(checked_blocks(store, file)):
                 numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
                 done += len(block)
                 yield np.column_stack([block, numbers])

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from prep.core import keys
-from prep.core.columns import MINHASH
+from prep.core.columns import MINHASH, SKETCH
 from prep.core.documents import Amount
 from prep.core.ragged import Ragged
 from prep.dataset.files import read_checked
@@ -24,7 +24,8 @@ from prep.dataset.index import DOCS, DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.recipe.settings import CleanSettings
 from prep.select.decisions import Table, read_shard_table
-from prep.select.duplicates import ExactDuplicates, NearDuplicates
+from prep.select.duplicates import Clusters, ExactDuplicates
+from prep.select.near_copies import NearCopies
 from prep.select.selector import Corpus, Partition, Selector
 from prep.select.shuffle import Part
 from prep.select.validation_copies import ValidationCopies
@@ -57,13 +58,14 @@ def select(
         return kept, None
     splits = published_shards(units)
     shards = splits["val"] + splits["train"]
+    signed = SKETCH if clean.dedup == "near" and clean.minhash.threshold else MINHASH
     key = keys.selection(
         shards,
         own.val_shards,
         tasks.shard_format,
         [part for selector in selectors for part in selector.key()],
         bool(units[0].funnel),
-        [(source.shards, source.val_shards, source.has_column(MINHASH)) for source in earlier],
+        [(source.shards, source.val_shards, source.has_column(signed)) for source in earlier],
     )
     selection = cache.known.selection
     if not (selection and selection.key == key and _is_whole(selection, tasks)):
@@ -80,8 +82,11 @@ def select(
 
 def _selectors(clean: CleanSettings) -> list[Selector]:
     """A document counts for the first that drops it."""
-    near = [NearDuplicates(clean.minhash)] if clean.dedup == "near" else []
-    return [ExactDuplicates(), *near] if clean.dedup else []
+    selectors: list[Selector] = [ExactDuplicates()] if clean.dedup else []
+    if clean.dedup == "near":
+        minhash = clean.minhash
+        selectors.append(NearCopies(minhash) if minhash.threshold else Clusters(minhash))
+    return selectors
 
 
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:

@@ -40,6 +40,11 @@ class Shuffle:
     first_keys: NDArray[np.uint64]  # Of each partition.
     words: int  # In an entry.
 
+    @property
+    def chunk_entries(self) -> int:
+        """Fewer, if they are wide."""
+        return CHUNK_ENTRIES * 3 // max(self.words, 3)
+
     def write(self, entries: Entries, partitions: range | None = None) -> list[Part]:
         """In a task. Entries of one partition stay in their order."""
         if not len(entries):
@@ -67,7 +72,7 @@ class Shuffle:
             wide = [parts for run, parts in runs.items() if len(run) > 1]
             if not wide:
                 return {run.start: parts for run, parts in runs.items()}
-            jobs = [chunk for parts in wide for chunk in _chunks(parts, CHUNK_ENTRIES)]
+            jobs = [chunk for parts in wide for chunk in _chunks(parts, self.chunk_entries)]
             split = executor.results(_split, self, jobs)
             narrow = [part for part in parts if len(part.partitions) == 1]
             spent = {part.name for part in parts} - {part.name for part in narrow}
@@ -95,5 +100,5 @@ def _chunks(parts: Sequence[Part], entries: int) -> Iterator[list[Part]]:
 
 
 def _split(shuffle: Shuffle, parts: list[Part]) -> list[Part]:
-    (entries,) = shuffle.read(parts, CHUNK_ENTRIES)
+    (entries,) = shuffle.read(parts, shuffle.chunk_entries)
     return shuffle.write(entries, parts[0].partitions)

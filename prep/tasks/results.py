@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from prep.core.columns import MINHASH, READ_HASH
+from prep.core.columns import MINHASH, READ_HASH, SKETCH
 from prep.core.documents import Amount, FunnelRow
 from prep.dataset.manifest import SPLITS, Shard
 from prep.store import Store
@@ -119,7 +119,7 @@ def published_shards(units: Sequence[TaskResult]) -> dict[str, list[Shard]]:
 
     The hashes as read stay if the split cannot be told without them.
     """
-    working = {MINHASH} if any(unit.redealt for unit in units) else {MINHASH, READ_HASH}
+    working = {MINHASH, SKETCH, *([] if any(unit.redealt for unit in units) else [READ_HASH])}
 
     def published(shard: Shard) -> Shard:
         columns = {

@@ -18,7 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.columns import MASK, MINHASH, READ_HASH, Column, ColumnEncoder, TokenFlags, decode
+from prep.core.columns import (
+    MASK,
+    MINHASH,
+    READ_HASH,
+    SKETCH,
+    Column,
+    ColumnEncoder,
+    TokenFlags,
+    decode,
+)
 from prep.core.ragged import Ragged
 from prep.dataset.files import Kind, read_checked
 from prep.dataset.index import ShardFormat, index_parts
@@ -26,8 +35,8 @@ from prep.dataset.manifest import Shard
 from prep.store import Store
 
 _WRITE_BACK_BYTES = 2 << 20
-# A column's file is `columns/HASH.TYPE`. These two had files before there were columns.
-_OWN_KINDS = {MASK: Kind.MASK, MINHASH: Kind.SIGNATURES}
+# A column's file is `columns/HASH.TYPE`. Masks and signatures had files before there were columns.
+_OWN_KINDS = {MASK: Kind.MASK, MINHASH: Kind.SIGNATURES, SKETCH: Kind.SIGNATURES}
 _OWN_TYPES = {".mask": TokenFlags.type, ".minhash": "uint64"}
 
 

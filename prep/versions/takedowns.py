@@ -231,7 +231,9 @@ class Takedowns:
             return
         stored, searched = [(f.store, set(_stored_marks(f.store))) for f in folders], Hashes()
         while new := self.marks - searched:
-            found = (find_stored(new, store, shards).values() for store, shards in stored)
+            # Bands without a sketch may be left from an earlier recipe or release, and would lead
+            # to every page with the same template. Units that still use them follow them.
+            found = (find_stored(new, *each, by_bands=False).values() for each in stored)
             documents = [each for shards in found for held in shards for each in held]
             searched, self.record = self.marks, self.record.with_documents(documents)
         self._traced = searched

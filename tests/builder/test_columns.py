@@ -167,7 +167,7 @@ def test_columns_are_synced_verified_and_purged_with_their_shard(tmp_path, descr
 def test_signatures_are_stored_but_not_published(tmp_path):
     source, out = write_jsonl(tmp_path / "in.jsonl", PAGES), tmp_path / "out"
     build_small(source, out, "--set", "clean.dedup=near", "--val-fraction", 0)
-    assert sum(path.stat().st_size for path in out.glob("signatures/*.minhash")) == 400 * 14 * 8
+    assert sum(path.stat().st_size for path in out.glob("signatures/*.minhash")) == 400 * 272
     assert not any("columns" in shard for shard in manifest_of(out)["splits"]["train"]["shards"])
 
 

@@ -23,6 +23,7 @@ from tests.support.paths import ROOT
 from tests.support.steps import as_texts
 
 NEAR = "--set", "clean.dedup=near"
+FINEWEB = "--set", "clean.minhash.threshold=0"
 TRAIN_ONLY = *NEAR, "--val-fraction", 0
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnop", k=5)) for n in range(2000)]
 
@@ -62,7 +63,10 @@ def test_copies_go_and_other_pages_stay(tmp_path):
     }
     shown = run_prep("dropped", tmp_path / "out", "--reason", "near_duplicate", "--limit", 1).stdout
     assert shown.startswith(f"--- near_duplicate: in.jsonl, line 5\n{copies[0][:400]}")
-    assert f"+++ kept as train document 0: in.jsonl, line 1\n{page(0)[:400]}" in shown
+    assert (
+        f"+++ kept as train document 0: in.jsonl, line 1 (similarity 1.00)\n{page(0)[:400]}"
+        in shown
+    )
 
 
 @pytest.mark.slow
@@ -75,7 +79,8 @@ def test_each_cluster_keeps_its_first_document(tmp_path, monkeypatch, seed, chun
     draw.shuffle(texts)
     val, train = write_jsonl(tmp_path / "v.jsonl", texts[:60]), tmp_path / "t.jsonl"
     flags = "--set", "clean.minhash.ngram=1", "--set", "clean.minhash.rows=1", "--val", val
-    build_small(write_jsonl(train, texts[60:]), out, *NEAR, *flags, "--set", "shard.source_mb=5e-4")
+    flags += *FINEWEB, "--set", "shard.source_mb=5e-4"
+    build_small(write_jsonl(train, texts[60:]), out, *NEAR, *flags)
 
     firsts = first_of_cluster(texts, MinHashSettings(ngram=1, rows=1))
     kept = [text for n, text in enumerate(texts) if firsts[n] == n]
@@ -190,9 +195,9 @@ def released(tmp_path):
 @pytest.mark.slow
 def test_the_signatures_of_an_earlier_release_still_displace_a_new_copy(released, tmp_path):
     recipe, out = released
-    done = build(recipe, "--out", out)
+    done = build(recipe, *FINEWEB, "--out", out)
     assert (done["units"]["built"], done["records"]["dropped"]["near_duplicate"]) == (1, 3)
-    assert done["version"] == build(recipe, "--out", tmp_path / "clean")["version"]
+    assert done["version"] == build(recipe, *FINEWEB, "--out", tmp_path / "clean")["version"]
 
 
 @pytest.mark.slow
@@ -200,7 +205,7 @@ def test_a_cache_that_lost_its_signatures_stops_the_build(released):
     recipe, out = released
     for path in out.glob("cache/*.cache"):
         path.write_bytes(path.read_bytes().replace(b'"signatures":', b'"signaturez":'))
-    refused = run_prep("build", recipe, "--out", out)
+    refused = run_prep("build", recipe, *FINEWEB, "--out", out)
     assert refused.returncode == 1 and f"Delete {out}/cache" in refused.stderr
     shutil.rmtree(out / "cache")
     assert build(recipe, "--out", out)["records"]["dropped"]["near_duplicate"] == 3

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from prep.recipe.settings import MinHashSettings
+from tests.builder.test_near_copies import drifting, kept_instead
 from tests.builder.test_near_duplicates import WORDS, first_of_cluster, page
 from tests.support.commands import run_prep
 from tests.support.corpus import sentences, shrink_chunks
@@ -63,7 +64,7 @@ def test_near_duplicates_match_a_plain_union_find(empty, monkeypatch, seed, chun
     draw, names = random.Random(seed), ["a", "b", "c"]
     texts = [" ".join(draw.sample(WORDS[:600], 2)) for _ in range(240)] + ["one page"] * 30
     draw.shuffle(texts)
-    empty.shared = [NEAR, "clean.minhash = { ngram = 1, rows = 1 }"]
+    empty.shared = [NEAR, "clean.minhash = { ngram = 1, rows = 1, threshold = 0 }"]
     for n, name in enumerate(names):
         empty.write(f"{name}-val", texts[90 * n :][:15])
         empty.add(name, texts[90 * n :][15:90], f'val = ["{name}-val.jsonl"]')
@@ -83,6 +84,21 @@ def test_near_duplicates_match_a_plain_union_find(empty, monkeypatch, seed, chun
         split = {"val": val, "train": train}[kept["split"]][kept["source"] or entry["source"]]
         assert split[kept["document"]] == kept["text"]
         assert clusters[kept["text"]] == clusters[entry["text"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chunk_entries", [10**6, 50])
+def test_only_what_an_earlier_source_keeps_displaces_a_copy(empty, monkeypatch, chunk_entries):
+    shrink_chunks(monkeypatch, chunk_entries)
+    texts, empty.shared = random.Random(0).sample(drifting(0, 90), 90), [NEAR]
+    for n, name in enumerate("abc"):
+        empty.add(name, texts[30 * n :][:30])
+    empty.build()
+    instead = kept_instead(texts)
+    kept = [text for n, text in enumerate(texts) if instead[n] == n]
+    assert [text for its in empty.texts().values() for text in its] == kept
+    pairs = [(entry["text"], entry["kept"]["text"]) for entry in empty.json_lines("dropped")]
+    assert pairs == [(texts[n], texts[k]) for n, k in enumerate(instead) if k != n]
 
 
 def test_a_source_without_signatures_displaces_only_exact_copies(empty):

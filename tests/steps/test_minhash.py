@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prep.core import sketches
 from prep.core.errors import MissingExtra
 from prep.recipe.settings import MinHashSettings
 from prep.steps import minhash
@@ -146,6 +147,48 @@ def test_copies_are_found_as_often_as_theory_says(vocabulary, space, similarity)
     deviation = (expected * (1 - expected) / pairs) ** 0.5
     found = (firsts == seconds).any(axis=1).mean()
     assert found == pytest.approx(expected, abs=3.5 * deviation)
+
+
+def sketches_of(texts):
+    return minhash.sketched(as_texts(texts), MinHashSettings())[:, 14:]
+
+
+@given(st.lists(any_text, max_size=3))
+def test_a_sketch_follows_the_same_bands_and_is_like_itself(texts):
+    rows = minhash.sketched(as_texts(texts), MinHashSettings())
+    assert rows[:, :14].tolist() == band_hashes(texts).tolist()
+    assert (sketches.similarity(rows[:, 14:], rows[:, 14:]) == 1000).all()
+
+
+@pytest.mark.parametrize("union", [20, 200, 3000])
+@pytest.mark.parametrize("similarity", [0.3, 0.6, 0.8, 0.9])
+def test_sketches_estimate_the_similarity(union, similarity):
+    rng, own = random.Random(0), round(union * (1 - similarity) / 2)
+    wholes = [rng.choices(WORDS, k=union + 4) for _ in range(200)]
+    firsts = sketches_of([" ".join(words[own:]) for words in wholes])
+    seconds = sketches_of([" ".join(words[:-own]) for words in wholes])
+    estimates = sketches.similarity(firsts, seconds) / 1000
+    assert estimates.mean() == pytest.approx(similarity, abs=0.008)
+    assert estimates.std() < 0.036
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "apart"),
+    [
+        ("It's 3 + 4, isn't it?", "“IT’S 3+4 — ISN’T IT”", False),
+        ("a well-known covid-19 test (new)", "a well known covid-\n19 test, new!", False),
+        ("so the total is price * tax", "so the total is price / tax", True),
+        ("the square root of -4 is", "the square root of 4 is", True),
+        ("请计算3＋4的结果", "请计算3－4的结果", True),
+    ],
+)
+def test_operators_tell_the_same_words_apart(one, other, apart):
+    assert sketches.are_told_apart(sketches_of([one]), sketches_of([other])) == [apart]
+
+
+def test_cached_sketches_stay_valid():
+    texts = ["The café opens at 7 - 1 (or 2 × 3), and shuts late.", "Hi!", "", " ".join(WORDS)]
+    assert hashlib.sha256(sketches_of(texts).tobytes()).hexdigest()[:16] == "6c2b6c7e2a14a163"
 
 
 def test_numba_is_required_but_not_imported(monkeypatch):

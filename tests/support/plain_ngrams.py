@@ -43,3 +43,8 @@ def normalized_words(text):
 def ngrams_of(text, n):
     words = normalized_words(text)
     return [tuple(words[first : first + n]) for first in range(len(words) - n + 1)]
+
+
+def jaccard(one, other):
+    one, other = set(ngrams_of(one, 5)), set(ngrams_of(other, 5))
+    return len(one & other) / len(one | other)

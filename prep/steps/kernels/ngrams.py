@@ -8,7 +8,6 @@ change how a character that it has assigned is decomposed or case-folded, so Pyt
 give the same answers in every version.
 """
 
-import hashlib
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.ragged import Mask, Ragged, Texts
-from prep.steps.kernels.characters import CASED, DECIMAL, KINDS, LETTER, SPACE, byte_at, read_char
+from prep.steps.kernels.characters import CASED, DECIMAL, KINDS, LETTER, byte_at, read_char
 from prep.steps.kernels.compiling import Kernel, Offsets, Text, compiled, inlined
 from prep.steps.kernels.hashing import Hash, Hashes
 
@@ -84,7 +83,7 @@ def _is_within(ranges: list[tuple[int, int]]) -> Mask:
 
 
 @inlined
-def _fold(code: int, table: Folding) -> slice:
+def fold(code: int, table: Folding) -> slice:
     """The part of `table.codes` that a character stands for."""
     code = min(code, len(table.starts) - 2)  # The last entry stands for all that follow.
     return slice(table.starts[code], table.starts[code + 1])
@@ -109,19 +108,19 @@ class NgramReader(NamedTuple):
     ngrams: Hashes
 
 
-def _new_ngram_reader(n: int) -> NgramReader:
+def new_ngram_reader(n: int) -> NgramReader:
     words = np.empty(n + WORDS_AT_ONCE + 2 * MAX_FOLDED, np.uint64)
     first_weight = np.uint64(pow(int(_BASE), n - 1, 1 << 64))
     return NgramReader(n, first_weight, folding(), words, np.empty_like(words))
 
 
 @inlined
-def _mix(state: Hash, value: int) -> Hash:
+def mix(state: Hash, value: int) -> Hash:
     return (state ^ np.uint64(value)) * _MULTIPLIER
 
 
 @inlined
-def _scramble(value: Hash) -> Hash:
+def scramble(value: Hash) -> Hash:
     """Makes each bit depend on all the others. This is the last step of SplitMix64."""
     value = (value ^ value >> np.uint64(30)) * _SCRAMBLERS[0]
     value = (value ^ value >> np.uint64(27)) * _SCRAMBLERS[1]
@@ -129,7 +128,7 @@ def _scramble(value: Hash) -> Hash:
 
 
 @compiled
-def _read_ngrams(text: Text, position: int, reader: NgramReader) -> tuple[Hashes, int]:
+def read_ngrams(text: Text, position: int, reader: NgramReader) -> tuple[Hashes, int]:
     """The next n-grams and where to go on reading, which must begin at 0.
 
     The last n - 1 words stay in the reader, since the next call's first n-grams begin with them.
@@ -143,7 +142,7 @@ def _read_ngrams(text: Text, position: int, reader: NgramReader) -> tuple[Hashes
         state = state * _BASE + words[number]
     for number in range(len(ngrams)):
         state = state * _BASE + last_words[number]
-        ngrams[number] = _scramble(state)
+        ngrams[number] = scramble(state)
         state -= words[number] * reader.first_weight
     for number in range(overlap):
         words[number] = words[len(ngrams) + number]
@@ -161,10 +160,10 @@ def _read_words(text: Text, position: int, count: int, reader: NgramReader) -> t
             position += 1
             continue
         character, _, position = read_char(text, position)
-        for code in reader.folding.codes[_fold(character, reader.folding)]:
+        for code in reader.folding.codes[fold(character, reader.folding)]:
             if code < 0:
                 word, count = _add(BREAK, word, words, count)
-                word, code = _mix(word, -code), BREAK
+                word, code = mix(word, -code), BREAK
             word, count = _add(code, word, words, count)
     return _add(BREAK, word, words, count)[1], position
 
@@ -174,7 +173,7 @@ def _add(code: int, word: Hash, words: Hashes, count: int) -> tuple[Hash, int]:
     """Lengthen the word, or end it. This has no branch, since word ends cannot be predicted."""
     words[np.uint64(count)] = word
     count += (code == BREAK) & (word != SEED)
-    return SEED if code == BREAK else _mix(word, code), count
+    return SEED if code == BREAK else mix(word, code), count
 
 
 # Decontamination: the texts that share an n-gram with any of some groups of texts.
@@ -211,7 +210,7 @@ def _list_ngrams(
     for row in range(len(offsets) - 1):
         text, position = values[offsets[row] : offsets[row + 1]], 0
         while position < len(text):
-            ngrams, position = _read_ngrams(text, position, reader)
+            ngrams, position = read_ngrams(text, position, reader)
             for ngram in ngrams:
                 found[count] = ngram
                 count += 1
@@ -222,7 +221,7 @@ def list_ngrams(texts: Texts, n: int) -> Ragged:
     """A row of hashes for each text."""
     found = np.empty(len(texts.values), np.uint64)  # No text has more words than bytes.
     ends = np.zeros(len(texts) + 1, np.int64)
-    _list_ngrams(texts, _new_ngram_reader(n), found, ends)
+    _list_ngrams(texts, new_ngram_reader(n), found, ends)
     return Ragged(found[: ends[-1]].copy(), ends)
 
 
@@ -238,7 +237,7 @@ def new_index(n: int, groups: Sequence[Hashes]) -> NgramIndex:
 def _first_match(text: Text, reader: NgramReader, index: NgramIndex) -> int:
     position = 0
     while position < len(text):
-        ngrams, position = _read_ngrams(text, position, reader)
+        ngrams, position = read_ngrams(text, position, reader)
         for ngram in ngrams:
             if index.blocks[_block(ngram, index.blocks)] & _bits(ngram) == _bits(ngram):
                 place = np.searchsorted(index.ngrams, ngram)
@@ -258,77 +257,5 @@ def _match(
 def match(texts: Texts, index: NgramIndex) -> NDArray[np.int64]:
     """For each text, the group of the first n-gram that it shares, or 0."""
     groups = np.empty(len(texts), np.int64)
-    _match(texts, _new_ngram_reader(index.n), index, groups)
+    _match(texts, new_ngram_reader(index.n), index, groups)
     return groups
-
-
-# MinHash signatures, hashed band by band.
-
-Numbers = NDArray[np.uint32]  # One for each hash function. A processor works on 8 or 16 at once.
-
-_LARGEST = np.uint32(0xFFFFFFFF)
-
-
-@compiled
-def _lower(signature: Numbers, ngrams: Hashes, multipliers: Numbers) -> None:
-    """Lower each number to the least that its hash function gives for any of the n-grams."""
-    for function in range(len(signature)):
-        least, multiplier = signature[function], multipliers[function]
-        for number in range(len(ngrams)):
-            low, high = np.uint32(ngrams[number]), np.uint32(ngrams[number] >> np.uint64(32))
-            least = min(least, np.uint32(low * multiplier + high))
-        signature[function] = least
-
-
-@compiled
-def _hash_whole(text: Text, table: Folding) -> Hash:
-    """For a text with no n-gram. Punctuation and symbols count here: they may be all it has."""
-    state, position = SEED, 0
-    while position < len(text):
-        character, kind, position = read_char(text, position)
-        if not kind & SPACE:
-            for code in table.codes[_fold(character, table)]:
-                state = _mix(state, character if code == BREAK else abs(code))
-    return _scramble(state)
-
-
-@compiled
-def _sign(text: Text, reader: NgramReader, multipliers: Numbers, signature: Numbers) -> None:
-    signature[:] = _LARGEST
-    position, count = 0, 0
-    while position < len(text):
-        ngrams, position = _read_ngrams(text, position, reader)
-        _lower(signature, ngrams, multipliers)
-        count += len(ngrams)
-    if not count:
-        reader.ngrams[0] = _hash_whole(text, reader.folding)
-        _lower(signature, reader.ngrams[:1], multipliers)
-
-
-@Kernel
-def _band_hashes(
-    values: Text,
-    offsets: Offsets,
-    reader: NgramReader,
-    multipliers: Numbers,
-    signature: Numbers,
-    hashes: Hashes,
-) -> None:
-    documents, bands = hashes.shape
-    rows = len(signature) // bands
-    for document in range(documents):
-        _sign(values[offsets[document] : offsets[document + 1]], reader, multipliers, signature)
-        for band in range(bands):
-            state = _mix(SEED, band)
-            for least in signature[band * rows : (band + 1) * rows]:
-                state = _mix(state, least)
-            hashes[document, band] = _scramble(state)
-
-
-def band_hashes(texts: Texts, ngram: int, bands: int, rows: int) -> Hashes:
-    # SHAKE gives the same random bytes for good, which NumPy's generators do not promise.
-    random = hashlib.shake_128(b"minhash").digest(4 * bands * rows)
-    multipliers = np.frombuffer(random, "<u4") | np.uint32(1)
-    hashes = np.empty((len(texts), bands), np.uint64)
-    _band_hashes(texts, _new_ngram_reader(ngram), multipliers, np.empty_like(multipliers), hashes)
-    return hashes
