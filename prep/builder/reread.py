@@ -8,7 +8,7 @@ lies. Failing that, the current version says in which file and line it was.
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -139,9 +139,14 @@ def _kept_at(
         as_read = [read_hashes(store, *each) for each in zip(shards, parts, strict=True)]
         docs = np.concatenate(parts)
         hashes = np.hstack([docs["hash"], np.concatenate(as_read)])
+        drops = read_unit_table(store, job.result().drops).rows
         for number, line, place in wanted:
-            here = docs["file"] == number
-            # A text file that used to be cut into lines may now be one document.
-            if not (here.sum() == 1 and ".txt" in place.path.lower()):
-                here &= docs["line"] == line
+            index = files[number][0].range
+            span = job.input.ranges[index]
+            if span.end < span.file.size and line >= job.result().lines[index]:
+                continue
+            if ".txt" in place.path.lower():  # The line may now be part of a longer document.
+                starts = (each["line"][each["file"] == number].tolist() for each in (docs, drops))
+                line = max((start for start in chain(*starts) if start <= line), default=line)
+            here = (docs["file"] == number) & (docs["line"] == line)
             yield from ((each.tobytes(), place, job) for each in hashes[here])

@@ -164,12 +164,17 @@ def test_the_record_that_moves_into_a_deleted_ones_place_stops_nothing(site):
 
 
 @only_a_dataset
-def test_a_line_does_not_come_back_as_part_of_a_whole_file(site):
+@pytest.mark.parametrize("mode", ["file", "paragraph"])
+def test_a_line_does_not_come_back_as_part_of_a_longer_document(site, mode):
     (site.source / "a.jsonl").unlink()
-    (site.source / "a.txt").write_text(f"The ferry left.\n{SECRET}\nIt rained.\n")
-    site.take_down("--text-mode", "line")
-    done = site.run("--text-mode", "file", "--allow-shrink")
-    assert done.returncode == 1 and done.stderr.endswith("a.txt, line 2\n")
+    (site.source / "a.txt").write_text(f"Six.\n\nThe ferry left.\n{SECRET}\n\nIt rained.\n")
+    site.take_down("--text-mode", "line", "--allow-shrink")
+    done = site.run("--text-mode", mode, "--allow-shrink")
+    assert done.returncode == 1 and done.stderr.endswith("a.txt, line 4\n")
+    site.list.write_text(done.stderr.splitlines()[-1])
+    (site.source / "0.txt").write_text("another file")
+    site.build("--text-mode", mode, "--allow-shrink")
+    assert site.texts() == ["another file", *["Six.", "It rained."] * (mode == "paragraph")]
 
 
 @only_a_dataset
