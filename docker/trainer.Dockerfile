@@ -20,5 +20,4 @@ USER 1000
 WORKDIR /work
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
-ENTRYPOINT ["torchrun", "--standalone", "--shutdown-timeout", "110", \
-  "--nproc_per_node", "auto", "-m", "trainer.train"]
+ENTRYPOINT ["torchrun", "--standalone", "--shutdown-timeout", "110", "--nproc_per_node", "auto", "-m", "trainer.train"]

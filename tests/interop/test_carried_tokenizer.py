@@ -93,5 +93,5 @@ def test_markers_as_tokens_are_what_transformers_gives(tmp_path, name):
 
 def test_an_added_token_keeps_its_id_when_the_vocabulary_has_gaps(tmp_path):
     folder = word_tokenizer(tmp_path / "words", {"?": 0, "a": 7})
-    _, documents, loaded = built(tmp_path, folder, "eos=<e>", texts=["a b"])
+    _, documents, loaded = built(tmp_path, folder, "eos=<e>", "max_unknown=0.5", texts=["a b"])
     assert (documents, loaded.eos_token_id) == ([[7, 0, 8]], 8)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.interop
 
 
 @pytest.fixture(params=["tests", "reader"])
-def upload(request, client, remote, tmp_path, monkeypatch):
+def upload(request, s3_client, remote, tmp_path, monkeypatch):
     """The key "reader" may neither list nor write."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", request.param)
@@ -24,7 +24,7 @@ def upload(request, client, remote, tmp_path, monkeypatch):
     def upload(folder):
         prefix = f"{remote.removeprefix('s3://bucket/')}/{folder.name}"
         for name, data in files_of(folder).items():
-            client.put_object(Bucket="bucket", Key=f"{prefix}/{name}", Body=data)
+            s3_client.put_object(Bucket="bucket", Key=f"{prefix}/{name}", Body=data)
         return f"s3://bucket/{prefix}"
 
     return upload

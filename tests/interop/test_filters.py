@@ -79,14 +79,20 @@ def test_pages_get_datatroves_verdict_and_text(name, monkeypatch):
 
     pages = [page for page in pages_of(name) if page.strip()]
     assert len(pages) > 500
+
+    def read_by(pipeline, page):
+        """Two of our steps take CRLF for a line end and datatrove's do not, so they get LF."""
+        differs = repetition in pipeline or fineweb in pipeline
+        return page.replace("\r\n", "\n") if differs else page
+
     # Page by page, since datatrove remembers the words of the last few texts.
     expected = [
-        [by_datatrove([theirs for _, theirs in pipeline], page) for pipeline in pipelines]
+        [by_datatrove([theirs for _, theirs in each], read_by(each, page)) for each in pipelines]
         for page in pages
     ]
     for pipeline, theirs in zip(pipelines, zip(*expected, strict=True), strict=True):
         steps = [ours for ours, _ in pipeline]
-        ours = [text for _, text in outcomes(steps, pages)]
+        ours = [text for _, text in outcomes(steps, [read_by(pipeline, page) for page in pages])]
         different = [page for page, a, b in zip(pages, ours, theirs, strict=True) if a != b]
         assert len(different) <= (1 - AGREEMENT) * len(pages), (steps, different)
     assert 50 < sum(row[-1] is not None for row in expected) < len(pages) - 50
