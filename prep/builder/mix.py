@@ -9,13 +9,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from prep.builder.pipeline import (
-    Build,
+    Draft,
     Options,
     OtherSources,
     PrecedingSource,
     build_dataset,
+    build_units,
     finish_build,
-    start_build,
 )
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
@@ -62,7 +62,7 @@ def _build(
     if (model := model_path(recipe.first)) and not model.exists():
         train_on_mix(recipe, model)
 
-    builds, stored = dict[str, Build](), dict[str, SourceShards]()
+    drafts = dict[str, Draft]()
     results, earlier = dict[str, BuildResult](), list[PrecedingSource]()
     members, manifests, marks = [], {}, set[str]()
     warnings = {name: list[str]() for name in recipe.sources}
@@ -70,21 +70,23 @@ def _build(
         for name, source in recipe.sources.items():
             log.info("Source %s", name)
             folder = store.child(name)
-            build = start_build(source, options, folder, executor, list(builds), out.takedowns)
-            builds[name] = unfinished.enter_context(contextlib.closing(build))
             with naming_source(name), recording(warnings[name]), logging_failure(folder):
-                stored[name] = next(build)
+                draft = build_units(source, options, folder, executor, list(drafts), out.takedowns)
+                drafts[name] = unfinished.enter_context(contextlib.closing(draft))
             marks.add(out.takedowns.marks.digest)
         if len(marks) > 1:
             # A later source had an excluded document, and an earlier one may have kept a copy.
             unfinished.close()
             return _build(recipe, options, out, executor)
-        for number, name in enumerate(builds, 1):
-            folder, after = store.child(name), list(builds)[number:]
+        stored = {name: draft.shards for name, draft in drafts.items()}
+        for number, name in enumerate(drafts, 1):
+            folder, after = store.child(name), list(drafts)[number:]
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
             with naming_source(name), _reporting_damage(stored.values()):
                 with recording(warnings[name]), logging_failure(folder):
-                    results[name] = finish_build(builds[name], OtherSources(earlier, later))
+                    results[name] = finish_build(
+                        drafts[name], OtherSources(earlier, later), executor
+                    )
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
             documents = sum(shard.documents for shard in stored[name].shards)

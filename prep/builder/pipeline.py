@@ -3,12 +3,13 @@
     units -> [ read -> steps -> encode -> write ] -> select -> pack -> publish
                one task a unit                       cached tasks over the stored shards
 
-`start_build` is that line. Each part looks in the cache first, so a change redoes only its own
-part and what follows.
+`build_units` is the part up to the closing bracket, and `finish_build` the rest. Each part looks in
+the cache first, so a change redoes only its own part and what follows.
 """
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,13 +34,14 @@ from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
-from prep.select.drop_log import LoggedSource
+from prep.select.drop_log import DropLog, LoggedSource
 from prep.sources import list_sources
 from prep.steps import Curator
 from prep.store import Store, open_output, translate_os_errors
 from prep.tasks.cache import CachedTasks, Job
 from prep.tasks.executor import Executor, ExecutorKind
 from prep.tasks.results import Selection, SourceShards, TaskResult, published_shards
+from prep.tokenization import Tokenizer
 from prep.versions.folder import check_writable
 from prep.versions.publishing import Publisher, logging_failure, publishing
 from prep.versions.takedowns import Takedowns
@@ -81,7 +83,28 @@ class OtherSources(NamedTuple):
     later: Sequence[SourceShards] = ()
 
 
-Build = Generator[SourceShards, OtherSources, BuildResult]
+@dataclass(frozen=True)
+class Draft:
+    """A build whose units are done. Its folder stays locked until `finish_build`, or `close`.
+
+    A mix makes a draft of every source first, since none may train on another's validation split.
+    """
+
+    recipe: Recipe
+    folder: Publisher[Manifest]
+    tokenizer: Tokenizer
+    stage: UnitStage
+    units: Units
+    shards: SourceShards
+    guard: checks.ShrinkGuard
+    selection_key: str
+    is_same_selection: bool  # As the current version's.
+    seconds: float
+    running: ExitStack  # The executor and the cache's attempt, which end before publishing.
+    locked: ExitStack
+
+    def close(self) -> None:
+        self.locked.close()
 
 
 def build_dataset(
@@ -94,74 +117,66 @@ def build_dataset(
         with translate_os_errors(store.url):
             return _dry_run(recipe, store, executor, of_mix)
     with logging_failure(store):
-        next(build := start_build(recipe, options, store, executor))
-        return finish_build(build, OtherSources())
+        draft = build_units(recipe, options, store, executor)
+        return finish_build(draft, OtherSources(), executor)
 
 
-def finish_build(build: Build, others: OtherSources) -> BuildResult:
-    try:
-        build.send(others)
-    except StopIteration as end:
-        result: BuildResult = end.value
-    return result
-
-
-def start_build(
+def build_units(
     recipe: Recipe,
     options: Options,
     store: Store,
     executor: Executor,
     earlier_names: Sequence[str] = (),
     of_mix: Takedowns | None = None,
-) -> Build:
-    """Yields the units' shards, and waits with the folder locked until `finish_build`.
-
-    A mix builds the units of all its sources first, since none may train on another's validation
-    documents.
-    """
+) -> Draft:
     started, curator = time.monotonic(), Curator.of(recipe.clean)
     listing = list_sources(recipe.source, exclude=recipe.top_folder)
     recipe = recipe.with_source(listing.card_settings)
-    with publishing(
-        store, Manifest, exclude=recipe.clean.exclude, keep=options.keep, of_mix=of_mix
-    ) as folder:
+    exclude = recipe.clean.exclude
+    with ExitStack() as locked:
+        folder = locked.enter_context(
+            publishing(store, Manifest, exclude=exclude, keep=options.keep, of_mix=of_mix)
+        )
         guard = checks.ShrinkGuard(None if options.allow_shrink else folder.current, store)
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
         context = UnitContext.of(recipe, store, tokenizer, curator, folder.takedowns.marks)
         stage = UnitStage(recipe, context, executor)
-        selection_key, is_same = checks.selection_key(
-            recipe, stage, earlier_names, folder.selection
+        key, is_same = checks.selection_key(recipe, stage, earlier_names, folder.selection)
+
+        running = locked.enter_context(ExitStack())
+        running.enter_context(executor.for_one_dataset())
+        units = stage.build(listing, options.show_progress, folder.takedowns)
+        running.enter_context(stage.cache.ending_attempt())
+        check_bad_records(units.jobs, recipe.source.max_bad, store)
+        check_language(curator, units.jobs)
+
+        fractions = {job.input.val_fraction for job in units.jobs}
+        return Draft(
+            recipe=recipe,
+            folder=folder,
+            tokenizer=tokenizer,
+            stage=stage,
+            units=units,
+            shards=SourceShards.of(store, units.results, fractions),
+            guard=guard,
+            selection_key=key,
+            is_same_selection=is_same,
+            seconds=time.monotonic() - started,
+            running=running,
+            locked=locked.pop_all(),
         )
 
-        with executor.for_one_dataset():
-            units = stage.build(listing, options.show_progress, folder.takedowns)
-            with stage.cache.ending_attempt():
-                check_bad_records(units.jobs, recipe.source.max_bad, store)
-                check_language(curator, units.jobs)
-                fractions = {job.input.val_fraction for job in units.jobs}
-                stored, paused = SourceShards.of(store, units.results, fractions), time.monotonic()
-                others = yield stored
-                started += time.monotonic() - paused
-                splits, selection = _select(recipe, units, stage.tasks, stored, others)
-                if not tokenizer.chat:
-                    splits = _pack(splits, recipe.pack, stage.tasks)
-                new = make_manifest(
-                    recipe, tokenizer, units.jobs, splits, selection, units.skipped, stage.cache
-                )
-                if tokenizer.chat:
-                    new = with_rows(new, recipe, tokenizer.chat.context, stage.cache)
 
-        drop_log = make_drop_log(units.jobs, selection, [each.source for each in others.earlier])
-        check_documents(new, drop_log, store)
-        # The key also differs if an earlier release made the current version.
-        if folder.current and folder.selection != selection_key:
-            check_places(units.jobs, folder.current, stage.cache, folder.takedowns)
-        check_tokens(new, units.results, recipe.tokenizer)
-        guard.check_version(new, units.jobs, is_same)
-        default_folder.record_input(recipe, store, folder.current, new)
-        drop_log.save(store, new.version)
-        return _publish(folder, new, recipe, units, selection_key, executor, started)
+def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> BuildResult:
+    started = time.monotonic() - draft.seconds
+    with draft.locked:
+        with draft.running:
+            splits, selection = _select(draft, others)
+            new = _pack(draft, splits, selection)
+        drops = make_drop_log(draft.units.jobs, selection, [each.source for each in others.earlier])
+        _check(draft, new, drops)
+        return _publish(draft, new, drops, executor, started)
 
 
 def _dry_run(
@@ -177,20 +192,28 @@ def _dry_run(
     return BuildResult(status="dry_run", path=store.url, units=units, pending=pending)
 
 
-def _select(
-    recipe: Recipe, units: Units, tasks: CachedTasks, own: SourceShards, others: OtherSources
-) -> tuple[Splits, Selection | None]:
+def _select(draft: Draft, others: OtherSources) -> tuple[Splits, Selection | None]:
     """The shards that remain, and what was dropped from them."""
+    clean, results, own = draft.recipe.clean, draft.units.results, draft.shards
     earlier = [each.stored for each in others.earlier]
     later = list(filter(own.may_train_on, others.later))
-    if not (recipe.clean.dedup or later or any(map(own.may_train_on, [*earlier, own]))):
-        return published_shards(units.results), None
+    if not (clean.dedup or later or any(map(own.may_train_on, [*earlier, own]))):
+        return published_shards(results), None
     from prep.select.rewrite import select  # Late, so that no other build waits.
 
-    return select(recipe.clean, units.results, tasks, own, earlier, later)
+    return select(clean, results, draft.stage.tasks, own, earlier, later)
 
 
-def _pack(splits: Splits, pack: PackSettings, tasks: CachedTasks) -> Splits:
+def _pack(draft: Draft, splits: Splits, selection: Selection | None) -> Manifest:
+    """The new version. Rows of conversations are sized to the data, so they are planned last."""
+    recipe, tokenizer, units, cache = draft.recipe, draft.tokenizer, draft.units, draft.stage.cache
+    if not tokenizer.chat:
+        splits = _with_row_plans(splits, recipe.pack, draft.stage.tasks)
+    new = make_manifest(recipe, tokenizer, units.jobs, splits, selection, units.skipped, cache)
+    return with_rows(new, recipe, tokenizer.chat.context, cache) if tokenizer.chat else new
+
+
+def _with_row_plans(splits: Splits, pack: PackSettings, tasks: CachedTasks) -> Splits:
     """The shards with their row plans, if the layout needs them."""
     if not packing.needs_plan(pack):
         return splits
@@ -217,25 +240,31 @@ def _plan_rows(context: tuple[Store, PackSettings, int], job: Job[Shard]) -> Tas
     return TaskResult({"planned": [replace(shard, plan=Kind.PLAN.put(store, plan), rows=rows)]})
 
 
+def _check(draft: Draft, new: Manifest, drops: DropLog) -> None:
+    """Raises if the new version must not be published."""
+    folder, units = draft.folder, draft.units
+    check_documents(new, drops, folder.store)
+    # The key also differs if an earlier release made the current version.
+    if folder.current and folder.selection != draft.selection_key:
+        check_places(units.jobs, folder.current, draft.stage.cache, folder.takedowns)
+    check_tokens(new, units.results, draft.recipe.tokenizer)
+    draft.guard.check_version(new, units.jobs, draft.is_same_selection)
+
+
 def _publish(
-    folder: Publisher[Manifest],
-    new: Manifest,
-    recipe: Recipe,
-    units: Units,
-    selection_key: str,
-    executor: Executor,
-    started: float,
+    draft: Draft, new: Manifest, drops: DropLog, executor: Executor, started: float
 ) -> BuildResult:
+    recipe, folder, units, key = draft.recipe, draft.folder, draft.units, draft.selection_key
+    default_folder.record_input(recipe, folder.store, folder.current, new)
+    drops.save(folder.store, new.version)
     # This reads the indexes, and nothing that can fail a build may come after publishing.
     result = summarize(new, recipe.pack, folder.is_new(new), units, folder.store)
     limited = recipe.source.limit is not None
-    status = folder.publish(
-        new, limited=limited, selection=selection_key, tokenizer=pin_key(recipe)
-    )
+    status = folder.publish(new, limited=limited, selection=key, tokenizer=pin_key(recipe))
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":
         checks.warn_of_surprises(new, folder.current, recipe)
     # The key goes in the run log too, which is where an earlier release looks for it.
-    folder.finish(run_facts(result, recipe, units, executor.workers) | {"selection": selection_key})
+    folder.finish(run_facts(result, recipe, units, executor.workers) | {"selection": key})
     return result
