@@ -352,6 +352,11 @@ def filtered_copy(shard: Any, shard_format: Any, dropped_digest: str) -> str:
     return key_of(*_content(shard), _shard_format(shard_format), dropped_digest)
 
 
+def scorer(kind: str, model: object, **settings: object) -> object:
+    """`model` stands for the model's content. A setting that is None is left out."""
+    return [kind, model, {name: value for name, value in settings.items() if value is not None}]
+
+
 def row_plans(shards: Iterable[Any], pack: Any) -> list[str]:
     # Only the keys that the recipe spells out count.
     settings = _unsorted({name: now for name, now in to_table(pack).items() if name in vars(pack)})

@@ -22,6 +22,7 @@ from prep.dataset.packing.whole_answers import refuse_concat
 from prep.recipe.settings import (
     CHATML,
     CleanSettings,
+    SelectSettings,
     ShardSettings,
     SourceSettings,
     TokenizerSettings,
@@ -43,7 +44,11 @@ _NOT_IN_OUT = re.compile(r"(?i)(\.(jsonl?|ndjson|parquet|arrow|[ct]sv|txt|raw|gz
 # These name files, in any step.
 _STEP_PATHS = ("function", "watch", "model", "against", "domains", "words")
 
+_SCORE_PATH = re.compile(r"score\.[^.]*\.(function|watch|fasttext|transformer)")
+
 _VARIABLES = "tokenizer.chat_template_kwargs"  # A table whose keys are the user's own.
+_BY_COLUMN = ("score", "select.top")  # So are those of these two: they name columns.
+_OF_A_SOURCE = ("clean", "score", "select")  # The tables that one source of a mix can set.
 CHAT_FIELDS = frozenset(["source.messages_field", "source.prompt_field"])
 WEIGHT = "sources.NAME.weight"
 _KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)
@@ -66,6 +71,8 @@ class Recipe:
     out: str
     source: SourceSettings = field(default_factory=SourceSettings)
     clean: CleanSettings = field(default_factory=CleanSettings)
+    score: dict[str, dict[str, Any]] = field(default_factory=dict)  # `prep.score` checks these.
+    select: SelectSettings = field(default_factory=SelectSettings)
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     pack: PackSettings = field(default_factory=PackSettings)
     shard: ShardSettings = field(default_factory=ShardSettings)
@@ -132,7 +139,24 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
         for winner, loser in (pair, pair[::-1]):
             if any(_within(key, winner) and overrides[key] is not None for key in overrides):
                 values = {key: value for key, value in values.items() if not _within(key, loser)}
+    for table in filter(_is_table_by_column, overrides):  # It is replaced as a whole.
+        values = {key: value for key, value in values.items() if not _within(key, table)}
     return {**values, **overrides}
+
+
+def spelled_out(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """With a key for each setting of a score that is given as a table, as a file would have."""
+    spelled = {}
+    for key, value in overrides.items():
+        if isinstance(value, dict) and _is_table_by_column(split_key(key)[1]):
+            spelled |= {key: None} | dict(_flatten(value, f"{key}."))
+        else:
+            spelled[key] = value
+    return spelled
+
+
+def _is_table_by_column(key: str) -> bool:
+    return key in _BY_COLUMN or key.rpartition(".")[0] == "score"
 
 
 def resolve_keys(
@@ -186,7 +210,7 @@ def split_key(key: str) -> tuple[str | None, str]:
     name, rest = match.groups()
     if rest == "weight":
         return name, WEIGHT
-    return name, rest if _within(rest, "clean") else f"source.{rest}"
+    return name, rest if rest.partition(".")[0] in _OF_A_SOURCE else f"source.{rest}"
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
@@ -290,6 +314,10 @@ del _TYPES["sizes_rows"]
 
 def _type_of(key: str) -> Any:
     """None if there is no such key."""
+    if key.startswith("select.top."):
+        return get_args(_TYPES["select.top"])[1]
+    if key.startswith("score."):
+        return Any if key.count(".") > 1 else dict[str, Any]
     return Any if key.startswith(f"{_VARIABLES}.") else _TYPES.get(key)
 
 
@@ -299,10 +327,12 @@ def _check_keys(values: Mapping[str, Any], where: str) -> None:
             continue
         hint = did_you_mean(key, _TYPES) or " See docs/recipes.md."
         if key.startswith("sources"):
-            own = [k.removeprefix("source.") for k in _TYPES if k.startswith(("source.", "clean."))]
+            own = [
+                k.removeprefix("source.") for k in _TYPES if k.startswith(("source", *_OF_A_SOURCE))
+            ]
             hint = did_you_mean(key.split(".", 2)[-1], [*own, "weight"]) + (
                 " A [sources.NAME] table holds a weight, the keys of [source], and those of "
-                "[clean] as clean.KEY. All sources share the other tables."
+                "[clean], [score] and [select], as in clean.KEY. All sources share the rest."
             )
         raise UsageError(f"{where}unknown key {key}.{hint}")
 
@@ -328,6 +358,13 @@ def _anchor(key: str, value: Any, folder: str, on_hub: bool) -> Any:
         ]
     if key in ("source.train", "source.val") and not on_hub:
         return tuple(map(absolute, value))
+    if match := _SCORE_PATH.fullmatch(key):
+        if match[1] != "transformer":
+            return in_step("model", value)
+        name = os.fspath(value) if isinstance(value, os.PathLike) else value  # Or a Hub id.
+        is_name = isinstance(name, str)
+        local = is_name and (name.startswith((".", "/", "~")) or os.path.exists(absolute(name)))
+        return absolute(name) if local else name
     if key == "tokenizer.name":
         pathlike = value.startswith((".", "/", "~")) or value.endswith((".json", ".model"))
         local = value != "bytes" and (pathlike or os.path.exists(absolute(value)))
@@ -355,7 +392,8 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for key, value in values.items():
-        *tables, leaf = key.split(".")
+        # A column's name may hold dots.
+        *tables, leaf = key.split(".", 2 if key.startswith("select.top.") else -1)
         table = root
         for name in tables:
             table = table.setdefault(name, {})

@@ -21,6 +21,7 @@ from prep.recipe.loading import (
     read_targets,
     resolve_keys,
     single_recipe,
+    spelled_out,
     split_key,
 )
 
@@ -31,7 +32,9 @@ _NAME_THE_INPUT = ("hub", "config", "revision", "copy", "builtin", "train", "val
 # A takedown must reach every source, and only signatures of one kind can be compared.
 _SHARED = ("clean.exclude", "clean.minhash")
 # In a message: a key that one source can set, or a flag other than those for running.
-_SETTING = re.compile(r"\b(source|clean)\.\w|--(?!allow-shrink|release|workers|executor)\w")
+_SETTING = re.compile(
+    r"\b(source|clean|score|select)\.\w|--(?!allow-shrink|release|workers|executor)\w"
+)
 
 Keys = dict[str, Any]
 
@@ -62,6 +65,7 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
 
     An override comes before the file, and a source's own key before the shared one.
     """
+    overrides = spelled_out(overrides)
     stem, file, values = read_targets(targets, overrides)
     (shared, own), (shared_flags, own_flags) = _by_source(values), _by_source(overrides)
     for name in own_flags.keys() - own.keys():

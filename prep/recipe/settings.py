@@ -7,7 +7,7 @@ involve two keys.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -38,6 +38,8 @@ _UnitMB = Annotated[float, Meta(gt=0, lt=1e6, description="a size in MB, above 0
 _FieldName = Annotated[str, Meta(min_length=1, description="a field's name")]
 _Function = Annotated[str, _matching(r".+\.py:\w+", 'written as "file.py:name"')]
 _Template = Annotated[str, _matching(r"(?s:.*\{text}.*)", "a text with {text}")]
+_TopShare = Annotated[float, Meta(gt=0, le=1, description="a share, above 0 and up to 1")]
+_Budget = Annotated[float, Meta(ge=1, le=1e18, description="a number of tokens, such as 1e9")]
 _CountOrShare = (
     Annotated[int, Meta(ge=0)]
     | Annotated[str, _matching(r"\d+|\d*\.?\d+%", "a count such as 10 or a share such as 0.1%")]
@@ -193,6 +195,16 @@ class CleanSettings:
             self.max_chars is None or self.max_chars >= (self.min_chars or 1),
             "clean.max_chars is below clean.min_chars, so no document could be kept.",
         )
+
+
+@dataclass(frozen=True)
+class SelectSettings:
+    where: tuple[Any, ...] = ()  # As `clean.where`, over columns.
+    top: dict[str, _TopShare] = field(default_factory=dict)  # By column.
+    tokens: _Budget | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.where or self.top or self.tokens)
 
 
 @dataclass(frozen=True)

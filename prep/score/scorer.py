@@ -1,0 +1,53 @@
+"""What a scorer is: texts in, one column out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from prep.core.columns import Column
+from prep.core.ragged import Texts
+
+# A loaded model. It gives `Numbers` or `Strings`, with a row for each text.
+Model = Callable[[Texts], Column]
+ValueKind = Literal["number", "text"]
+
+
+@dataclass(frozen=True)
+class Scorer(ABC):
+    """One entry of [score]. A subclass's fields are the keys of the entry's table.
+
+    The driver makes it, and sends it to the workers with whatever it has cached by then. Only
+    `load` may load the model.
+    """
+
+    column: str = field(kw_only=True)  # The entry's name. It is for messages, and never in the key.
+
+    batch_bytes: ClassVar[int] = 1_000_000  # The model is called with about this much text,
+    batch_documents: ClassVar[int] = 1_000  # and with no more documents than this.
+    task_bytes: ClassVar[int] = 32_000_000  # The text that one worker is given at a time.
+    uses_gpu: ClassVar[bool] = False  # Whether its tasks should get one, where there is any.
+
+    @property
+    def where(self) -> str:
+        """Its place in the recipe, to start a message with."""
+        return f"score.{self.column}"
+
+    @abstractmethod
+    def key(self) -> object:
+        """The model's content and the settings that decide a score, as `keys.scorer` spells them.
+
+        Every build calls this before it reads any source, so it is also the place to check the
+        settings. It must be quick once the model's hash is known.
+        """
+
+    @abstractmethod
+    def gives(self) -> ValueKind | None:
+        """What its column holds. None if only running it can tell."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """In the driver, once, and only if there is something to score: download or compile."""
+
+    @abstractmethod
+    def load(self) -> Model:
+        """In a worker, which keeps the model for all its tasks of this score."""
