@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from prep.core.errors import DataError, ShardmillError
 from trainer import hardware
 from trainer.data import Tensors
-from trainer.evaluate import Validation
 from trainer.learner import Learner
 from trainer.run import checkpoint
 from trainer.run.metrics import EVALUATION_FAILED, Metrics, MetricsWriter
 from trainer.run.record import Run
+from trainer.validation import Validation
 
 
 class Step:

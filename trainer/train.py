@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 # Run as a script, Python puts trainer/ on the path. That hides the checkout, and lets our modules
 # shadow libraries of the same name.
@@ -27,7 +28,6 @@ from trainer.banner import log_banner
 from trainer.cli import deferred_signals, run_command
 from trainer.data import prefetch
 from trainer.distributed import World, init_world
-from trainer.evaluate import Validation
 from trainer.learner import Learner, start_learner
 from trainer.loop import Loop
 from trainer.run import checkpoint, stores
@@ -46,6 +46,7 @@ from trainer.run.plan import Plan, folder_and_datasets, plan_new_run, plan_resum
 from trainer.run.stages import training_batches
 from trainer.run.tokenizer import dataset_for_saving
 from trainer.run.weights import starting_model
+from trainer.validation import Validation
 
 log = logging.getLogger("trainer.train")  # Run as a script, this module is `__main__`.
 
@@ -58,7 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _main(argv: Sequence[str], world: World) -> int:
     if not world.is_main and {"-h", "--help"} & set(argv):
         return 0
-    given, options = config.parse(argv)
+    return run_to_end(*config.parse(argv), world)
+
+
+def run_to_end(given: dict[str, Any], options: config.Options, world: World) -> int:
+    """Start or resume the run that these flags describe. Returns the command's exit code."""
     device = hardware.select_device(options.device)
 
     with contextlib.ExitStack() as stack:

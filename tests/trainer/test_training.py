@@ -27,13 +27,13 @@ from tests.support.training import (
 )
 from trainer.config import Settings
 from trainer.distributed import World
-from trainer.evaluate import default_rows
 from trainer.hardware import Compute
 from trainer.learner import Learner, learning_rate
 from trainer.model.base import Shape
 from trainer.model.llama import Llama
 from trainer.run import checkpoint
 from trainer.run.weights import find_weights, load_model
+from trainer.validation import default_rows
 
 
 def settings_with(**changes):
