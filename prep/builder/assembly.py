@@ -13,6 +13,8 @@ from prep.dataset.files import Kind
 from prep.dataset.manifest import Manifest, RecordCounts, Shard, SplitInfo
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
+from prep.steps import Curator
+from prep.steps.replay import logged_steps
 from prep.steps.step import Funnel
 from prep.tasks.cache import Cache, Job
 from prep.tasks.results import Selection, TaskResult, shards_by_split
@@ -105,9 +107,12 @@ def _funnel(
 
 
 def make_drop_log(
-    units: Sequence[Job[Unit]], selection: Selection | None, earlier: Sequence[LoggedSource]
+    units: Sequence[Job[Unit]],
+    selection: Selection | None,
+    earlier: Sequence[LoggedSource],
+    curator: Curator,
 ) -> DropLog:
-    log, tables = DropLog(), selection.lists if selection else {}
+    log, tables = DropLog(steps=logged_steps(curator)), selection.lists if selection else {}
     splits = shards_by_split([job.result() for job in units])
     for split in "val", "train":
         for shard in splits[split]:
@@ -122,7 +127,9 @@ def make_drop_log(
         log.shards.clear()
     with_decisions = {shard.unit for shard in log.shards if shard.decisions}
     for number, job in enumerate(units):
-        if job.result().drops or number in with_decisions:
+        # The report page measures the steps on every kind of unit, not just those that lost some.
+        if job.result().drops or number in with_decisions or curator.steps:
             ranges = [LoggedRange.of(r.file, r.options, r.start, r.end) for r in job.input.ranges]
-            log.units[number] = LoggedUnit(ranges, job.result().drops)
+            records = 0 if job.input.tail else job.result().read
+            log.units[number] = LoggedUnit(ranges, job.result().drops, records)
     return log

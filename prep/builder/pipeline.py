@@ -93,6 +93,7 @@ class Draft:
     recipe: Recipe
     folder: Publisher[Manifest]
     tokenizer: Tokenizer
+    curator: Curator
     stage: UnitStage
     units: Units
     shards: SourceShards
@@ -156,6 +157,7 @@ def build_units(
             recipe=recipe,
             folder=folder,
             tokenizer=tokenizer,
+            curator=curator,
             stage=stage,
             units=units,
             shards=SourceShards.of(store, units.results, fractions),
@@ -174,7 +176,8 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
         with draft.running:
             splits, selection = _select(draft, others)
             new = _pack(draft, splits, selection)
-        drops = make_drop_log(draft.units.jobs, selection, [each.source for each in others.earlier])
+        earlier = [each.source for each in others.earlier]
+        drops = make_drop_log(draft.units.jobs, selection, earlier, draft.curator)
         _check(draft, new, drops)
         return _publish(draft, new, drops, executor, started)
 

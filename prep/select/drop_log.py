@@ -29,6 +29,7 @@ from prep.dataset.manifest import Manifest, Shard
 from prep.readers import ReadOptions
 from prep.select.decisions import NOT_DISPLACED, Table, read_shard_table, read_unit_table
 from prep.sources import SourceFile
+from prep.steps.replay import LoggedStep
 from prep.store import Location, Store, read_by_content
 
 NEAR_DUPLICATE = "near_duplicate"
@@ -58,6 +59,7 @@ class LoggedRange(msgspec.Struct, array_like=True):
 class LoggedUnit(msgspec.Struct):
     ranges: list[LoggedRange]
     drops: str | None
+    records: int = 0  # How many it read whole, from its start.
 
 
 class LoggedShard(msgspec.Struct, array_like=True):
@@ -84,6 +86,7 @@ class DropLog(msgspec.Struct):
     units: dict[int, LoggedUnit] = {}  # By number, as in the origins file.
     shards: list[LoggedShard] = []  # Validation first. Empty if the manifest says the same.
     earlier: list[LoggedSource] = []
+    steps: list[LoggedStep] = []
 
     @classmethod
     def load(cls, store: Store, version: str) -> "DropLog":

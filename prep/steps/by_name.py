@@ -26,6 +26,10 @@ _CLASSES = {
 }
 
 
+def step_class(name: str) -> Any:
+    return getattr(import_module(f"{__package__}.{name}"), _CLASSES[name])
+
+
 def parse_step(entry: str | Mapping[str, Any]) -> Step:
     """An item of `clean.steps`: a name, or a table with the name under `step`."""
     table: dict[str, Any] = {"step": entry} if isinstance(entry, str) else dict(entry)
@@ -35,7 +39,7 @@ def parse_step(entry: str | Mapping[str, Any]) -> Step:
     if name not in _CLASSES:
         hint = did_you_mean(name, _CLASSES) or f" Choose from {', '.join(_CLASSES)}."
         raise UsageError(f"clean.steps: there is no step {name!r}.{hint}")
-    kind = getattr(import_module(f"{__package__}.{name}"), _CLASSES[name])
+    kind = step_class(name)
     types = {field.name: field.type for field in fields(kind)}
     for key, value in table.items():
         if key not in types:

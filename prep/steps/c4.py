@@ -1,5 +1,6 @@
 """Removes boilerplate lines and drops pages, by the rules of C4 (Raffel et al., 2020, 2.2)."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ class C4(WordFilter):
     name = "c4"
     rewrites = True
 
-    def judge(self, texts: Texts, writing: Writing) -> Judgement:
+    def judge(self, texts: Texts, writing: Writing, in_full: bool = False) -> Judgement:
         from prep.steps.kernels import boilerplate
 
         rules = boilerplate.Rules(
@@ -41,12 +42,12 @@ class C4(WordFilter):
         in_words, marks = boilerplate.clean(writing.in_words(texts), rules)
         texts = writing.restored(in_words)
         if writing.has_full_stops:
-            sentences = boilerplate.count_sentences(in_words, self.min_sentences)
+            enough = sys.maxsize if in_full else self.min_sentences
+            sentences = boilerplate.count_sentences(in_words, enough)
         else:  # A space ends a sentence.
             sentences = np.array([len(text.split()) for text in texts], np.int64)
-        broken = {
+        return {
             "lorem_ipsum": marks == boilerplate.LOREM_IPSUM,
             "curly_bracket": marks == boilerplate.CURLY_BRACKET,
-            "too_few_sentences": sentences < self.min_sentences,
-        }
-        return broken, texts
+            "too_few_sentences": self.rule("min_sentences", sentences),
+        }, texts

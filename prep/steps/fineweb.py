@@ -21,24 +21,23 @@ class FineWeb(WordFilter):
     def key(self) -> dict[str, object]:
         return keys.corrected(super().key())  # Earlier releases saw no full stop before a CRLF.
 
-    def judge(self, texts: Texts, writing: Writing) -> Judgement:
+    def judge(self, texts: Texts, writing: Writing, in_full: bool = False) -> Judgement:
         from prep.steps.kernels import quality
 
-        texts, short = (
-            with_plain_line_ends(texts),
-            self.short_line_chars // writing.letters_per_char,
-        )
-        counts = words = quality.fineweb_counts(texts, short, self.max_newlines_per_word)
+        texts = with_plain_line_ends(texts)
+        short = self.short_line_chars // writing.letters_per_char
+        count_until = -1 if in_full else self.max_newlines_per_word
+        counts = words = quality.fineweb_counts(texts, short, count_until)
         if not writing.has_spaces:
-            words = quality.fineweb_counts(
-                writing.in_words(texts), short, self.max_newlines_per_word
-            )
-        least_punctuated = self.min_punctuated_lines * writing.has_full_stops
-        lines, chars = counts["lines"], counts["chars"]
-        broken = {
-            "few_punctuated_lines": counts["punctuated_lines"] / lines < least_punctuated,
-            "short_lines": counts["short_lines"] / lines > self.max_short_lines,
-            "repeated_line_chars": counts["repeated_chars"] / chars > self.max_repeated_line_chars,
-            "newlines": counts["newlines"] / words["words"] > self.max_newlines_per_word,
-        }
-        return broken, None
+            words = quality.fineweb_counts(writing.in_words(texts), short, count_until)
+        rule, lines = self.rule, counts["lines"]
+        punctuated = counts["punctuated_lines"] / lines
+        repeated = counts["repeated_chars"] / counts["chars"]
+        return {
+            "few_punctuated_lines": rule(
+                "min_punctuated_lines", punctuated, writing.has_full_stops
+            ),
+            "short_lines": rule("max_short_lines", counts["short_lines"] / lines),
+            "repeated_line_chars": rule("max_repeated_line_chars", repeated),
+            "newlines": rule("max_newlines_per_word", counts["newlines"] / words["words"]),
+        }, None

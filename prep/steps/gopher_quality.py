@@ -38,12 +38,13 @@ class GopherQuality(WordFilter):
         must = f"be at most the number of stop_words ({listed})"
         self.require(self.min_stop_words <= listed, "min_stop_words", must)
 
-    def judge(self, texts: Texts, writing: Writing) -> Judgement:
+    def judge(self, texts: Texts, writing: Writing, in_full: bool = False) -> Judgement:
         from prep.steps.kernels import quality
 
         is_own = writing.is_english or self.stop_words != _ENGLISH_STOP_WORDS
         stop_words = self.stop_words if is_own else _stop_words(writing.code)
-        enough = min(self.min_stop_words, len(stop_words))
+        least = min(self.min_stop_words, len(stop_words))
+        enough = len(stop_words) if in_full else least
         # Without spaces, or with particles as in Korean, a stop word may stand anywhere.
         is_plain = writing.has_spaces and writing.letters_per_char == 1
         counts = quality.gopher_counts(writing.in_words(texts), stop_words * is_plain, enough)
@@ -52,19 +53,23 @@ class GopherQuality(WordFilter):
         words, lines = counts["words"], counts["lines"]
         with np.errstate(invalid="ignore"):  # Punctuation alone has no mean, and breaks no limit.
             mean_chars = counts["content_chars"] / counts["content_words"]
-        broken = {
-            "too_few_words": counts["content_words"] < self.min_words,
-            "too_many_words": counts["content_words"] > self.max_words,
-            "short_words": mean_chars < self.min_mean_word_chars * is_plain,
-            "long_words": mean_chars > self.max_mean_word_chars,
-            "hashes": counts["hashes"] / words > self.max_hashes_per_word,
-            "ellipses": counts["ellipses"] / words > self.max_ellipses_per_word,
-            "bullet_lines": counts["bullet_lines"] / lines > self.max_bullet_lines,
-            "ellipsis_lines": counts["ellipsis_lines"] / lines > self.max_ellipsis_lines,
-            "few_alphabetic_words": counts["alphabetic_words"] / words < self.min_alphabetic_words,
-            "few_stop_words": counts["stop_words"] < enough,
-        }
-        return broken, None
+        rule, content_words = self.rule, counts["content_words"]
+        # A language whose list is too short for the limit passes with all of that list.
+        found = counts["stop_words"] + (self.min_stop_words - least)
+        return {
+            "too_few_words": rule("min_words", content_words),
+            "too_many_words": rule("max_words", content_words),
+            "short_words": rule("min_mean_word_chars", mean_chars, is_plain),
+            "long_words": rule("max_mean_word_chars", mean_chars),
+            "hashes": rule("max_hashes_per_word", counts["hashes"] / words),
+            "ellipses": rule("max_ellipses_per_word", counts["ellipses"] / words),
+            "bullet_lines": rule("max_bullet_lines", counts["bullet_lines"] / lines),
+            "ellipsis_lines": rule("max_ellipsis_lines", counts["ellipsis_lines"] / lines),
+            "few_alphabetic_words": rule(
+                "min_alphabetic_words", counts["alphabetic_words"] / words
+            ),
+            "few_stop_words": rule("min_stop_words", found, bool(stop_words)),
+        }, None
 
 
 @cache

@@ -10,6 +10,7 @@ from prep.core import keys
 from prep.core.ragged import Texts
 from prep.recipe.settings import between
 from prep.steps.builtin import Share
+from prep.steps.step import Measure
 from prep.steps.word_filter import Judgement, WordFilter, Writing, with_plain_line_ends
 
 NgramLimits = Annotated[
@@ -40,20 +41,21 @@ class GopherRepetition(WordFilter):
     def key(self) -> dict[str, object]:
         return keys.corrected(super().key())  # Earlier releases took blank CRLF lines for repeats.
 
-    def judge(self, texts: Texts, writing: Writing) -> Judgement:
+    def judge(self, texts: Texts, writing: Writing, in_full: bool = False) -> Judgement:
         from prep.steps.kernels import repetition
 
         limits = {  # In the order in which the kernel measures.
-            "repeated_paragraphs": self.max_repeated_paragraphs,
-            "repeated_paragraph_chars": self.max_repeated_paragraph_chars,
-            "repeated_lines": self.max_repeated_lines,
-            "repeated_line_chars": self.max_repeated_line_chars,
+            name: (f"max_{name}", getattr(self, f"max_{name}"))
+            for piece in ("paragraph", "line")
+            for name in (f"repeated_{piece}s", f"repeated_{piece}_chars")
         }
         top, repeated = dict(self.max_top_ngram_chars), dict(self.max_repeated_ngram_chars)
         for n in range(2, max([0, *top, *repeated]) + 1):
-            limits[f"top_{n}_gram"] = top.get(n, np.inf)
-            limits[f"repeated_{n}_grams"] = repeated.get(n, np.inf)
-        in_order = np.array(list(limits.values()), np.float64)
-        texts = writing.in_words(with_plain_line_ends(texts))
-        exceeded = repetition.measure(texts, in_order) > in_order
-        return dict(zip(limits, exceeded.T, strict=True)), None
+            limits[f"top_{n}_gram"] = "max_top_ngram_chars", top.get(n, np.inf)
+            limits[f"repeated_{n}_grams"] = "max_repeated_ngram_chars", repeated.get(n, np.inf)
+        in_order = np.array([limit for _, limit in limits.values()], np.float64)
+        shares = repetition.measure(writing.in_words(with_plain_line_ends(texts)), in_order)
+        return {
+            name: Measure(setting, values, limit)
+            for (name, (setting, limit)), values in zip(limits.items(), shares.T, strict=True)
+        }, None

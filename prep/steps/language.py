@@ -14,6 +14,7 @@ from prep.core.documents import Documents
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
 from prep.steps.builtin import BuiltinStep, ExcerptBytes, Names, Share, excerpts
+from prep.steps.step import Measure
 
 # The entry of `Documents.fields` in which later steps find each document's language.
 FOUND_LANGUAGE = "*language"
@@ -39,6 +40,7 @@ class Language(BuiltinStep):
     excerpt_bytes: ExcerptBytes | None = None  # Unset: it grows with the text.
 
     name = "language"
+    replayable = True
     library = "pycld2"
     thread_safe = True
 
@@ -67,6 +69,11 @@ class Language(BuiltinStep):
         main = codes[np.arange(len(codes)), is_kept.argmax(axis=1)].astype(object)
         documents = replace(documents, fields={**documents.fields, FOUND_LANGUAGE: main})
         return self.drop_broken(documents, broken)
+
+    def measure(self, documents: Documents) -> dict[str, Measure]:
+        codes, percents = self._languages(documents.texts)
+        scores = (percents * np.isin(codes, self.keep)).sum(axis=1) / 100
+        return {"language.low_score": Measure("min_score", scores, self.min_score)}
 
     def bytes_by_language(self, texts: Texts) -> Counter[str]:
         """Each text counts for its main language, if that is known."""

@@ -24,6 +24,7 @@ class MinHash(Step):
     settings: MinHashSettings
 
     name = "minhash"
+    replayable = True
     thread_safe = True
 
     def load(self) -> Self:

@@ -90,6 +90,7 @@ class Pii(BuiltinStep):
     ip_replacement: str = "192.0.2.1"
 
     name = "pii"
+    replayable = True
     rewrites = True
     thread_safe = True
 

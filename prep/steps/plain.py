@@ -10,7 +10,7 @@ import numpy as np
 from prep.core import keys
 from prep.core.documents import WHOLE_RECORD, Documents
 from prep.core.ragged import Mask, Texts
-from prep.steps.step import Step, StepFailed
+from prep.steps.step import Measure, Step, StepFailed
 
 # What `str.isspace` accepts, spelled out so that it cannot change with Python's Unicode tables.
 _SPACES = "".join(
@@ -33,6 +33,7 @@ class Tidy(Step):
     strip: bool
 
     name = "normalize"
+    replayable = True
     rewrites = True
     thread_safe = True
 
@@ -57,15 +58,23 @@ class Length(Step):
     max_chars: int | None
 
     name = "length"
+    replayable = True
     thread_safe = True
 
     def key(self) -> dict[str, object]:
         return keys.length(self.min_chars, self.max_chars)
 
-    def apply(self, documents: Documents) -> Documents:
+    def measure(self, documents: Documents) -> dict[str, Measure]:
         chars = np.fromiter(map(len, map(bytes.decode, documents.texts)), np.int64)
-        broken = [chars < (self.min_chars or 0), chars > (self.max_chars or np.inf)]
-        return documents.drop_by_rule(np.select(broken, [1, 2]), ["too_short", "too_long"])
+        return {
+            "too_short": Measure("min_chars", chars, self.min_chars or 0),
+            "too_long": Measure("max_chars", chars, self.max_chars or np.inf),
+        }
+
+    def apply(self, documents: Documents) -> Documents:
+        rules = self.measure(documents)
+        verdicts = np.select([rule.broken for rule in rules.values()], [1, 2])
+        return documents.drop_by_rule(verdicts, list(rules))
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
+
+from numpy.typing import NDArray
 
 from prep.core.documents import Amount, Documents, Drops, FunnelRow
+from prep.core.ragged import Mask
+
+
+class Measure(NamedTuple):
+    """What one rule found in each document, and the limit that it holds them to."""
+
+    setting: str  # The key that sets the limit. A lower limit's starts with "min_".
+    values: NDArray[Any]  # NaN where the rule does not apply.
+    limit: float
+
+    @property
+    def is_lower_limit(self) -> bool:
+        return self.setting.startswith("min_")
+
+    @property
+    def broken(self) -> Mask:
+        return self.values < self.limit if self.is_lower_limit else self.values > self.limit
 
 
 class Step(ABC):
@@ -18,6 +37,7 @@ class Step(ABC):
     thread_safe: ClassVar[bool] = False  # Whether it may work on several batches at once.
     rewrites: ClassVar[bool] = False  # Whether it may change a text.
     training_only: ClassVar[bool] = False  # Whether validation documents skip it. It only drops.
+    replayable: ClassVar[bool] = False  # Whether the report page may run it. See replay.py.
 
     def record_fields(self) -> tuple[str, ...]:
         """The fields that it needs. No others are read."""
@@ -37,6 +57,10 @@ class Step(ABC):
     def empty_stage(self) -> FunnelRow:
         """Its row of the funnel, before any document has come."""
         return empty_stage(self.name)
+
+    def measure(self, documents: Documents) -> Mapping[str, Measure]:
+        """For the report page, by the reason that `apply` gives. A build never calls this."""
+        return {}
 
     @abstractmethod
     def key(self) -> Mapping[str, object]:

@@ -6,16 +6,20 @@ A `language` step before them says what that is. Without one, every document is 
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prep.core.documents import Documents
 from prep.core.ragged import Mask, Texts
 from prep.steps.builtin import CompiledStep
 from prep.steps.language import ENGLISH, FOUND_LANGUAGE
+from prep.steps.step import Measure
 
-# The rules that each text breaks, in order, and the texts if the step rewrites them.
-Judgement = tuple[dict[str, Mask], Texts | None]
+# The rules in order, and the texts if the step rewrites them. A rule with no limit is a mask of the
+# texts that break it.
+Judgement = tuple[dict[str, Measure | Mask], Texts | None]
 
 _WITHOUT_FULL_STOPS = ("bo", "dz", "km", "lo", "th")  # Or none that Unicode calls one.
 _WITHOUT_SPACES = (*_WITHOUT_FULL_STOPS, "ja", "my", "zh")
@@ -66,23 +70,48 @@ class Writing:
 
 
 class WordFilter(CompiledStep):
+    replayable = True
+
     @abstractmethod
-    def judge(self, texts: Texts, writing: Writing) -> Judgement:
-        """The texts are all in one language. The rules' names must not depend on which."""
+    def judge(self, texts: Texts, writing: Writing, in_full: bool = False) -> Judgement:
+        """The texts are all in one language. The rules' names must not depend on which.
+
+        Unless `in_full`, counting may stop as soon as a text is known to pass.
+        """
+
+    def rule(self, setting: str, values: NDArray[Any], applies: bool = True) -> Measure:
+        values = values if applies else np.full(len(values), np.nan)
+        return Measure(setting, values, getattr(self, setting))
+
+    def measure(self, documents: Documents) -> dict[str, Measure]:
+        codes = documents.fields.get(FOUND_LANGUAGE, np.full(len(documents), ENGLISH))
+        measures: dict[str, Measure] = {}
+        for code in sorted(set(codes)):
+            rows = codes == code
+            rules, _ = self.judge(documents.texts.select(rows), Writing(code), in_full=True)
+            for name, rule in rules.items():
+                if isinstance(rule, Measure):
+                    blank = rule._replace(values=np.full(len(documents), np.nan))
+                    measures.setdefault(f"{self.name}.{name}", blank).values[rows] = rule.values
+        return measures
 
     def apply(self, documents: Documents) -> Documents:
         texts, codes = documents.texts, documents.fields.get(FOUND_LANGUAGE)
         found = [] if codes is None else sorted(set(codes))
         if codes is None or len(found) < 2:
-            return self.drop_broken(documents, *self.judge(texts, Writing(*found or [ENGLISH])))
+            return self.drop_broken(documents, *self._broken(texts, Writing(*found or [ENGLISH])))
         broken: dict[str, Mask] = {}
         for code in found:
             rows = codes == code
-            its_broken, rewritten = self.judge(documents.texts.select(rows), Writing(code))
+            its_broken, rewritten = self._broken(documents.texts.select(rows), Writing(code))
             for rule, which in its_broken.items():
                 broken.setdefault(rule, np.zeros(len(texts), bool))[rows] = which
             texts = texts if rewritten is None else texts.replace(np.flatnonzero(rows), rewritten)
         return self.drop_broken(documents, broken, texts if self.rewrites else None)
+
+    def _broken(self, texts: Texts, writing: Writing) -> tuple[dict[str, Mask], Texts | None]:
+        rules, rewritten = self.judge(texts, writing)
+        return {n: r.broken if isinstance(r, Measure) else r for n, r in rules.items()}, rewritten
 
 
 def with_plain_line_ends(texts: Texts) -> Texts:
@@ -113,7 +142,7 @@ def _with_word_breaks(text: bytes) -> bytes:
 
 
 @cache
-def _word_lengths() -> np.typing.NDArray[np.uint8]:
+def _word_lengths() -> NDArray[np.uint8]:
     """By code point: 0 in a script with spaces, and 1 for a mark that is a word of its own."""
     lengths = np.zeros(0x40001, np.uint8)
     for first, last, length in _WORD_CHARS + [(*marks, 1) for marks in _PUNCTUATION]:
