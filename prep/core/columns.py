@@ -24,6 +24,12 @@ MINHASH = "minhash"  # Band hashes, for finding near duplicates.
 SKETCH = "sketch"  # In place of that, the same followed by a sketch. See sketches.py.
 # The hash of the text before any step. A shard in which no text was rewritten has no such file.
 READ_HASH = "read_hash"
+TEXT = "text"  # The text of each document whose ids do not decode to it. See dataset/text.py.
+TOKENS = "tokens"  # Each document's length. It has no file, since the index holds it.
+COPIES = "copies"  # The size of each document's cluster of duplicates.
+INTERNAL = frozenset([MASK, MINHASH, SKETCH, READ_HASH, TEXT])  # Users see none of these.
+# No score or kept field may have one of these names. An export has `id` and `origin`.
+RESERVED = INTERNAL | {TOKENS, COPIES, "id", "origin"}
 
 # Each is at least 4 bytes wide, so a file's size tells the width of a row from the bits after it.
 NUMBER_TYPES = ("float32", "float64", "int32", "int64", "uint64")

@@ -9,12 +9,10 @@ from typing import Any
 
 import msgspec
 
+from prep.dataset.spelling import BYTE_ALPHABET as BYTE_ALPHABET
+
 Definition = dict[str, Any]
 
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_SUBSTITUTES = iter(range(0x100, 0x200))
-# The character that stands for each byte in a byte-level vocabulary.
-BYTE_ALPHABET = [chr(byte if byte in _PRINTABLE else next(_SUBSTITUTES)) for byte in range(256)]
 # What `tokenizers` takes off beside a token with `lstrip` or `rstrip`: Unicode's White_Space.
 SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
     map(chr, range(0x2000, 0x200B))

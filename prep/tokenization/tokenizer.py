@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from prep.dataset.manifest import TokenizerInfo
+from prep.dataset.text import Decoder
 from prep.tokenization.marker_table import MarkerTable
 
 # The files that a dataset carries.
@@ -57,3 +58,7 @@ class Tokenizer:
     chat: ChatFormat | None = field(default=None, repr=False)  # Only to encode conversations.
     # Empty for conversations, in which only the template's markers are tokens.
     markers: MarkerTable = field(default_factory=MarkerTable, repr=False)
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.info, self.dtype, self.files[DEFINITION])
