@@ -17,6 +17,7 @@ import msgspec
 
 from prep import tokenization
 from prep.builder.archives import has_misread_members, refuse_held_out_archives
+from prep.builder.kept_text import only_with_text, without_text
 from prep.builder.recheck import is_still_right
 from prep.builder.reread import check_none_returns
 from prep.builder.tails import units_with_tails
@@ -112,6 +113,8 @@ class UnitStage:
         paths = {each.file.path for job in jobs for each in job.input.ranges}
         self.cache.add(Entries(paths=paths, settings=self.keys.by_topic))  # For a later dry run.
         skipped = [file.path for file in planner.skipped]
+        if not self._context.keeps_text:
+            jobs = [replace(job, product=without_text(job.result())) for job in jobs]
         return Units(jobs, self._built, sorted(self._engines), planner.listing, skipped)
 
     def pending(self, listing: Listing) -> tuple[list[dict[str, object]], int]:
@@ -192,6 +195,8 @@ class UnitStage:
             for job in jobs
         ]
         jobs = self._rechecked(jobs) if self._context.tokenizer.chat else jobs
+        if self._context.keeps_text:
+            jobs = only_with_text(jobs, self.tasks, self._context.tokenizer.decoder)
         # Note which results agree with this exclusion list, so that no later build checks again.
         digest = self._context.excluded.digest
         checked = {
@@ -289,6 +294,8 @@ class UnitStage:
         if job.key in last.products:
             if self._context.tokenizer.chat and not last.products[job.key].chats_checked:
                 return invalid.get(job.key, "an earlier release got some conversations wrong")
+            if self._context.keeps_text and not last.products[job.key].has_text:
+                return invalid.get(job.key, "its text is needed, and its ids do not decode to it")
             return invalid.get(job.key, "its shards are missing or damaged")
         if last.settings and changed:
             return f"{' and '.join(changed)} changed"

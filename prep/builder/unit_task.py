@@ -26,6 +26,7 @@ from prep.core.errors import DataError
 from prep.core.ragged import Mask
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
 from prep.dataset.manifest import Shard
+from prep.dataset.text import with_kept_text
 from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
 from prep.select.decisions import DropWriter
@@ -54,6 +55,7 @@ class UnitContext:
     shard_bytes: int
     excluded: Hashes  # The marks of the documents that were taken down.
     most_bad: float
+    keeps_text: bool = False
 
     @classmethod
     def of(
@@ -76,7 +78,10 @@ class UnitContext:
             curator = curator.then(Render(tokenizer))
         curator = replace(curator, markers=tokenizer.markers)
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
-        return cls(store, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad)
+        keeps_text = recipe.needs_text
+        return cls(
+            store, tokenizer, curator, shard_format, shard_bytes, excluded, most_bad, keeps_text
+        )
 
 
 @dataclass(frozen=True)
@@ -152,6 +157,8 @@ def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _
     listed, excluded = find_in_batch(context.excluded, documents, docs["hash"])
     if excluded:
         documents, docs = documents.drop(listed, REASON), docs[~listed]
+    if context.keeps_text:
+        documents = with_kept_text(documents, tokenizer.decoder)
 
     def rows(keep: Mask) -> Rows:
         assert documents.ids is not None
@@ -228,6 +235,7 @@ def _result(
         excluded_bytes=tally.drops.text_bytes[REASON],
         exclusions_digest=context.excluded.digest,
         knows_text_as_read=True,
+        has_text=context.keeps_text,
         redealt=tally.redealt,
         markers=MarkerCount(
             context.tokenizer.markers.digest,

@@ -132,13 +132,13 @@ def read_text(
     docs = np.frombuffer(read_checked(store, shard, shard.docs), DOCS)
     lengths = decode_index(read_checked(store, shard, shard.idx), shard.idx)[0]
     lengths, dtype = lengths.reshape(len(docs), -1), DTYPES[decoder.dtype]
-    file = (shard.columns or {}).get(TEXT)
-    kept = decode("text", read_checked(store, shard, file), lengths[:, 0]) if file else None
+    file, tokens = (shard.columns or {}).get(TEXT), lengths.sum(axis=1, dtype=np.int64)
+    kept = decode("text", read_checked(store, shard, file), tokens) if file else None
     sha256 = hashlib.sha256()
     try:
         with store.open(shard.bin) as ids:
             for rows in _batches(docs["text_bytes"], batch_bytes):
-                size = int(lengths[rows].sum(dtype=np.int64)) * dtype.itemsize
+                size = int(tokens[rows].sum()) * dtype.itemsize
                 sha256.update(data := ids.read(size))
                 if len(data) < size:
                     raise Mismatch(shard.bin, "it is cut short")
@@ -147,7 +147,10 @@ def read_text(
                     stored = Ragged.from_lengths(np.frombuffer(data, dtype), lengths[rows].ravel())
                     stored = stored.select(wanted.repeat(lengths.shape[1]))
                     texts = kept and kept.view(rows).select(wanted)
-                    yield rows, restore(decoder, stored, docs[rows][wanted], texts, bool(shard.mask))
+                    yield (
+                        rows,
+                        restore(decoder, stored, docs[rows][wanted], texts, bool(shard.mask)),
+                    )
     except FileNotFoundError:
         raise Mismatch(shard.bin, "it is missing") from None
     except TextNotKept:

@@ -103,6 +103,11 @@ class Recipe:
     def in_mix(self) -> bool:
         return self.top_folder != self.out
 
+    @property
+    def needs_text(self) -> bool:
+        """Whether the exact cleaned text must be had from the shards."""
+        return self.shard.keep_text
+
     def with_source(self, settings: Mapping[str, Any]) -> "Recipe":
         return dataclasses.replace(self, source=dataclasses.replace(self.source, **settings))
 

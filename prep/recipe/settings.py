@@ -242,6 +242,7 @@ class TokenizerSettings:
 @dataclass(frozen=True)
 class ShardSettings:
     source_mb: _UnitMB = 128
+    keep_text: bool = False  # Of the documents whose ids do not decode to it.
 
     @property
     def unit_bytes(self) -> int:

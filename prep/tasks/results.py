@@ -47,6 +47,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     has_current_pages: bool = False
     markers: MarkerCount | None = None
     chats_checked: bool = False  # False in older caches, whose conversations may lack a part.
+    has_text: bool = False  # Whether it is known to give every exact text, decoded or kept.
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 

@@ -23,6 +23,7 @@ from prep.core.columns import (
     MINHASH,
     READ_HASH,
     SKETCH,
+    TEXT,
     Column,
     ColumnEncoder,
     TokenFlags,
@@ -169,8 +170,11 @@ class _OpenShard:
     def finish(self) -> Shard:
         if READ_HASH in self._columns and not self._rewritten:
             self._columns.pop(READ_HASH).discard()  # It only repeats the `.docs` file.
-        sha256 = self._files["ids"].sha256.hexdigest()
         lengths = np.concatenate(self._lengths)
+        documents = len(lengths) // self._format.per_document
+        if TEXT in self._columns and self._columns[TEXT].encoder.bits_set == documents:
+            self._columns.pop(TEXT).discard()  # It is all nulls.
+        sha256 = self._files["ids"].sha256.hexdigest()
         index = self._files["index"]
         # Megatron wants one name for the `.bin` and the `.idx`, so that name covers both.
         index.sha256.update(sha256.encode())
@@ -187,7 +191,7 @@ class _OpenShard:
             bin=ids.result(),
             idx=indexed.result(),
             docs=docs,
-            documents=len(lengths) // self._format.per_document,
+            documents=documents,
             tokens=int(lengths.sum(dtype=np.int64)),
             sha256=sha256,
             text_bytes=self.text_bytes,
