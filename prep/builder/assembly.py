@@ -4,15 +4,16 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
+from itertools import groupby
 
 from prep.builder.units import Unit, UnitFile
-from prep.core.columns import READ_HASH
 from prep.core.documents import Amount, FunnelRow
 from prep.core.frozen import to_table
 from prep.dataset.files import Kind
 from prep.dataset.manifest import Manifest, RecordCounts, Shard, SplitInfo
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedRange, LoggedShard, LoggedSource, LoggedUnit
+from prep.select.stages import StageDrops, added_up
 from prep.steps import Curator
 from prep.steps.replay import logged_steps
 from prep.steps.step import Funnel
@@ -41,6 +42,7 @@ def make_manifest(
     units: Sequence[Job[Unit]],
     splits: dict[str, list[Shard]],
     selection: Selection | None,
+    stages: Sequence[StageDrops],
     skipped_files: list[str],
     cache: Cache,
 ) -> Manifest:
@@ -55,7 +57,7 @@ def make_manifest(
         pairs=recipe.source.target_field is not None,
         tokenizer=tokenizer.info,
         pack=to_table(recipe.pack),
-        records=_count_records(units, splits, selection, bool(recipe.clean.dedup)),
+        records=_count_records(units, splits, selection, stages, bool(recipe.clean.dedup)),
         skipped_files=tuple(sorted(skipped_files)),
         origins=cache.ensure(Kind.ORIGINS.named(sha256(data).hexdigest()), data),
         splits={name: SplitInfo.of(shards) for name, shards in splits.items()},
@@ -66,27 +68,55 @@ def _count_records(
     units: Sequence[Job[Unit]],
     splits: dict[str, list[Shard]],
     selection: Selection | None,
+    stages: Sequence[StageDrops],
     dedup: bool,
 ) -> RecordCounts:
     results = [job.result() for job in units]
     dropped = Counter({"empty": 0} | (selection.dropped if selection else {}))
     for result in results:
         dropped.update(result.dropped)
+    for stage in stages:
+        dropped.update({reason: amount["documents"] for reason, amount in stage.amounts.items()})
     read = sum(result.read for result in results)
     kept = sum(shard.documents for shards in splits.values() for shard in shards)
     if read != kept + dropped.total():
         raise AssertionError(f"read {read} records, but kept {kept} and dropped {dict(dropped)}")
     repaired = sum(result.repaired for result in results)
-    return RecordCounts(
-        read, kept, dict(sorted(dropped.items())), repaired, _funnel(results, selection, dedup)
-    )
+    funnel = _funnel(results, selection, stages, dedup)
+    return RecordCounts(read, kept, dict(sorted(dropped.items())), repaired, funnel)
 
 
 def _funnel(
-    results: Sequence[TaskResult], selection: Selection | None, dedup: bool
+    results: Sequence[TaskResult],
+    selection: Selection | None,
+    stages: Sequence[StageDrops],
+    dedup: bool,
 ) -> tuple[FunnelRow, ...]:
-    if not (results and results[0].funnel):
+    """Only for a recipe that lists steps, or has a stage after deduplication."""
+    if not (results and (results[0].funnel or stages)):
         return ()
+    funnel = _funnel_of_steps(results) if results[0].funnel else _funnel_of_reading(results)
+    if selection and (dedup or selection.dropped):
+        funnel.append("dedup" if dedup else "validation", selection.amounts())
+    for step, neighbours in groupby(stages, lambda stage: stage.step):
+        together = list(neighbours)
+        funnel.append(step, added_up(stage.amounts for stage in together))
+        funnel.stages[-1]["bytes"] -= sum(stage.cut_bytes for stage in together)
+    return tuple(funnel.stages)
+
+
+def _funnel_of_reading(results: Sequence[TaskResult]) -> Funnel:
+    """One row for all that the units did. Without steps they do not weigh what they drop."""
+    shards = [shard for result in results for shard in result.all_shards()]
+    counts = (result.dropped.items() for result in results)
+    dropped = added_up({r: Amount(documents=n, bytes=0) for r, n in each} for each in counts)
+    left = SplitInfo.of(shards)
+    return Funnel(
+        [FunnelRow(step="read", documents=left.documents, bytes=left.text_bytes, dropped=dropped)]
+    )
+
+
+def _funnel_of_steps(results: Sequence[TaskResult]) -> Funnel:
     funnel = Funnel(results[0].funnel)
     for result in results[1:]:
         funnel.merge(result.funnel)
@@ -101,14 +131,13 @@ def _funnel(
         funnel.append("tokenize", {"no_tokens": Amount(documents=no_tokens, bytes=size)})
     if excluded["documents"]:
         funnel.append("exclude", {REASON: excluded})
-    if selection and (dedup or selection.dropped):
-        funnel.append("dedup" if dedup else "validation", selection.amounts())
-    return tuple(funnel.stages)
+    return funnel
 
 
 def make_drop_log(
     units: Sequence[Job[Unit]],
     selection: Selection | None,
+    stages: Sequence[StageDrops],
     earlier: Sequence[LoggedSource],
     curator: Curator,
 ) -> DropLog:
@@ -116,16 +145,14 @@ def make_drop_log(
     splits = shards_by_split([job.result() for job in units])
     for split in "val", "train":
         for shard in splits[split]:
-            name, count = tables.get(len(log.shards), (None, 0))
-            as_read = (shard.columns or {}).get(READ_HASH)
-            log.shards.append(
-                LoggedShard(split, shard.unit, shard.docs, shard.documents, name, count, as_read)
-            )
+            table = tables.get(len(log.shards), (None, 0))
+            log.shards.append(LoggedShard.of(shard, split == "val", *table))
+    log.stages += (stage.logged() for stage in stages)
     if tables:
         log.earlier += earlier
-    elif not any(shard.read_hashes for shard in log.shards):
+    elif not (stages or any(shard.read_hashes for shard in log.shards)):
         log.shards.clear()
-    with_decisions = {shard.unit for shard in log.shards if shard.decisions}
+    with_decisions = {shard.unit for shard in log.shards_of_all_stages() if shard.decisions}
     for number, job in enumerate(units):
         # The report page measures the steps on every kind of unit, not just those that lost some.
         if job.result().drops or number in with_decisions or curator.steps:

@@ -35,6 +35,7 @@ from prep.dataset.manifest import Manifest, Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedSource
+from prep.select.stages import StageDrops
 from prep.sources import list_sources
 from prep.steps import Curator
 from prep.store import Store, open_output, translate_os_errors
@@ -175,9 +176,10 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
     with draft.locked:
         with draft.running:
             splits, selection = _select(draft, others)
-            new = _pack(draft, splits, selection)
+            stages: list[StageDrops] = []
+            new = _pack(draft, splits, selection, stages)
         earlier = [each.source for each in others.earlier]
-        drops = make_drop_log(draft.units.jobs, selection, earlier, draft.curator)
+        drops = make_drop_log(draft.units.jobs, selection, stages, earlier, draft.curator)
         _check(draft, new, drops)
         return _publish(draft, new, drops, executor, started)
 
@@ -207,12 +209,16 @@ def _select(draft: Draft, others: OtherSources) -> tuple[Splits, Selection | Non
     return select(clean, results, draft.stage.tasks, own, earlier, later)
 
 
-def _pack(draft: Draft, splits: Splits, selection: Selection | None) -> Manifest:
+def _pack(
+    draft: Draft, splits: Splits, selection: Selection | None, stages: Sequence[StageDrops]
+) -> Manifest:
     """The new version. Rows of conversations are sized to the data, so they are planned last."""
     recipe, tokenizer, units, cache = draft.recipe, draft.tokenizer, draft.units, draft.stage.cache
     if not tokenizer.chat:
         splits = _with_row_plans(splits, recipe.pack, draft.stage.tasks)
-    new = make_manifest(recipe, tokenizer, units.jobs, splits, selection, units.skipped, cache)
+    new = make_manifest(
+        recipe, tokenizer, units.jobs, splits, selection, stages, units.skipped, cache
+    )
     return with_rows(new, recipe, tokenizer.chat.context, cache) if tokenizer.chat else new
 
 

@@ -251,7 +251,9 @@ def _describe_dropped(dropped: "Dropped", source: str | None) -> str:
     if kept := dropped.kept:
         where = f"{kept.source}@{kept.version}" if kept.source else None
         title = f"+++ kept in {where}"
-        if kept.origin:
+        if reason := getattr(kept, "dropped_as", None):
+            title = f"+++ a copy of {kept.origin}{_of_source(where)}, dropped as {reason}"
+        elif kept.origin:
             title = f"+++ kept as {kept.split} document {kept.document}{_of_source(where)}"
             title += f": {kept.origin}"
         title += f" (similarity {dropped.similarity:.2f})" if dropped.similarity else ""

@@ -57,6 +57,13 @@ class KeptInstead:
     version: str | None = None
 
 
+@dataclass(frozen=True)
+class DroppedInTurn(KeptInstead):
+    """It stood for a duplicate until a later stage dropped it, so it has no number and no text."""
+
+    dropped_as: str = ""
+
+
 @contextmanager
 def open_drops(
     location: str, source: str | None
@@ -137,14 +144,18 @@ class _Lister:
             texts = self._read_back(unit, _places(drops))
             for drop, segments in zip(drops, texts, strict=True):
                 text, target = [*segments, None, None][:2]
-                origin, kept = self._drops.origin(number, drop), self._kept(drop["displaced_by"])
+                origin = self._drops.origin(number, drop)
+                kept = self._kept(int(drop["displaced_by"]), int(drop["stage"]))
                 similarity = int(drop[SIMILARITY]) / SCALE or None
                 yield Dropped(drop["reason"], origin, text, target, kept, similarity)
 
-    def _kept(self, displaced_by: int) -> KeptInstead | None:
-        kept = self._drops.kept(int(displaced_by))
+    def _kept(self, number: int, after_stages: int) -> KeptInstead | None:
+        kept = self._drops.kept(number, after_stages)
         if not isinstance(kept, Kept):
             return self._kept_in_earlier_source(*kept) if kept else None
+        if kept.dropped_as:
+            return DroppedInTurn(kept.split, None, kept.origin, None, dropped_as=kept.dropped_as)
+        assert kept.document is not None
         text = (
             read_document(self._dataset[kept.split], kept.document).text if self._dataset else None
         )
@@ -154,7 +165,8 @@ class _Lister:
         if source.name not in self._earlier:
             self._earlier[source.name] = self._open_earlier(source)
         lister = self._earlier[source.name]
-        kept = lister._kept(number) if lister else KeptInstead(None, None, None, None)
+        gone = KeptInstead(None, None, None, None)
+        kept = lister._kept(number, source.after_stages) if lister else gone
         if kept is None or kept.source:
             return kept
         return replace(kept, source=source.name, version=source.version)
@@ -163,7 +175,7 @@ class _Lister:
         store = self._store.sibling(source.name)
         with suppress(ShardmillError):
             lister = _Lister(store, load_dataset(store, source.version)[0], set())
-            if lister._drops.firsts[-1] == source.documents:
+            if lister._drops.has_numbers_of(source):
                 return lister
         log.warning(
             "%s@%s, or its record of drops, is gone, so what it kept cannot be shown.",

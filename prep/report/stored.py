@@ -60,7 +60,8 @@ def stored_beside(searched: Dataset, store: Store) -> Iterator[Stored]:
     for manifest in manifests:
         yield from (Stored(d, True) for d in unsearched(manifest, [*manifest.shards()], True))
     for manifest in manifests if cached else ():
-        units = {shard.docs: shard.unit for shard in DropLog.load(store, manifest.version).shards}
+        logged = DropLog.load(store, manifest.version).shards_of_all_stages()
+        units = {shard.docs: shard.unit for shard in logged}
         originals = [replace(s, unit=units[s.docs]) for s in cached if s.docs in units]
         yield from (Stored(d, True) for d in unsearched(manifest, originals, False))
     for manifest in manifests:

@@ -7,5 +7,6 @@ validation_copies.py   the selector of training documents that are in a validati
 shuffle.py             how they bring equal hashes together in bounded memory
 decisions.py           what selectors return, and the tables that store it
 rewrite.py             runs the selectors, and copies shards without the documents that they drop
+stages.py              how the stages after deduplication are chained
 drop_log.py            a version's tables, and the questions that they answer
 """

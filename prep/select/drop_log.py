@@ -35,7 +35,8 @@ from prep.store import Location, Store, read_by_content
 NEAR_DUPLICATE = "near_duplicate"
 SIMILARITY = "similarity"  # To the document that is kept instead, in thousandths. 0 if unknown.
 _SHARDS_AT_HAND = 64
-_DROP = np.dtype([("reason", object), *ORIGIN.descr, ("displaced_by", np.int64), (SIMILARITY, int)])
+_DECISION = [("stage", int), ("displaced_by", np.int64), (SIMILARITY, int)]
+_DROP = np.dtype([("reason", object), *ORIGIN.descr, *_DECISION])
 
 
 class LoggedRange(msgspec.Struct, array_like=True):
@@ -63,7 +64,7 @@ class LoggedUnit(msgspec.Struct):
 
 
 class LoggedShard(msgspec.Struct, array_like=True):
-    """A shard as its unit wrote it, before selection."""
+    """A shard as one stage got it, and what that stage dropped from it."""
 
     split: str
     unit: int
@@ -73,19 +74,48 @@ class LoggedShard(msgspec.Struct, array_like=True):
     dropped: int
     read_hashes: str | None = None  # Its `READ_HASH` column.
 
+    @classmethod
+    def of(cls, shard: Shard, is_val: bool, decisions: str | None, dropped: int) -> "LoggedShard":
+        split, as_read = "val" if is_val else "train", (shard.columns or {}).get(READ_HASH)
+        return cls(split, shard.unit, shard.docs, shard.documents, decisions, dropped, as_read)
+
 
 class LoggedSource(msgspec.Struct, array_like=True):
     """A source that comes before this one in a mix."""
 
     name: str
     version: str
-    documents: int  # Before selection.
+    documents: int
+    # Its documents are numbered as this many of its stages left them, deduplication included.
+    after_stages: int = 0
+
+
+class Cutoff(msgspec.Struct, frozen=True):
+    """A condition that [select] put on a column."""
+
+    key: str  # "where", or "top" for the lowest value that is kept.
+    column: str
+    comparison: str
+    value: Any
+
+
+class LoggedStage(msgspec.Struct):
+    """One of the stages after deduplication. See stages.py."""
+
+    step: str
+    shards: list[LoggedShard]  # Validation first.
+    inputs: list[Shard] = []  # The same shards in full. gc keeps them only for the last build.
+    earlier: list[LoggedSource] = []
+    cutoffs: list[Cutoff] = []
 
 
 class DropLog(msgspec.Struct):
     units: dict[int, LoggedUnit] = {}  # By number, as in the origins file.
-    shards: list[LoggedShard] = []  # Validation first. Empty if the manifest says the same.
+    # As the units wrote them, validation first. Empty if the manifest says the same.
+    shards: list[LoggedShard] = []
     earlier: list[LoggedSource] = []
+    stages: list[LoggedStage] = []
+    scores: list[str] = []  # The columns that [score] made.
     steps: list[LoggedStep] = []
 
     @classmethod
@@ -98,24 +128,38 @@ class DropLog(msgspec.Struct):
             return cls()
 
     def save(self, store: Store, version: str) -> None:
-        if self.units or self.shards:
+        if self.units or self.shards or self.scores:
             data = isal_zlib.compress(msgspec.msgpack.encode(self))
             if data != store.read(_log_path(version)):
                 store.put(_log_path(version), data)
 
     def all_shards(self, manifest: Manifest) -> list[LoggedShard]:
         """`shards`, or else the version's own."""
-        return self.shards or [
-            LoggedShard(split, shard.unit, shard.docs, shard.documents, None, 0)
-            for split in ("val", "train")
-            for shard in manifest.splits[split].shards
-        ]
+        return self.shards or _published(manifest)
+
+    def stage(self, step: str) -> LoggedStage | None:
+        return next((stage for stage in self.stages if stage.step == step), None)
+
+    @property
+    def cutoffs(self) -> list[Cutoff]:
+        return [cutoff for stage in self.stages for cutoff in stage.cutoffs]
+
+    def shards_of_all_stages(self) -> list[LoggedShard]:
+        return [*self.shards, *(shard for stage in self.stages for shard in stage.shards)]
 
     def paths(self) -> Iterator[str]:
         """The files that it names."""
         yield from (unit.drops for unit in self.units.values() if unit.drops)
-        for shard in self.shards:
+        for shard in self.shards_of_all_stages():
             yield from filter(None, [shard.docs, shard.decisions, shard.read_hashes])
+
+
+def _published(manifest: Manifest) -> list[LoggedShard]:
+    return [
+        LoggedShard(split, shard.unit, shard.docs, shard.documents, None, 0)
+        for split in ("val", "train")
+        for shard in manifest.splits[split].shards
+    ]
 
 
 def read_hashes(store: Store, shard: Shard | LoggedShard, docs: NDArray[Any]) -> NDArray[np.uint64]:
@@ -139,33 +183,59 @@ class Kept:
     """The document that stands for a duplicate."""
 
     split: str
-    document: int  # Its number in the version's split.
+    document: int | None  # Its number in the version's split. None if a later stage dropped it,
     origin: "dataset.Origin"
+    dropped_as: str | None = None  # for this reason.
+
+
+class _Stage:
+    """Numbers the documents that one stage got."""
+
+    def __init__(self, shards: list[LoggedShard], earlier: list[LoggedSource]) -> None:
+        self.shards, self.earlier = shards, earlier
+        # One entry a shard, and a last one for the end.
+        self.firsts = np.cumsum([0, *(shard.documents for shard in shards)])
+        self.kept_before = np.cumsum([0, *(shard.documents - shard.dropped for shard in shards)])
+        self.losing = defaultdict[int, list[LoggedShard]](list)  # By unit, those that have a table.
+        for shard in shards:
+            self.losing[shard.unit] += [shard] * bool(shard.decisions)
 
 
 class VersionDrops:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
-        self.log = DropLog.load(store, manifest.version)
-        self.shards = shards = self.log.all_shards(manifest)
-        # One entry a shard, and a last one for the end.
-        self.firsts = np.cumsum([0, *(shard.documents for shard in shards)])
-        self._kept_before = np.cumsum([0, *(shard.documents - shard.dropped for shard in shards)])
-        self._val_shards = sum(shard.split == "val" for shard in shards)
-        self._losing = defaultdict[int, list[int]](list)  # By unit, the shards that have a table.
-        for position, shard in enumerate(shards):
-            self._losing[shard.unit] += [position] * bool(shard.decisions)
-        self.docs = functools.lru_cache(_SHARDS_AT_HAND)(self._docs)
-        self.table = functools.lru_cache(_SHARDS_AT_HAND)(self._table)
+        self.log = log = DropLog.load(store, manifest.version)
+        self.shards = log.all_shards(manifest)
+        # Deduplication comes first, and the version itself stands for a last one that drops none.
+        self._stages = [
+            _Stage(self.shards, log.earlier),
+            *(_Stage(stage.shards, stage.earlier) for stage in log.stages),
+            _Stage(_published(manifest), []),
+        ]
+        self._docs = functools.lru_cache(_SHARDS_AT_HAND)(self._read_docs)
+        self._table = functools.lru_cache(_SHARDS_AT_HAND)(
+            functools.partial(read_shard_table, store)
+        )
+
+    def docs(self, position: int) -> NDArray[Any]:
+        """Of one of `shards`."""
+        return self._docs(self.shards[position].docs)
+
+    def has_numbers_of(self, source: LoggedSource) -> bool:
+        """Whether this is the log that a later source of a mix refers to."""
+        stages = self._stages[source.after_stages :]
+        return bool(stages and stages[0].firsts[-1] == source.documents)
 
     def of_unit(self, unit: int, reasons: Collection[str]) -> NDArray[Any]:
         """Its drops, in source order, with the fields of `_DROP`."""
         table = read_unit_table(self._store, self.log.units[unit].drops)
         parts = [_drops(table, reasons, table.rows, NOT_DISPLACED)]
-        for position in self._losing[unit]:
-            table = self.table(position)
-            origins = self.docs(position)[table.rows["document"]]
-            parts.append(_drops(table, reasons, origins, table.rows["displaced_by"]))
+        for number, stage in enumerate(self._stages):
+            for shard in stage.losing[unit]:
+                table = self._table(shard.decisions)
+                origins = self._docs(shard.docs)[table.rows["document"]]
+                parts.append(_drops(table, reasons, origins, table.rows["displaced_by"]))
+                parts[-1]["stage"] = number
         drops = np.concatenate(parts)
         return drops.take(np.lexsort([drops["line"], drops["file"]]))
 
@@ -174,42 +244,48 @@ class VersionDrops:
         path, first_line, kind = self._files[unit][row["file"]]
         return dataset.Origin(path, first_line + int(row["line"]), kind)
 
-    def kept(self, displaced_by: int) -> Kept | tuple[LoggedSource, int] | None:
+    def kept(self, number: int, after_stages: int = 0) -> Kept | tuple[LoggedSource, int] | None:
         """That document, or if it was displaced in turn, the one at the end of the chain.
 
         One in an earlier source of a mix comes as that source, and its number there.
         """
-        while displaced_by >= 0:
-            position = int(self.firsts.searchsorted(displaced_by, "right")) - 1
-            document, rows = displaced_by - self.firsts[position], self.table(position).rows
-            before = bisect.bisect_left(rows["document"], document)
-            if before == len(rows) or rows[before]["document"] != document:
-                shard = self.shards[position]
-                number = self._kept_before[position] + document - before
-                number -= self._kept_before[self._val_shards] if shard.split == "train" else 0
-                origin = self.origin(shard.unit, self.docs(position)[document])
-                return Kept(shard.split, int(number), origin)
-            displaced_by = int(rows[before]["displaced_by"])
-        for source in reversed(self.log.earlier):
-            if (displaced_by := displaced_by + source.documents) >= 0:
-                return source, displaced_by
+        while number >= 0:
+            stage = self._stages[after_stages]
+            position = int(stage.firsts.searchsorted(number, "right")) - 1
+            shard, document = stage.shards[position], number - stage.firsts[position]
+            if stage is self._stages[-1]:
+                number -= self._manifest.splits["val"].documents * (shard.split == "train")
+                return Kept(shard.split, number, self._origin_in(shard, document))
+            table = self._table(shard.decisions)
+            before = bisect.bisect_left(table.rows["document"], document)
+            if before == len(table.rows) or table.rows[before]["document"] != document:
+                number = int(stage.kept_before[position] + document - before)
+                after_stages += 1
+                continue
+            number = int(table.rows[before]["displaced_by"])
+            if number == NOT_DISPLACED and after_stages:
+                reason = table.reasons[table.rows[before]["reason"]]
+                return Kept(shard.split, None, self._origin_in(shard, document), reason)
+        for source in reversed(self._stages[after_stages].earlier):
+            if (number := number + source.documents) >= 0:
+                return source, number
         return None  # It is `NOT_DISPLACED`.
+
+    def _origin_in(self, shard: LoggedShard, document: int) -> "dataset.Origin":
+        return self.origin(shard.unit, self._docs(shard.docs)[document])
 
     @functools.cached_property
     def _files(self) -> Any:
         return json.loads(read_by_content(self._store, self._manifest.origins))
 
-    def _docs(self, position: int) -> NDArray[Any]:
-        return np.frombuffer(read_by_content(self._store, self.shards[position].docs), DOCS)
-
-    def _table(self, position: int) -> Table:
-        return read_shard_table(self._store, self.shards[position].decisions)
+    def _read_docs(self, name: str) -> NDArray[Any]:
+        return np.frombuffer(read_by_content(self._store, name), DOCS)
 
 
 def _drops(
     table: Table, reasons: Collection[str], origins: NDArray[Any], displaced_by: Any
 ) -> NDArray[Any]:
-    drops = np.empty(len(table.rows), _DROP)
+    drops = np.zeros(len(table.rows), _DROP)
     drops["reason"] = np.array(table.reasons, object)[table.rows["reason"]]
     drops["file"], drops["line"] = origins["file"], origins["line"]
     drops["displaced_by"] = displaced_by

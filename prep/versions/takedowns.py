@@ -307,7 +307,7 @@ def _stored_marks(store: Store) -> Iterator[MarkFiles]:
     shards: list[Shard] = [s for p in Cache(store).known.products.values() for s in p.all_shards()]
     for version in kept_versions(store):
         shards += version.manifest.shards()
-        logged = DropLog.load(store, version.id).shards
+        logged = DropLog.load(store, version.id).shards_of_all_stages()
         yield from (MarkFiles(shard.docs, shard.read_hashes) for shard in logged)
     yield from map(MarkFiles.of, shards)
 

@@ -14,7 +14,7 @@ from prep.core.documents import Documents
 from prep.core.ragged import Ragged
 from prep.dataset.manifest import Manifest
 from prep.select import rewrite
-from prep.select.decisions import Decisions
+from prep.select.decisions import Decisions, read_shard_table
 from prep.select.drop_log import VersionDrops
 from prep.steps.step import Step
 from prep.store import open_store
@@ -200,4 +200,5 @@ def test_the_decisions_of_several_selectors_share_one_table(tmp_path, monkeypatc
     # The second "a" lost to the first, which was then dropped with nothing in its place.
     kept = [drops.kept(number) for number in found["displaced_by"].tolist()]
     assert [each and each.origin.number for each in kept] == [None, 2, None, None]
-    assert drops.table(0).rows["similarity"].tolist() == [0, 0, 0, 0.6]
+    table = read_shard_table(opened(out)[0], drops.shards[0].decisions)
+    assert table.rows["similarity"].tolist() == [0, 0, 0, 0.6]
