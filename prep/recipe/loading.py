@@ -28,6 +28,7 @@ from prep.recipe.settings import (
     TokenizerSettings,
     convert,
 )
+from prep.recipe.step_keys import split_step_key, step_names, with_setting
 
 _PACKAGE = Path(__file__).parents[1]
 _PIPELINES = _PACKAGE / "pipelines"  # Where a wheel has them; a checkout has them one level up.
@@ -87,8 +88,7 @@ class Recipe:
             raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
         if self.source.holds_chats:
             refuse_concat(self.pack)
-            steps = [s if isinstance(s, str) else s.get("step") for s in self.clean.steps]
-            if self.clean.template or "c4" in steps:
+            if self.clean.template or "c4" in step_names(self.clean.steps):
                 raise UsageError(
                     f"{'clean.template' if self.clean.template else 'Step c4 in clean.steps'} "
                     "rewrites one whole text, so it cannot apply to conversations. Remove it."
@@ -169,7 +169,9 @@ def resolve_keys(
 ) -> dict[str, Any]:
     """The keys that hold in the end, each of its own type, with paths absolute and `out` set."""
     folders = dict.fromkeys(values, os.path.dirname(file or "")) | dict.fromkeys(overrides, "")
-    values = {k: value for k, value in overridden(values, overrides).items() if value is not None}
+    values = overridden(values, overrides)
+    of_steps = {key: values.pop(key) for key in list(values) if split_step_key(key)}
+    values = {key: value for key, value in values.items() if value is not None}
     values = {key: convert(key, value, _type_of(key)) for key, value in values.items()}
     if values.keys() & CHAT_FIELDS and "pack.mode" not in values:
         values["pack.mode"], folders["pack.mode"] = "best_fit", ""  # It keeps conversations whole.
@@ -185,6 +187,11 @@ def resolve_keys(
         folders["source.train"] = folders["source.copy"]
     on_hub = "source.hub" in values
     values = {key: _anchor(key, value, folders[key], on_hub) for key, value in values.items()}
+    for key, value in of_steps.items():
+        step, setting = split_step_key(key) or ("", "")
+        (anchored,) = _anchor("clean.steps", [{setting: value}], folders[key], on_hub)
+        steps = values.get("clean.steps", ())
+        values["clean.steps"] = with_setting(steps, step, setting, anchored[setting])
     if "out" not in overrides:
         values["out"] = _default_out(name, values)
     return values
@@ -319,6 +326,8 @@ del _TYPES["sizes_rows"]
 
 def _type_of(key: str) -> Any:
     """None if there is no such key."""
+    if split_step_key(key):
+        return Any  # The step checks its own settings.
     if key.startswith("select.top."):
         return get_args(_TYPES["select.top"])[1]
     if key.startswith("score."):
@@ -331,7 +340,9 @@ def _check_keys(values: Mapping[str, Any], where: str) -> None:
         if _type_of(split_key(key)[1]):
             continue
         hint = did_you_mean(key, _TYPES) or " See docs/recipes.md."
-        if key.startswith("sources"):
+        if split_key(key)[1].startswith("clean.steps."):
+            hint = " Name a step and its setting, as in clean.steps.gopher_quality.min_words."
+        elif key.startswith("sources"):
             own = [
                 k.removeprefix("source.") for k in _TYPES if k.startswith(("source", *_OF_A_SOURCE))
             ]

@@ -24,6 +24,7 @@ from prep.recipe.loading import (
     spelled_out,
     split_key,
 )
+from prep.recipe.step_keys import split_step_key, step_names
 
 _MOST_SOURCES = 1000  # Each is compared with all those before it.
 # What the mix's own folder holds or may come to hold, beside its sources.
@@ -76,13 +77,20 @@ def load_any_recipe(targets: Sequence[str], overrides: Mapping[str, Any]) -> Rec
 
     _check_names(list(own), f"{file}: ")
     _check_shared(shared | shared_flags, next(iter(own)))
-    keys = {}
+    for_steps = {key: shared_flags.pop(key) for key in list(shared_flags) if split_step_key(key)}
+    keys, unused = {}, set(for_steps)
     for name in own:
         flags = own_flags.get(name, {})
         _check_own(own[name] | flags, name)
         written = overridden(shared, own[name])
         with naming_source(name):
-            keys[name] = resolve_keys(stem, file, written, overridden(shared_flags, flags))
+            flags = overridden(shared_flags, flags)
+            keys[name] = resolve_keys(stem, file, written, flags)
+            if fitting := _for_listed_steps(for_steps, keys[name]):
+                keys[name] = resolve_keys(stem, file, written, fitting | flags)
+                unused -= fitting.keys()
+    for key in unused:
+        raise UsageError(f"{key} is set, but no source has that step in its clean.steps.")
     weights = {name: each.pop(WEIGHT, None) for name, each in keys.items()}
     _check_weights(weights)
 
@@ -130,6 +138,12 @@ def _by_source(values: Mapping[str, Any]) -> tuple[Keys, dict[str, Keys]]:
         name, key = split_key(written)
         (shared if name is None else own.setdefault(name, {}))[key] = value
     return shared, own
+
+
+def _for_listed_steps(step_keys: Keys, source: Keys) -> Keys:
+    """A flag for a step applies to every source that has that step."""
+    prefixes = tuple(f"clean.steps.{name}." for name in step_names(source.get("clean.steps", ())))
+    return {key: value for key, value in step_keys.items() if key.startswith(prefixes)}
 
 
 def _check_names(names: list[str], where: str) -> None:
