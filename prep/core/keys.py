@@ -4,6 +4,9 @@
     unit       tokenizer and cleaning; each range's options, content  -> its shards
     selection  every shard's content, and the selectors' settings     -> what is dropped
     copy       a shard's content, and the documents to drop           -> the shard without them
+    lines      a shard's texts                                        -> its long lines
+    repeats    every shard's long lines                               -> those to cut
+    cut        a shard's content, the lines to cut, the tokenizer     -> the shard without them
     row plan   a shard's index, and the pack settings                 -> its rows
 
 Every name and phrase that is hashed is spelled out here, so renaming something elsewhere cannot
@@ -355,6 +358,27 @@ def filtered_copy(shard: Any, shard_format: Any, dropped_digest: str) -> str:
 def scorer(kind: str, model: object, **settings: object) -> object:
     """`model` stands for the model's content. A setting that is None is left out."""
     return [kind, model, {name: value for name, value in settings.items() if value is not None}]
+
+
+def long_lines(shard: Any) -> str:
+    return key_of("long lines", shard.docs)
+
+
+def repeats(lines_files: Iterable[str], own_shards: int) -> str:
+    """The files of any earlier sources of a mix come first."""
+    return key_of("repeats", list(lines_files), own_shards)
+
+
+def cut(shard: Any, cuts_file: str, tokenizer: object) -> str:
+    return key_of("cut", *_content(shard), cuts_file, tokenizer)
+
+
+def cutting_tokenizer(encoding: str, markers_digest: str, is_distrusted: bool) -> object:
+    """A cut that the fast engine may have made is made again, once that engine has been wrong."""
+    return encoding, markers_digest, is_distrusted
+
+
+ACROSS_SPLITS = "across splits"  # The key of a selector.
 
 
 def row_plans(shards: Iterable[Any], pack: Any) -> list[str]:

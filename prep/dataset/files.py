@@ -36,6 +36,7 @@ class Kind(Enum):
     COLUMN = "columns/{hash}.{type}"
     # No manifest names the rest.
     SIGNATURES = "signatures/{hash}.minhash"
+    LINES = "signatures/{hash}.lines"
     REJECTS = "rejects/{hash}.jsonl"
     DROPS = "drops/{hash}.drops"
     DUPLICATES = "drops/{hash}.duplicates"

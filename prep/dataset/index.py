@@ -14,6 +14,8 @@ DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "int32": np.dtype
 
 # One entry a document. `file` and `line` count from the start of its unit.
 DOCS = np.dtype([("hash", "<u8", 2), ("line", "<u8"), ("file", "<u4"), ("text_bytes", "<u4")])
+# One entry a long line. `start` and `end` count bytes in its document, and take in the line end.
+LINE = np.dtype([("hash", "<u8", 2), ("document", "<u8"), ("start", "<u4"), ("end", "<u4")])
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"

@@ -110,6 +110,14 @@ def encode(documents: Documents, tokenizer: Tokenizer, encoder: Encoder, threads
     return _without_bos(documents, tokenizer) if table.bos_is_implied else documents
 
 
+def with_own(documents: Documents, places: Places) -> Documents:
+    """For `encode`: plain texts in which the recipe wrote the markers at these places."""
+    own = np.empty(len(documents), object)
+    for row, its in places.items():
+        own[row] = {0: its} if its else None
+    return _with(documents, _OWN, own)
+
+
 def count(documents: Documents) -> tuple[int, list[str]]:
     """How many encoded documents have a marker as a token, and one of each that quotes any."""
     own, quotes = (list(filter(None, documents.fields.get(name, ()))) for name in (_OWN, _QUOTES))

@@ -20,6 +20,16 @@ class MarkerCount(msgspec.Struct, frozen=True):
     example: str  # One of those that stayed text.
 
 
+class RepeatedLine(msgspec.Struct, frozen=True, array_like=True):
+    """A line that is often cut, and the first place from which it is."""
+
+    times: int
+    shard: int  # Its position among the shards before the cut.
+    document: int
+    start: int  # In bytes of that document.
+    end: int
+
+
 class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
 
@@ -48,6 +58,11 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     markers: MarkerCount | None = None
     chats_checked: bool = False  # False in older caches, whose conversations may lack a part.
     has_text: bool = False  # Whether it is known to give every exact text, decoded or kept.
+    # These are for the work on repeated lines. See select/paragraphs.py.
+    files: dict[int, str] = {}  # Tables of lines, by the position of the shard that each is about.
+    repeated: list[RepeatedLine] = []
+    amounts: dict[str, Amount] = {}  # The sums of `drops`.
+    selection: "Selection | None" = None
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 
@@ -66,6 +81,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def paths(self) -> list[str]:
         paths = [path for shard in self.all_shards() for path in shard.paths()]
+        paths += [*self.files.values(), *(self.selection.paths() if self.selection else ())]
         return [*paths, *filter(None, [self.rejects, self.drops])]
 
 
