@@ -64,9 +64,9 @@ class UnitReader:
     def batches(self) -> Iterator[Documents]:
         """As the source has them, before any step."""
         fields, limited = self._curator.fields, self._unit.limit is not None
-        small = readers.SmallFiles(fields)
+        small, required = readers.SmallFiles(fields), self._curator.required_fields
         # A limit must open no file too many, and a named field is looked for in each file.
-        gathering = not limited and set(fields) <= {WHOLE_RECORD}
+        gathering = not limited and set(required) <= {WHOLE_RECORD}
         files = 0  # In the ranges so far.
         for number, each in enumerate(self._unit.ranges):
             self.range, before = number, self.bytes_read
@@ -76,7 +76,7 @@ class UnitReader:
                     yield from small.take() if small.is_full else ()
                 else:
                     yield from small.take()
-                    for documents in _requiring(fields, readers.read(reader, fields), each):
+                    for documents in _requiring(required, readers.read(reader, fields), each):
                         for origins in (documents.origins, *(d.origins for d in documents.drops)):
                             origins["file"] += files
                         self._note_progress(number, reader, before)

@@ -22,6 +22,7 @@ from prep.builder.recheck import is_still_right
 from prep.builder.reread import check_none_returns
 from prep.builder.tails import units_with_tails
 from prep.builder.token_checks import outdated_by_markers
+from prep.builder.typed_fields import with_typed_fields
 from prep.builder.unit_task import Built, Failed, UnitContext, build_unit, has_outdated_split
 from prep.builder.units import Planner, SourceChanged, Unit, raise_unless_skipped
 from prep.core.documents import WHOLE_RECORD
@@ -115,6 +116,8 @@ class UnitStage:
         skipped = [file.path for file in planner.skipped]
         if not self._context.keeps_text:
             jobs = [replace(job, product=without_text(job.result())) for job in jobs]
+        if (kept := self._context.curator.kept).fields:
+            jobs = with_typed_fields(jobs, kept, self.tasks)
         return Units(jobs, self._built, sorted(self._engines), planner.listing, skipped)
 
     def pending(self, listing: Listing) -> tuple[list[dict[str, object]], int]:

@@ -31,6 +31,7 @@ from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
 from prep.select.decisions import DropWriter
 from prep.steps import Curator, markers
+from prep.steps.kept_fields import KeptFields, Kinds
 from prep.store import Store
 from prep.tasks.cache import Job
 from prep.tasks.executor import LastWrites, Progress
@@ -76,7 +77,8 @@ class UnitContext:
 
             tokenizer = between_markers(tokenizer)
             curator = curator.then(Render(tokenizer))
-        curator = replace(curator, markers=tokenizer.markers)
+        kept = KeptFields(recipe.source.kept_columns)
+        curator = replace(curator, markers=tokenizer.markers, kept=kept)
         shard_bytes, most_bad = recipe.shard.unit_bytes, give_up_after(recipe.source)
         keeps_text = recipe.needs_text
         return cls(
@@ -147,12 +149,13 @@ class _Split(NamedTuple):
     val: Rows
     excluded: list[Marks]
     redealt: bool  # As in `TaskResult`.
+    field_kinds: Kinds
 
 
 def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _Split:
     """Sends each encoded document to a split, by its hash as read, unless it is excluded."""
     docs, tokenizer = docs_entries(documents), context.tokenizer
-    documents = context.curator.annotate(documents)
+    documents, field_kinds = context.curator.kept.apply(context.curator.annotate(documents))
     # Last, so that whether a document is listed affects no other count, nor --limit.
     listed, excluded = find_in_batch(context.excluded, documents, docs["hash"])
     if excluded:
@@ -174,7 +177,7 @@ def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _
         in_val = held_out(documents.read_hashes(), val_fraction)
     redealt = not np.array_equal(in_val, by_cleaned_text)
     counted = replace(documents, ids=None, columns={})
-    return _Split(counted, rows(~in_val), rows(in_val), excluded, redealt)
+    return _Split(counted, rows(~in_val), rows(in_val), excluded, redealt, field_kinds)
 
 
 def docs_entries(documents: Documents) -> NDArray[Any]:
@@ -199,6 +202,7 @@ class _Tally:
     drops: DropWriter = field(default_factory=DropWriter)
     rejects: list[BadRecord] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
+    field_kinds: Kinds = field(default_factory=set)
 
     def add(self, batch: _Split) -> None:
         self.read += batch.documents.records
@@ -209,6 +213,7 @@ class _Tally:
         self.rejects += islice(bad_records(batch.documents), MOST_LISTED - len(self.rejects))
         self.excluded.update(marks.hex() for marks in batch.excluded)
         self.redealt |= batch.redealt
+        self.field_kinds |= batch.field_kinds
         marked, quoted = markers.count(batch.documents)
         self.marked += marked
         self.quoted.update(quoted)
@@ -235,6 +240,7 @@ def _result(
         excluded_bytes=tally.drops.text_bytes[REASON],
         exclusions_digest=context.excluded.digest,
         knows_text_as_read=True,
+        field_kinds=sorted(tally.field_kinds),
         has_text=context.keeps_text,
         redealt=tally.redealt,
         markers=MarkerCount(

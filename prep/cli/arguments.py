@@ -20,6 +20,7 @@ _FLAGS = {
     "--messages-field": ("source.messages_field", "NAME", "the field that holds a conversation"),
     "--prompt-field": ("source.prompt_field", "A,B", "the fields that hold a prompt, not learned"),
     "--answer-field": ("source.answer_field", "A,B", "the fields that hold its answer"),
+    "--keep-fields": ("source.keep_fields", "A,B", "other fields to store, as columns"),
     "--format": ("source.format", "F", f"{', '.join(RECORD_FORMATS)} (detected)"),
     "--text-mode": ("source.text_mode", "MODE", "cut text files by line, paragraph or file"),
     "--separator": ("source.separator", "S", "cut text files at lines that hold only this"),

@@ -33,6 +33,9 @@ RESERVED = INTERNAL | {TOKENS, COPIES, "id", "origin"}
 
 # Each is at least 4 bytes wide, so a file's size tells the width of a row from the bits after it.
 NUMBER_TYPES = ("float32", "float64", "int32", "int64", "uint64")
+TIMESTAMP = np.dtype("<M8[us]")  # In UTC.
+# A kept field may also be one of these, with one value a row.
+_FIELD_TYPES: dict[str, np.dtype[Any]] = {"bool": np.dtype(bool), "timestamp": TIMESTAMP}
 _LENGTH = np.dtype("<u4")
 _NOTHING = np.empty(0, np.uint8)
 
@@ -52,6 +55,10 @@ class Column(ABC):
     @abstractmethod
     def parts(self) -> _Parts: ...
 
+    def to_arrow(self) -> Any:
+        """As a pyarrow array, if it is a column that users see."""
+        raise TypeError(f"a column of {self.type} has no Arrow form")
+
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         first, values = batches[0], [batch.values for batch in batches]
@@ -62,6 +69,10 @@ class Column(ABC):
     def select(self, keep: Mask) -> Self:
         values = self.values.select(keep) if isinstance(self.values, Ragged) else self.values[keep]
         return replace(self, values=values, nulls=None if self.nulls is None else self.nulls[keep])
+
+    def take(self, rows: NDArray[Any]) -> Self:
+        values = self.values.take(rows) if isinstance(self.values, Ragged) else self.values[rows]
+        return replace(self, values=values, nulls=None if self.nulls is None else self.nulls[rows])
 
     def view(self, rows: slice) -> Self:
         values = self.values.view(rows) if isinstance(self.values, Ragged) else self.values[rows]
@@ -75,16 +86,26 @@ class Numbers(Column):
 
     @property
     def type(self) -> str:
+        for name, dtype in _FIELD_TYPES.items():
+            if self.values.dtype == dtype:
+                return name
         if self.values.dtype.name not in NUMBER_TYPES:
             raise TypeError(f"a column holds one of {NUMBER_TYPES}, not {self.values.dtype}")
         return self.values.dtype.name
 
     def parts(self) -> _Parts:
         values = np.ascontiguousarray(self.values, self.values.dtype.newbyteorder("<"))
+        values = values.view("<i8") if values.dtype == TIMESTAMP else values
         if self.nulls is not None:
             values = values.copy()
             values[self.nulls] = 0
         return values, _NOTHING, self.nulls
+
+    def to_arrow(self) -> Any:
+        import pyarrow as pa  # Late, since training needs only NumPy.
+
+        type = pa.timestamp("us", "UTC") if self.values.dtype == TIMESTAMP else None
+        return pa.array(self.values, type, mask=self.nulls)
 
 
 class Strings(Column):
@@ -101,6 +122,13 @@ class Strings(Column):
     def parts(self) -> _Parts:
         nulls = np.zeros(len(self.values), bool) if self.nulls is None else self.nulls
         return self.values.values, self.values.lengths.astype(_LENGTH), nulls
+
+    def to_arrow(self) -> Any:
+        import pyarrow as pa
+
+        valid = None if self.nulls is None else pa.py_buffer(_packed(~self.nulls))
+        buffers = [valid, pa.py_buffer(self.values.offsets), pa.py_buffer(self.values.values)]
+        return pa.Array.from_buffers(pa.large_string(), len(self.values), buffers)
 
 
 class TokenFlags(Column):
@@ -138,7 +166,13 @@ class ColumnEncoder:
         return memoryview(self._lengths + self._bits + _packed(self._spare_bits))
 
 
-def decode(type: str, data: bytes, tokens: NDArray[np.int64]) -> Column:
+def encode(column: Column) -> bytes:
+    """A whole file."""
+    encoder = ColumnEncoder()
+    return b"".join([encoder.add(column), encoder.finish()])
+
+
+def decode(type: str, data: bytes | memoryview, tokens: NDArray[np.int64]) -> Column:
     """A whole file, given the number of tokens in each of its shard's documents."""
     rows = len(tokens)
     if type == TokenFlags.type:
@@ -149,17 +183,22 @@ def decode(type: str, data: bytes, tokens: NDArray[np.int64]) -> Column:
         lengths = np.frombuffer(data, _LENGTH, rows, size)
         texts = Texts.from_lengths(np.frombuffer(data, np.uint8, size), lengths)
         return Strings(texts, _unpacked(data, end, rows))
-    dtype = np.dtype(type).newbyteorder("<")
-    width = len(data) // (rows * dtype.itemsize)
+    dtype = dtype_of(type)
+    width = 1 if type in _FIELD_TYPES else len(data) // (rows * dtype.itemsize)
     values = np.frombuffer(data, dtype, rows * width)
     nulls = _unpacked(data, values.nbytes, rows) if values.nbytes < len(data) else None
     return Numbers(values if width == 1 else values.reshape(rows, width), nulls)
+
+
+def dtype_of(type: str) -> np.dtype[Any]:
+    """Of any type of `Numbers`."""
+    return np.dtype(_FIELD_TYPES.get(type, type)).newbyteorder("<")
 
 
 def _packed(bits: Mask) -> bytes:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
-def _unpacked(data: bytes, offset: int, count: int) -> Mask:
+def _unpacked(data: bytes | memoryview, offset: int, count: int) -> Mask:
     packed = np.frombuffer(data, np.uint8, offset=offset)
     return np.unpackbits(packed, count=count, bitorder="little").view(bool)

@@ -195,6 +195,10 @@ def chat(template_digest: str) -> StepKey:
     return {"chat": template_digest}
 
 
+def kept_fields(fields: Mapping[str, str]) -> StepKey:
+    return {"keep_fields": dict(fields)} if fields else {}
+
+
 def minhash_step(settings: Any) -> StepKey:
     return {"dedup": minhash(settings)}
 
@@ -379,6 +383,10 @@ def cutting_tokenizer(encoding: str, markers_digest: str, is_distrusted: bool) -
 
 
 ACROSS_SPLITS = "across splits"  # The key of a selector.
+
+
+def typed_fields(shard: Any, types: Mapping[str, str]) -> str:
+    return key_of("typed_fields", *_content(shard), dict(types))
 
 
 def row_plans(shards: Iterable[Any], pack: Any) -> list[str]:

@@ -33,6 +33,14 @@ class Ragged:
         return cls.from_lengths(values, lengths_of(rows))
 
     @classmethod
+    def gathered(cls, values: NDArray[Any], starts: NDArray[Any], lengths: NDArray[Any]) -> Self:
+        """One or more rows from anywhere in `values`. A run of neighbours is copied in one go."""
+        stops = starts + lengths
+        apart = starts[1:] != stops[:-1]
+        runs = map(slice, starts[np.r_[True, apart]].tolist(), stops[np.r_[apart, True]].tolist())
+        return cls.from_lengths(np.concatenate(list(map(values.__getitem__, runs))), lengths)
+
+    @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
@@ -62,6 +70,11 @@ class Ragged:
         if keep.all():
             return self
         return self.from_lengths(np.concatenate(self._runs(keep)), self.lengths[keep])
+
+    def take(self, rows: NDArray[Any]) -> Self:
+        """The numbered rows, in that order."""
+        starts = self.offsets[rows]
+        return self.gathered(self.values, starts, self.offsets[rows + 1] - starts)
 
     def view(self, rows: slice) -> Self:
         """Neighbouring rows, as a view."""

@@ -329,7 +329,7 @@ class Cached(Files):
     def _file(self, split: str, shard: int, kind: str) -> RemoteFile:
         if (file := self._files.get((split, shard, kind))) is None:
             entry = self.manifest.splits[split].shards[shard]
-            name = getattr(entry, kind)
+            name = entry.file(kind)
             checksum = checksum_of(entry, name, self.sizes(entry).get(name))
             file = self._files[split, shard, kind] = RemoteFile(self.store, checksum)
         return file

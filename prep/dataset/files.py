@@ -15,7 +15,7 @@ _HASH_DIGITS = 32
 _PATTERNS = {
     "hash": f"[0-9a-f]{{{_HASH_DIGITS}}}",
     "version": VERSION.pattern,
-    "type": "(float32|float64|int32|int64|uint64|text)",
+    "type": "(float32|float64|int32|int64|uint64|bool|timestamp|text)",
 }
 
 
@@ -47,9 +47,9 @@ class Kind(Enum):
         """The name of the file of this kind that has this hash."""
         return self.value.format(hash=sha256[:_HASH_DIGITS], **parts)
 
-    def put(self, store: Store, data: bytes) -> str:
+    def put(self, store: Store, data: bytes, **parts: str) -> str:
         """Write a file that is named for its content, and give its name."""
-        store.put(name := self.named(hashlib.sha256(data).hexdigest()), data)
+        store.put(name := self.named(hashlib.sha256(data).hexdigest(), **parts), data)
         return name
 
 

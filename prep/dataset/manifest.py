@@ -76,6 +76,12 @@ class Shard:
         optional = filter(None, (self.plan, self.mask))
         return [self.bin, self.idx, self.docs, *optional, *(self.columns or {}).values()]
 
+    def file(self, kind: str) -> str:
+        """By its key in the manifest, such as "bin" or "columns.url"."""
+        key, _, column = kind.partition(".")
+        name: str = getattr(self, key)[column] if column else getattr(self, key)
+        return name
+
     def sizes(self, dtype: str, per_document: int) -> dict[str, int]:
         """The bytes that its counts call for in each file."""
         return {

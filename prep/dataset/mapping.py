@@ -18,7 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.columns import Column
 from prep.core.errors import DataError
+from prep.dataset.columns import decode_column
 from prep.dataset.index import DOCS, decode_index
 from prep.dataset.manifest import MANIFEST, Manifest, Shard
 from prep.dataset.packing.plan import Plan
@@ -69,6 +71,7 @@ class Mapped:
     def __init__(self, array: NDArray[np.uint8], where: str) -> None:
         self.array, self.data, self._where = array, array.data, where
         self._plan: Plan | None = None
+        self._column: Column | None = None
 
     @cached_property
     def index(self) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
@@ -87,6 +90,11 @@ class Mapped:
         if self._plan is None:
             self._plan = Plan.parse(self.array, rows, self._where)
         return self._plan
+
+    def column(self, type: str, rows: int) -> Column:
+        if self._column is None:
+            self._column = decode_column(type, self.data, rows, self._where)
+        return self._column
 
 
 class Files(ABC):
@@ -137,12 +145,12 @@ class Folder(Files):
     @lru_cache(_MOST_MAPS)  # noqa: B019 (`close` empties it)
     def get(self, split: str, shard: int, kind: str) -> Mapped:
         entry = self.manifest.splits[split].shards[shard]
-        name = getattr(entry, kind)
+        name = entry.file(kind)
         return self._map(name, self.sizes(entry).get(name))
 
     @contextlib.contextmanager
     def path(self, split: str, shard: int, kind: str) -> Iterator[str]:
-        yield self.store.shown(getattr(self.manifest.splits[split].shards[shard], kind))
+        yield self.store.shown(self.manifest.splits[split].shards[shard].file(kind))
 
     def origins(self) -> bytes:
         return self._map(self.manifest.origins).array.tobytes()

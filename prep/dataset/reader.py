@@ -19,8 +19,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.columns import TEXT, TOKENS, Column, Numbers
+from prep.core.documents import Documents
 from prep.core.errors import UsageError
 from prep.core.printable import one_line
+from prep.core.ragged import Ragged
+from prep.dataset.columns import as_table, column_types, type_of
 from prep.dataset.fetcher import Cached
 from prep.dataset.index import DTYPES
 from prep.dataset.manifest import TokenizerInfo
@@ -35,6 +39,7 @@ from prep.dataset.packing import (
 from prep.dataset.packing.layout import Array, Batch, Layout, locate
 from prep.dataset.packing.plan import Plan, Planned
 from prep.dataset.packing.whole_answers import Cuts
+from prep.dataset.text import Decoder, TextNotKept, check_undamaged, restore
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +101,11 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset {self.path}@{self.version}>"
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        """Private."""
+        return Decoder.of(self)
 
     @functools.cached_property
     def _origins(self) -> list[list[tuple[str, int, str]]]:
@@ -163,6 +173,20 @@ class Split:
         path, first, kind = self.shard_origins(shard)[entry["file"]]
         return Origin(path, first + int(entry["line"]), kind)
 
+    def text(self, document: int) -> str | tuple[str, str]:
+        """A document's exact cleaned text.
+
+        For a pair, its input and its target. For a conversation, `[messages, tools]` as JSON.
+        """
+        shard, local = self.locate(document)
+        first, *others = map(bytes.decode, self.shard_text(shard, np.array([local])).segments)
+        return (first, others[0]) if others else first
+
+    def table(self) -> Any:
+        """A pyarrow table of the columns, with a row for each document."""
+        types, shards = column_types(self.dataset.manifest.shards()), range(len(self.shards))
+        return as_table(types, lambda name: (self.shard_column(shard, name) for shard in shards))
+
     def locate(self, document: int) -> tuple[int, int]:
         """The shard that holds a document, and the document's number within it."""
         number = operator.index(document)
@@ -193,6 +217,33 @@ class Split:
 
     def shard_docs(self, shard: int) -> NDArray[Any]:
         return self._get(self.name, shard, "docs").docs
+
+    def shard_column(self, shard: int, name: str) -> Column:
+        entry = self.shards[shard]
+        if name == TOKENS:
+            lengths = self.shard_index(shard)[0].reshape(entry.documents, -1)
+            return Numbers(lengths.sum(axis=1, dtype=np.int64))
+        kind = f"columns.{name}"
+        return self._get(self.name, shard, kind).column(type_of(entry.file(kind)), entry.documents)
+
+    def shard_text(self, shard: int, rows: Array) -> Documents:
+        """These documents of a shard, each checked against its hash."""
+        entry, each, (lengths, offsets) = (
+            self.shards[shard],
+            self.per_document,
+            self.shard_index(shard),
+        )
+        numbers = (rows[:, None] * each + np.arange(each)).ravel()
+        starts = offsets[numbers] // self.dtype.itemsize
+        ids = Ragged.gathered(self.shard_tokens(shard), starts, lengths[numbers])
+        kept = self.shard_column(shard, TEXT).take(rows) if TEXT in (entry.columns or {}) else None
+        try:
+            return restore(
+                self.dataset.decoder, ids, self.shard_docs(shard)[rows], kept, self.masked
+            )
+        except TextNotKept:
+            check_undamaged(self.dataset.store, entry)
+            raise
 
     def shard_origins(self, shard: int) -> list[tuple[str, int, str]]:
         """For each `file` in the shard's `.docs`: its path, first line and kind of line."""

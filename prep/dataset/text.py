@@ -18,10 +18,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.columns import TEXT, Column, Strings, decode
+from prep.core.columns import TEXT, Column, Strings
 from prep.core.documents import ORIGIN, Documents, Pairs
 from prep.core.errors import UsageError
 from prep.core.ragged import Mask, Ragged, Texts
+from prep.dataset.columns import read_column
 from prep.dataset.files import checksum_of, read_checked
 from prep.dataset.index import DOCS, DTYPES, decode_index
 from prep.dataset.manifest import Shard, TokenizerInfo
@@ -132,8 +133,8 @@ def read_text(
     docs = np.frombuffer(read_checked(store, shard, shard.docs), DOCS)
     lengths = decode_index(read_checked(store, shard, shard.idx), shard.idx)[0]
     lengths, dtype = lengths.reshape(len(docs), -1), DTYPES[decoder.dtype]
-    file, tokens = (shard.columns or {}).get(TEXT), lengths.sum(axis=1, dtype=np.int64)
-    kept = decode("text", read_checked(store, shard, file), tokens) if file else None
+    tokens = lengths.sum(axis=1, dtype=np.int64)
+    kept = read_column(store, shard, TEXT) if TEXT in (shard.columns or {}) else None
     sha256 = hashlib.sha256()
     try:
         with store.open(shard.bin) as ids:
@@ -154,11 +155,17 @@ def read_text(
     except FileNotFoundError:
         raise Mismatch(shard.bin, "it is missing") from None
     except TextNotKept:
-        for _ in checked_blocks(store, checksum_of(shard, shard.bin)):
-            pass  # Damaged ids do not decode either, and call for other advice.
+        check_undamaged(store, shard)
         raise
     if sha256.hexdigest() != shard.sha256:
         raise Mismatch(shard.bin, "its checksum is wrong")
+
+
+def check_undamaged(store: Store, shard: Shard) -> None:
+    """A damaged shard does not give its text either, and calls for other advice."""
+    for name in filter(None, [shard.bin, shard.idx, shard.docs, (shard.columns or {}).get(TEXT)]):
+        for _ in checked_blocks(store, checksum_of(shard, name)):
+            pass
 
 
 def restore(

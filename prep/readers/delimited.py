@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prep.core.documents import Documents
+from prep.core.documents import UNTYPED, Documents
 from prep.core.errors import DataError, UsageError
 from prep.core.formats import suffix_of
 from prep.core.printable import fold
@@ -158,9 +158,14 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
         false = [n for n in conversations.VERDICT_FIELDS if record.get(n, "").lower() == "false"]
         return [record[name] for (name,) in options.fields], record | dict.fromkeys(false, False)
 
+    documents: Documents
     if options.messages:
-        return conversations.finish(records, options, pick, fields, record_at)
-    return records.finish(fields, record_at)
+        documents = conversations.finish(records, options, pick, fields, record_at)
+    else:
+        documents = records.finish(fields, record_at)
+    if UNTYPED in fields:
+        documents.fields[UNTYPED][:] = True
+    return documents
 
 
 def _quoting_check(file: SourceFile, options: ReadOptions) -> QuotingCheck:

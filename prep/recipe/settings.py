@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 from msgspec import Meta
 
+from prep.core.columns import RESERVED
 from prep.core.errors import UsageError
 from prep.core.formats import RECORD_FORMATS
 
@@ -108,6 +109,7 @@ class SourceSettings:
     extractor: Literal["resiliparse", "trafilatura"] = "resiliparse"  # Finds a page's main text.
     prompt_field: tuple[_FieldName, ...] = ()  # These two also make a conversation.
     answer_field: tuple[_FieldName, ...] = ()
+    keep_fields: tuple[_FieldName, ...] = ()  # Each is a field, or COLUMN=FIELD to rename it.
 
     @property
     def holds_chats(self) -> bool:
@@ -134,10 +136,37 @@ class SourceSettings:
         return list(self.columns)
 
     @property
+    def kept_columns(self) -> dict[str, str]:
+        """The fields in `keep_fields`, by the name of the column that each becomes."""
+        return dict(self._kept())
+
+    def _kept(self) -> Iterator[tuple[str, str]]:
+        given = self.keep_fields  # A command line gives them as one string, with commas.
+        for entry in given[0].split(",") if len(given) == 1 else given:
+            column, renames, read = entry.partition("=")
+            yield column.strip(), (read if renames else column).strip()
+
+    def _check_kept(self) -> None:
+        taken = set()  # SQL ignores the case of a column's name.
+        for column, read in self._kept():
+            _require(
+                column and read and not read.startswith("*"),
+                f"source.keep_fields is {list(self.keep_fields)}; each must be a field's name.",
+            )
+            _require(
+                column.lower() not in RESERVED,
+                f'source.keep_fields: shardmill has its own column "{column}". To keep the field '
+                f'under another name, write "source_{column}={read}".',
+            )
+            _require(column.lower() not in taken, f'source.keep_fields has "{column}" twice.')
+            taken.add(column.lower())
+
+    @property
     def records_path(self) -> tuple[str, ...]:
         return tuple(self.records.split(".")) if self.records else ()
 
     def __post_init__(self) -> None:
+        self._check_kept()
         _require(
             not (self.val and self.val_fraction),
             "source.val and source.val_fraction are both set. Keep one.",

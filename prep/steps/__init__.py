@@ -14,6 +14,7 @@ from prep.core.errors import TryLater
 from prep.core.ragged import Mask
 from prep.recipe.settings import CleanSettings
 from prep.steps.by_name import parse_step
+from prep.steps.kept_fields import KeptFields
 from prep.steps.markers import apply_step
 from prep.steps.minhash import MinHash
 from prep.steps.plain import Length, Template, Tidy, is_blank
@@ -36,6 +37,7 @@ class Curator:
     # These only add columns, to the documents that are stored, so they have no row in the funnel.
     annotators: tuple[Step, ...] = ()
     markers: MarkerTable = field(default_factory=MarkerTable)  # Those that a step writes are noted.
+    kept: KeptFields = field(default_factory=KeptFields)
 
     @classmethod
     def of(cls, settings: CleanSettings) -> "Curator":
@@ -64,6 +66,11 @@ class Curator:
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """Those to read from each record."""
+        return tuple(sorted({*self.required_fields, *self.kept.record_fields()}))
+
+    @property
+    def required_fields(self) -> tuple[str, ...]:
         return tuple(sorted({name for step in self.steps for name in step.record_fields()}))
 
     @property
@@ -74,7 +81,7 @@ class Curator:
 
     @property
     def reads_path(self) -> bool:
-        return any(step.reads_path() for step in self.steps)
+        return self.kept.reads_path() or any(step.reads_path() for step in self.steps)
 
     def files_read(self) -> list[FileRead]:
         """What its functions have opened in this process, other than the files in its key."""
@@ -98,7 +105,8 @@ class Curator:
 
     def key(self) -> object:
         listed = [(step.name, step.key()) for step in self.listed]
-        return keys.cleaning([step.key() for step in self.plain + self.annotators], listed)
+        plain = [step.key() for step in self.plain + self.annotators]
+        return keys.cleaning([*plain, keys.kept_fields(self.kept.fields)], listed)
 
     def prepare(self) -> None:
         for step in self.steps + self.annotators:

@@ -57,6 +57,7 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     has_current_pages: bool = False
     markers: MarkerCount | None = None
     chats_checked: bool = False  # False in older caches, whose conversations may lack a part.
+    field_kinds: list[tuple[str, str]] = []  # The kinds of value in each kept field.
     has_text: bool = False  # Whether it is known to give every exact text, decoded or kept.
     # These are for the work on repeated lines. See select/paragraphs.py.
     files: dict[int, str] = {}  # Tables of lines, by the position of the shard that each is about.
