@@ -1,10 +1,10 @@
-"""Web pages for the benchmarks of curating: read from the user's files, and written as WET."""
+"""Web pages for the benchmarks of curating: read from the user's files, and written as crawls."""
 
 import random
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -78,24 +78,43 @@ def _ends_of_rare_words(pages: list[bytes]) -> list[int]:
 
 
 def write_wet(pages: Sequence[bytes], folder: Path, files: int) -> Path:
+    return _write_crawl(pages, folder, files, ".warc.wet.gz", "conversion", "text/plain")
+
+
+def write_warc(html: Sequence[bytes], folder: Path, files: int) -> Path:
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset=utf-8\r\n\r\n"
+    kind = "application/http; msgtype=response"
+    return _write_crawl(html, folder, files, ".warc.gz", "response", kind, head)
+
+
+def _write_crawl(
+    pages: Sequence[bytes],
+    folder: Path,
+    files: int,
+    suffix: str,
+    warc_type: str,
+    content_type: str,
+    head: bytes = b"",
+) -> Path:
     """As Common Crawl writes them, with a gzip member for each record."""
-    folder.mkdir()
-    for number in range(files):
-        with (folder / f"{number}.warc.wet.gz").open("wb") as file:
-            file.writelines(map(igzip.compress, _records(pages[number::files])))
-    return folder
 
-
-def _records(pages: Sequence[bytes]) -> Iterator[bytes]:
-    for number, page in enumerate(pages):
+    def record(number: int) -> bytes:
+        body = head + pages[number]
         lines = [
             "WARC/1.0",
-            "WARC-Type: conversion",
+            f"WARC-Type: {warc_type}",
             f"WARC-Target-URI: https://example.org/{number}",
             "WARC-Date: 2019-01-01T00:00:00Z",
             f"WARC-Record-ID: <{uuid.uuid4().urn}>",
             f"WARC-Refers-To: <{uuid.uuid4().urn}>",
-            "Content-Type: text/plain",
-            f"Content-Length: {len(page)}",
+            f"WARC-Identified-Payload-Type: {'text/html' if head else content_type}",
+            f"Content-Type: {content_type}",
+            f"Content-Length: {len(body)}",
         ]
-        yield "\r\n".join([*lines, "", ""]).encode() + page + b"\r\n\r\n"
+        return igzip.compress("\r\n".join([*lines, "", ""]).encode() + body + b"\r\n\r\n")
+
+    folder.mkdir()
+    for first in range(files):
+        with (folder / f"{first}{suffix}").open("wb") as file:
+            file.writelines(map(record, range(first, len(pages), files)))
+    return folder

@@ -1,7 +1,7 @@
-"""datatrove's pipeline from WET files to tokens, with one task a core and no shuffling.
+"""datatrove's pipeline from WET or, with --html, WARC files to tokens, a task for each core.
 
-Its language filter would fetch a fastText model. CLD2 takes its place: that needs no download,
-takes less time, and passes the filters nearly the pages that shardmill passes them.
+It does not shuffle. Its language filter would fetch a fastText model. CLD2 takes its place: that
+needs no download, takes less time, and passes nearly the same pages as shardmill does.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import pycld2
 import spacy
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import filters
+from datatrove.pipeline.extractors import Trafilatura
 from datatrove.pipeline.formatters import PIIFormatter
 from datatrove.pipeline.readers import WarcReader
 from datatrove.pipeline.tokens import DocumentTokenizer
@@ -34,6 +35,8 @@ if __name__ == "__main__":
     cores = len(os.sched_getaffinity(0))
     pipeline = [
         WarcReader(corpus),
+        # The pages are copies of a few, whose paragraphs trafilatura would take for boilerplate.
+        *([Trafilatura(deduplicate=False)] if "--html" in sys.argv else []),
         English(),
         filters.GopherRepetitionFilter(),
         filters.GopherQualityFilter(),
