@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any
 
 from prep.builder.pipeline import (
@@ -24,6 +25,7 @@ from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
 from prep.select.drop_log import LoggedSource
+from prep.select.sharing import Following, SharedSearches
 from prep.store import Mismatch, Store, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.executor import Executor
@@ -79,14 +81,14 @@ def _build(
             unfinished.close()
             return _build(recipe, options, out, executor)
         stored = {name: draft.shards for name, draft in drafts.items()}
+        unfinished.callback((searches := SharedSearches()).release)
         for number, name in enumerate(drafts, 1):
             folder, after = store.child(name), list(drafts)[number:]
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
+            others = OtherSources(earlier, later, _following(drafts, name), searches)
             with naming_source(name), _reporting_damage(stored.values()):
                 with recording(warnings[name]), logging_failure(folder):
-                    results[name] = finish_build(
-                        drafts[name], OtherSources(earlier, later), executor
-                    )
+                    results[name] = finish_build(drafts[name], others, executor)
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
             documents = sum(shard.documents for shard in stored[name].shards)
@@ -109,6 +111,16 @@ def _build(
     facts = asdict(result) | {"sources": {member.name: member.version for member in members}}
     out.finish({name: fact for name, fact in facts.items() if fact})
     return result
+
+
+def _following(drafts: Mapping[str, Draft], name: str) -> Following:
+    """Up to one with [select]: what that leaves decides the duplicates of the sources after it."""
+    following = []
+    for before, draft in pairwise(list(drafts.values())[list(drafts).index(name) :]):
+        if before.recipe.select:
+            break
+        following.append((draft.shards, draft.recipe.clean))
+    return following
 
 
 def _published_version(result: BuildResult) -> str:

@@ -35,6 +35,7 @@ from prep.dataset.manifest import Manifest, Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedSource
+from prep.select.sharing import Following, SharedSearches
 from prep.select.stages import StageDrops
 from prep.sources import list_sources
 from prep.steps import Curator
@@ -82,6 +83,8 @@ class OtherSources(NamedTuple):
     earlier: Sequence[PrecedingSource] = ()
     # Only those without `dedup`. One with it gives up the validation documents that we have too.
     later: Sequence[SourceShards] = ()
+    following: Following = ()  # The next sources, which its search for duplicates may take in.
+    searches: SharedSearches | None = None
 
 
 @dataclass(frozen=True)
@@ -206,7 +209,17 @@ def _select(draft: Draft, others: OtherSources) -> tuple[Splits, Selection | Non
         return published_shards(results), None
     from prep.select.rewrite import select  # Late, so that no other build waits.
 
-    return select(clean, results, draft.stage.tasks, own, earlier, later)
+    return select(
+        clean,
+        results,
+        draft.stage.tasks,
+        own,
+        earlier,
+        later,
+        counts_copies=draft.recipe.counts_copies,
+        following=others.following,
+        searches=others.searches or SharedSearches(),
+    )
 
 
 def _pack(

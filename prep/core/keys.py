@@ -351,6 +351,11 @@ def selection(
     return key_of(contents, val_shards, _shard_format(shard_format), *selectors, *funnel, *others)
 
 
+def known_pairs(settings: Any) -> str:
+    """Rename this when a release changes which documents are compared, or how."""
+    return key_of("pairs", minhash(settings))
+
+
 def validation_copies(later_val_shards: Iterable[Any], after_dedup: bool) -> object:
     return ["in_validation", [shard.docs for shard in later_val_shards], after_dedup]
 

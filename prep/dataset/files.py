@@ -37,6 +37,7 @@ class Kind(Enum):
     # No manifest names the rest.
     SIGNATURES = "signatures/{hash}.minhash"
     LINES = "signatures/{hash}.lines"
+    PAIRS = "cache/{hash}.pairs"
     REJECTS = "rejects/{hash}.jsonl"
     DROPS = "drops/{hash}.drops"
     DUPLICATES = "drops/{hash}.duplicates"

@@ -108,6 +108,11 @@ class Recipe:
         """Whether the exact cleaned text must be had from the shards."""
         return self.shard.keep_text
 
+    @property
+    def counts_copies(self) -> bool:
+        """Whether it has a use for the column `copies`, even if its source gives no columns."""
+        return bool(self.needs_text or self.score or self.select)
+
     def with_source(self, settings: Mapping[str, Any]) -> "Recipe":
         return dataclasses.replace(self, source=dataclasses.replace(self.source, **settings))
 

@@ -3,6 +3,10 @@
 selector.py            what a selector is, and the corpus as it sees it
 duplicates.py          the selectors of exact duplicates, and of FineWeb's clusters
 near_copies.py         the selector of near duplicates, which verifies each
+signatures.py          reads the stored MinHash bands and sketches
+known_pairs.py         spares a rebuild the pairs that the last one compared
+sharing.py             one search for the sources of a mix
+copies.py              the column `copies`
 validation_copies.py   the selector of training documents that are in a validation split
 shuffle.py             how they bring equal hashes together in bounded memory
 decisions.py           what selectors return, and the tables that store it

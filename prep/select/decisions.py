@@ -53,7 +53,7 @@ class Table:
         columns["reason"][:] = _KEPT
         for each in decisions:
             places = each.documents - documents.start
-            new = places >= 0  # The earlier sources of a mix lose nothing.
+            new = (places >= 0) & (places < len(documents))  # Not another source's, in a mix.
             new[new] = columns["reason"][places[new]] == _KEPT
             places, instead = places[new], each.displaced_by
             columns["reason"][places] = reasons.setdefault(each.reason, len(reasons))

@@ -13,6 +13,8 @@ after a few rounds.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +35,10 @@ from prep.tasks.executor import Executor
 
 IN_VALIDATION = "in_validation"
 
+Input = TypeVar("Input")
 
+
+@dataclass(frozen=True)
 class ExactDuplicates:
     def key(self) -> tuple[object, ...]:
         return ()
@@ -121,15 +126,30 @@ class StoredHashes:
 def link_same_hashes(
     corpus: Corpus, stored: StoredHashes, executor: Executor
 ) -> dict[int, list[Part]]:
-    total = sum(file.documents for file in stored.files) * stored.per_document
+    def hashes(file: ShardFile) -> int:
+        return file.documents * stored.per_document
+
+    entries = partial(_entries, stored.per_document, stored.decode)
+    return link_entries(corpus, stored.files, hashes, entries, stored.words, executor)
+
+
+def link_entries(
+    corpus: Corpus,
+    inputs: Sequence[Input],
+    count_of: Callable[[Input], int],
+    entries_of: Callable[[Input], Iterator[Entries]],
+    words: int,
+    executor: Executor,
+) -> dict[int, list[Part]]:
+    """An entry is a hash of so many words, and then its document's number."""
+    total = sum(map(count_of, inputs))
     count = total // shuffle.CHUNK_ENTRIES + 1
     first_keys = np.array([n * 2**64 // count for n in range(count)], np.uint64)
-    hashes = Shuffle(corpus.store, first_keys, stored.words + 1)
-    documents = shuffle.CHUNK_ENTRIES // stored.per_document
-    jobs = list(gather(stored.files, documents, lambda file: file.documents))
+    hashes = Shuffle(corpus.store, first_keys, words + 1)
+    jobs = list(gather(inputs, shuffle.CHUNK_ENTRIES, count_of))
     moved = 2 * 8 * hashes.words * total  # Each entry is written, and then read back.
-    executor.expect([moved // len(jobs)] * len(jobs), corpus.store)
-    sent = executor.results(_send, (hashes, stored.per_document, stored.decode), jobs)
+    executor.expect([moved // len(jobs) for _ in jobs], corpus.store)
+    sent = executor.results(_send, (hashes, entries_of), jobs)
     partitions = list(hashes.by_partition([p for parts in sent for p in parts], executor).values())
     try:
         found = executor.results(_link, (hashes, corpus.links), partitions)
@@ -138,22 +158,20 @@ def link_same_hashes(
     return corpus.links.by_partition([part for parts in found for part in parts], executor)
 
 
+def _entries(per_document: int, decode: _Decode, file: ShardFile) -> Iterator[Entries]:
+    done = file.first_document * per_document
+    for block in decode(checked_blocks(file.store, file.checksum)):
+        numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
+        done += len(block)
+        yield np.column_stack([block, numbers])
+
+
 def _send(
-    context: tuple[Shuffle, int, _Decode],
-    files: list[ShardFile],
+    context: tuple[Shuffle, Callable[[Any], Iterator[Entries]]], inputs: list[Any]
 ) -> list[Part]:
-    """An entry is a hash, and then its document's number."""
-    hashes, per_document, decode = context
-
-    def blocks() -> Iterator[Entries]:
-        for store, file, first_document, _ in files:
-            done = first_document * per_document
-            for block in decode(checked_blocks(store, file)):
-                numbers = np.arange(done, done + len(block), dtype=np.uint64) // per_document
-                done += len(block)
-                yield np.column_stack([block, numbers])
-
-    chunks = map(np.concatenate, gather(blocks(), shuffle.CHUNK_ENTRIES, len))
+    hashes, entries_of = context
+    blocks = (block for each in inputs for block in entries_of(each))
+    chunks = map(np.concatenate, gather(blocks, shuffle.CHUNK_ENTRIES, len))
     return [part for chunk in chunks for part in hashes.write(chunk)]
 
 

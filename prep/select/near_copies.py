@@ -8,12 +8,15 @@
    partition displaces. It settles its own, and those that stay displace the ones linked to them.
 
 So the result is that of one walk through the corpus, wherever the partitions' borders fall.
+The pairs that were compared stay in the cache, and after a small change the first three steps run
+only on the documents that it affects. See known_pairs.py.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,21 +24,20 @@ from numpy.typing import NDArray
 
 from prep.core import keys, sketches
 from prep.core.columns import SKETCH
+from prep.core.ragged import gather
+from prep.dataset.files import Kind
 from prep.recipe.settings import MinHashSettings
 from prep.select import shuffle
 from prep.select.decisions import Decisions
 from prep.select.drop_log import NEAR_DUPLICATE, SIMILARITY
-from prep.select.duplicates import StoredHashes, link_same_hashes, signature_files
+from prep.select.duplicates import link_entries, signature_files
+from prep.select.known_pairs import BITS, SIMILARITY_MASK, KnownPairs, Remaining, remaining
 from prep.select.selector import Corpus, Partition, ShardFile
 from prep.select.shuffle import Entries, Part, Shuffle
-from prep.store import checked_blocks
+from prep.select.signatures import CACHED_ROWS, Numbers, all_rows, buckets, some_rows
 from prep.tasks.executor import Executor
 
-# A link that holds has its similarity in the low bits of its second word.
-_BITS = sketches.SCALE.bit_length()
-_SIMILARITY = (1 << _BITS) - 1
 _NONE = np.iinfo(np.uint64).max
-_CACHED_ROWS = 2048  # Sketches are compared so many at a time, to stay in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -46,36 +48,47 @@ class NearCopies:
         return (keys.minhash(self.settings),)
 
     def search(self, corpus: Corpus, executor: Executor) -> dict[int, list[Part]]:
-        files, bands = signature_files(corpus, SKETCH), self.settings.bands
-        stored = StoredHashes(files, bands + 1, 1, partial(_buckets, bands))
-        links, spans = corpus.links, _spans(corpus, files)
+        files, bands, links = signature_files(corpus, SKETCH), self.settings.bands, corpus.links
+        key, known = keys.known_pairs(self.settings), KnownPairs.load(corpus.store)
+        left = remaining(known, corpus, files, bands, executor) if known.key == key else None
         context = _Context(links, replace(links, words=2 + sketches.WORDS), bands)
+        spans = _spans(corpus, files)
 
-        found = link_same_hashes(corpus, stored, executor)
-        sent = executor.results(_send_sketches, context, [(spans[n], found[n]) for n in found])
+        found = _link(corpus, files, bands, left, executor)
+        jobs = [(spans[n], _packed(left, spans[n]), found[n]) for n in found]
+        sent = executor.results(_send_sketches, context, jobs)
         links.delete(found.values())
-        found = context.sketched.by_partition([p for parts in sent for p in parts], executor)
-        held = executor.results(_compare, context, [(spans[n], found[n]) for n in found])
-        links.delete(found.values())
+
+        asked = context.sketched.by_partition([p for parts in sent for p in parts], executor)
+        standing = links.by_partition(left.pairs if left else [], executor)
+        numbers = sorted({*asked, *standing})
+        compared = executor.results(
+            _compare, context, [(spans[n], asked.get(n, []), standing.get(n, [])) for n in numbers]
+        )
+        links.delete([*asked.values(), *standing.values()])
+        signatures = [(file.checksum.name, file.first_document) for file in files]
+        saved = [name for names, _ in compared for name in names]
+        KnownPairs(key, signatures, saved).save(corpus.store, replacing=known)
 
         displaced = defaultdict[int, list[Part]](list)
-        for number, parts in sorted(zip(found, held, strict=True)):
-            if parts:
-                job = spans[number].documents, parts, displaced.get(number, [])
+        for number, (_, held) in zip(numbers, compared, strict=True):
+            if held:
+                job = spans[number].documents, held, displaced.get(number, [])
                 (written,) = executor.results(_settle, links, [job])
                 for later, its in links.by_partition(written, executor).items():
                     displaced[later] += its
-        links.delete(held)
+        links.delete(held for _, held in compared)
         return dict(displaced)
 
     def decide(self, partition: Partition, found: list[Part]) -> Iterator[Decisions]:
         """Of several kept documents, the earliest stands for a copy."""
-        start, earliest = partition.documents.start, np.full(len(partition.documents), _NONE)
+        start, stop = partition.documents.start, partition.documents.stop
+        earliest = np.full(stop - start, _NONE)
         for links in partition.links.read(found, shuffle.CHUNK_ENTRIES):
-            links = links[links[:, 0] >= start]
+            links = links[(links[:, 0] >= start) & (links[:, 0] < stop)]
             np.minimum.at(earliest, links[:, 0] - start, links[:, 1])
         copies = np.flatnonzero(earliest != _NONE)
-        kept, similarity = earliest[copies] >> _BITS, earliest[copies] & _SIMILARITY
+        kept, similarity = earliest[copies] >> BITS, earliest[copies] & SIMILARITY_MASK
         details = {SIMILARITY: similarity.astype(np.uint16)}
         yield Decisions(NEAR_DUPLICATE, copies + start, kept.astype(np.int64), details)
 
@@ -102,39 +115,50 @@ def _spans(corpus: Corpus, files: Sequence[ShardFile]) -> list[_Span]:
     return spans
 
 
-def _rows(bands: int, blocks: Iterator[bytes]) -> Iterator[Entries]:
-    """The blocks of a file, cut between documents."""
-    width, rest = bands + sketches.WORDS, b""
-    for block in blocks:
-        data = rest + block
-        count = len(data) // (8 * width)
-        rest = data[8 * width * count :]
-        yield np.frombuffer(data, "<u8", width * count).reshape(count, width)
+# Linking
+
+_Chosen = tuple[ShardFile, Numbers | None]  # Some of a file's documents, or all.
 
 
-def _buckets(bands: int, blocks: Iterator[bytes]) -> Iterator[Entries]:
-    """Each band, within one system prompt, and a hash of the whole.
+def _link(
+    corpus: Corpus,
+    files: Sequence[ShardFile],
+    bands: int,
+    left: Remaining | None,
+    executor: Executor,
+) -> dict[int, list[Part]]:
+    def choose(file: ShardFile) -> _Chosen:
+        first, stop = file.first_document, file.first_document + file.documents
+        return file, np.flatnonzero(left.searched[first:stop]) + first if left else None
 
-    A document meets only the first in a bucket. Where similar ones came first in all its bands, the
-    last bucket still brings it together with a copy that has the very same words.
-    """
-    for rows in _rows(bands, blocks):
-        sketch = rows[:, bands:]
-        whole = sketch[:, sketches.NGRAMS] ^ sketch[:, sketches.OPERATORS]
-        hashes = np.column_stack([rows[:, :bands], whole])
-        yield (hashes ^ sketch[:, [sketches.INSTRUCTIONS]]).reshape(-1, 1)
+    def hashes(chosen: _Chosen) -> int:
+        return (bands + 1) * (chosen[0].documents if chosen[1] is None else len(chosen[1]))
+
+    chosen = list(filter(hashes, map(choose, files)))
+    return link_entries(corpus, chosen, hashes, partial(_entries, bands), 1, executor)
+
+
+def _entries(bands: int, chosen: _Chosen) -> Iterator[Entries]:
+    file, wanted = chosen
+    blocks = all_rows(file, bands) if wanted is None else some_rows([file], bands, wanted)
+    for numbers, rows in blocks:
+        yield np.column_stack([buckets(rows).ravel(), numbers.view(np.uint64).repeat(bands + 1)])
+
+
+# Comparing
+
+
+def _packed(left: Remaining | None, span: _Span) -> NDArray[np.uint8] | None:
+    """A bit for each of its documents, set if it is stale."""
+    return np.packbits(left.stale[span.documents.start : span.documents.stop]) if left else None
 
 
 def _read_sketches(span: _Span, bands: int, wanted: NDArray[np.uint64]) -> Entries:
     """Those of some documents, whose numbers are in order."""
-    found, numbers = np.empty((len(wanted), sketches.WORDS), np.uint64), wanted.astype(np.int64)
-    for store, file, first, count in span.files:
-        if numbers.searchsorted(first) == numbers.searchsorted(first + count):
-            continue
-        for rows in _rows(bands, checked_blocks(store, file)):
-            here = slice(*numbers.searchsorted([first, first + len(rows)]))
-            found[here] = rows[numbers[here] - first, bands:]
-            first += len(rows)
+    found, done = np.empty((len(wanted), sketches.WORDS), np.uint64), 0
+    for _, rows in some_rows(span.files, bands, wanted.astype(np.int64)):
+        found[done : done + len(rows)] = rows[:, bands:]
+        done += len(rows)
     return found
 
 
@@ -144,13 +168,17 @@ def _distinct(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))
 
 
-def _send_sketches(context: _Context, job: tuple[_Span, list[Part]]) -> list[Part]:
+def _send_sketches(
+    context: _Context, job: tuple[_Span, NDArray[np.uint8] | None, list[Part]]
+) -> list[Part]:
     """Once for each pair, however many bands it shares."""
-    span, parts = job
+    span, stale, parts = job
     start, size = span.documents.start, span.documents.stop
     pairs = np.empty(0, np.uint64)  # Each as one number, which is quick to sort.
     for links in context.links.read(parts, shuffle.CHUNK_ENTRIES):
         pairs = _distinct(np.append(pairs, (links[:, 0] - start) * size + links[:, 1]))
+    if stale is not None:  # The others were searched only as partners, and their old pairs stand.
+        pairs = pairs[np.unpackbits(stale).view(bool)[pairs // size]]
     senders = _distinct(pairs // size) + start
     own, written = _read_sketches(span, context.bands, senders), []
     for first in range(0, len(pairs), step := context.sketched.chunk_entries):
@@ -160,26 +188,35 @@ def _send_sketches(context: _Context, job: tuple[_Span, list[Part]]) -> list[Par
     return written
 
 
-def _compare(context: _Context, job: tuple[_Span, list[Part]]) -> list[Part]:
-    """The links that hold, each from a document of this partition to a later one."""
-    span, parts = job
+def _compare(
+    context: _Context, job: tuple[_Span, list[Part], list[Part]]
+) -> tuple[list[str], list[Part]]:
+    """The files of all pairs whose earlier document is in this partition, and those that hold."""
+    (span, asked, standing), links = job, context.links
+    partition, names, held = (asked or standing)[0].partitions, [], []
+    blocks = chain(_compared(context, span, asked), links.read(standing, shuffle.CHUNK_ENTRIES))
+    for pairs in map(np.concatenate, gather(blocks, shuffle.CHUNK_ENTRIES // 2, len)):
+        names.append(Kind.PAIRS.put(links.store, pairs.astype("<u8", copy=False).tobytes()))
+        held += links.write(pairs[pairs[:, 1] & SIMILARITY_MASK != 0], partition)
+    return names, held
+
+
+def _compared(context: _Context, span: _Span, parts: list[Part]) -> Iterator[Entries]:
     chunks = partial(context.sketched.read, parts, context.sketched.chunk_entries)
     asked = np.empty(0, np.uint64)
     for chunk in chunks():
         asked = _distinct(np.append(asked, chunk[:, 0]))
-    own, written = _read_sketches(span, context.bands, asked), []
+    own = _read_sketches(span, context.bands, asked)
     for chunk in chunks():
-        held = []
-        for entries in np.split(chunk, range(_CACHED_ROWS, len(chunk), _CACHED_ROWS)):
+        for entries in np.split(chunk, range(CACHED_ROWS, len(chunk), CACHED_ROWS)):
             ones, others = own[asked.searchsorted(entries[:, 0])], entries[:, 2:]
             similarity = sketches.similarity(ones, others)
             holds = similarity >= others[:, sketches.THRESHOLD]
             holds &= ~sketches.are_told_apart(ones, others)
-            held.append(
-                np.column_stack([entries[:, 0], entries[:, 1] << _BITS | similarity])[holds]
-            )
-        written += context.links.write(np.concatenate(held), parts[0].partitions)
-    return written
+            yield np.column_stack([entries[:, 0], entries[:, 1] << BITS | similarity * holds])
+
+
+# Settling
 
 
 def _settle(router: Shuffle, job: tuple[range, list[Part], list[Part]]) -> list[Part]:
@@ -193,7 +230,7 @@ def _settle(router: Shuffle, job: tuple[range, list[Part], list[Part]]) -> list[
 
     inside = []
     for links in router.read(held, shuffle.CHUNK_ENTRIES):
-        earlier, later = links[:, 0] - start, (links[:, 1] >> _BITS) - start
+        earlier, later = links[:, 0] - start, (links[:, 1] >> BITS) - start
         inside.append((earlier * size + later)[later < size])
     # In this order, all the links to a document come before those from it.
     for pair in np.sort(np.concatenate(inside)).data:
@@ -204,6 +241,6 @@ def _settle(router: Shuffle, job: tuple[range, list[Part], list[Part]]) -> list[
     for links in router.read(held, shuffle.CHUNK_ENTRIES):
         kept, later = links[~is_gone[links[:, 0] - start]].T
         written += router.write(
-            np.column_stack([later >> _BITS, kept << _BITS | later & _SIMILARITY])
+            np.column_stack([later >> BITS, kept << BITS | later & SIMILARITY_MASK])
         )
     return written

@@ -7,27 +7,31 @@ not why, so a change elsewhere in the corpus seldom has it made again.
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from prep.core import keys
-from prep.core.columns import MINHASH, SKETCH
+from prep.core.columns import COPIES, INTERNAL, MINHASH, SKETCH
 from prep.core.documents import Amount
 from prep.core.ragged import Ragged
 from prep.dataset.files import read_checked
 from prep.dataset.index import DOCS, DTYPES, ShardFormat, decode_index
 from prep.dataset.manifest import Shard
 from prep.recipe.settings import CleanSettings
+from prep.select.copies import count_copies
 from prep.select.decisions import Table, read_shard_table
-from prep.select.duplicates import Clusters, ExactDuplicates
+from prep.select.duplicates import Clusters, ExactDuplicates, signature_files
 from prep.select.near_copies import NearCopies
 from prep.select.selector import Corpus, Partition, Selector
-from prep.select.shuffle import Part
+from prep.select.sharing import Following, Found, SharedSearches
+from prep.select.shuffle import Part, Shuffle
 from prep.select.validation_copies import ValidationCopies
 from prep.store import Mismatch, Store
 from prep.tasks.cache import CachedTasks, Entries, Job
@@ -45,10 +49,16 @@ def select(
     own: SourceShards,
     earlier: Sequence[SourceShards],
     later: Sequence[SourceShards],
+    *,
+    counts_copies: bool,
+    following: Following,
+    searches: SharedSearches,
 ) -> tuple[dict[str, list[Shard]], Selection | None]:
     """The shards that remain in each split, and what was left out of them.
 
     `later` are the later sources of a mix whose validation documents it must not train on.
+    `following` are those that may share its `searches`. Deduplication adds the column `copies`
+    only with `counts_copies` or beside other columns, so that older recipes keep their versions.
     """
     cache, selectors = tasks.cache, _selectors(clean)
     if later or not clean.dedup:  # Deduplication finds the copies of all other validation texts.
@@ -68,15 +78,35 @@ def select(
         [(source.shards, source.val_shards, source.has_column(signed)) for source in earlier],
     )
     selection = cache.known.selection
-    if not (selection and selection.key == key and _is_whole(selection, tasks)):
-        tables = _decide(Corpus(own, earlier), selectors, tasks.executor)
-        selection = _make_copies(key, shards, tables, tasks)
+    has_columns = any(name not in INTERNAL for name in own.shards[0].columns or {})
+    counts_copies = bool(clean.dedup) and (counts_copies or has_columns)
+    if selection and counts_copies and selection.lists.keys() != selection.copies.keys():
+        selection = None  # The first release kept no tables.
+    try:
+        if not (selection and selection.key == key and _is_whole(selection, tasks)):
+            if clean.dedup == "near":
+                signature_files(Corpus(own), signed)  # A shared search checks only the last source.
+            corpus = Corpus(own, earlier)
+            found = [
+                searches.find(each, corpus, _along(each, following), tasks.executor)
+                for each in _selectors(clean)
+            ]
+            tables = _decide(corpus, selectors, tasks.executor, found)
+            selection = _make_copies(key, shards, tables, tasks)
+    finally:
+        searches.release(own)
+    if counts_copies and not selection.counts:
+        names = {position: name for position, (name, _) in selection.lists.items()}
+        selection = msgspec.structs.replace(selection, counts=count_copies(shards, names, cache))
     cache.add(Entries(selection=selection))
     for position, shard in enumerate(shards):
         copy = selection.copies.get(position)
         left = cache.known.products[copy].shards["copy"] if copy else [shard]
         split = "val" if position < own.val_shards else "train"
-        kept[split] += (replace(each, unit=shard.unit) for each in left)
+        for each in left:
+            counts = {COPIES: selection.counts[position]} if counts_copies else {}
+            columns = dict(sorted({**(each.columns or {}), **counts}.items()))
+            kept[split].append(replace(each, unit=shard.unit, columns=columns or None))
     return kept, selection
 
 
@@ -87,6 +117,16 @@ def _selectors(clean: CleanSettings) -> list[Selector]:
         minhash = clean.minhash
         selectors.append(NearCopies(minhash) if minhash.threshold else Clusters(minhash))
     return selectors
+
+
+def _along(selector: Selector, following: Following) -> list[SourceShards]:
+    """The following sources, up to the last one that needs this search too."""
+    if isinstance(selector, Clusters):  # A later source could join the clusters of an earlier one.
+        return []
+    sources = list(following)
+    while sources and not (sources[-1][0].shards and selector in _selectors(sources[-1][1])):
+        sources.pop()
+    return [shards for shards, _ in sources]
 
 
 def _is_whole(selection: Selection, tasks: CachedTasks) -> bool:
@@ -105,31 +145,37 @@ class _SavedTable:
 
 
 def _decide(
-    corpus: Corpus, selectors: Sequence[Selector], executor: Executor
+    corpus: Corpus,
+    selectors: Sequence[Selector],
+    executor: Executor,
+    searched: Sequence[Found] = (),
 ) -> dict[int, _SavedTable]:
-    """By the shard's position among the source's own."""
-    found = [selector.search(corpus, executor) for selector in selectors]
-    jobs = [
-        (partition, [each.get(number) for each in found])
-        for number, partition in corpus.own_partitions()
-        if any(number in each for each in found)
-    ]
-    try:
-        tables = executor.results(_write_tables, (corpus.store, selectors), jobs)
-    finally:
-        corpus.links.delete(parts for each in found for parts in each.values())
+    """By the shard's position among the source's own. `searched` is for the first selectors."""
+    with ExitStack() as scratch:
+        found = list(searched)
+        for selector in selectors[len(found) :]:
+            found.append(Found(corpus, selector.search(corpus, executor)))
+            scratch.callback(found[-1].delete)
+        jobs = [
+            (partition, [each.parts.get(number) for each in found])
+            for number, partition in corpus.own_partitions()
+            if any(number in each.parts for each in found)
+        ]
+        links = [each.corpus.links for each in found]
+        tables = executor.results(_write_tables, (corpus.store, selectors, links), jobs)
     return {position: table for each in tables for position, table in each.items()}
 
 
 def _write_tables(
-    context: tuple[Store, Sequence[Selector]], job: tuple[Partition, list[list[Part] | None]]
+    context: tuple[Store, Sequence[Selector], list[Shuffle]],
+    job: tuple[Partition, list[list[Part] | None]],
 ) -> dict[int, _SavedTable]:
-    (store, selectors), (partition, found) = context, job
+    (store, selectors, links), (partition, found) = context, job
     decisions = (
         each
-        for selector, parts in zip(selectors, found, strict=True)
+        for selector, its_links, parts in zip(selectors, links, found, strict=True)
         if parts is not None
-        for each in selector.decide(partition, parts)
+        for each in selector.decide(replace(partition, links=its_links), parts)
     )
     first_of_source = partition.val_borders[-2]  # A source starts with its validation split.
     merged = Table.merged(decisions, partition.documents, first_of_source)

@@ -76,14 +76,17 @@ class Corpus:
     def store(self) -> Store:
         return self.own.store
 
+    @property
+    def sources(self) -> list[SourceShards]:
+        return [*self.earlier, self.own]
+
     @cached_property
     def shards(self) -> list[Shard]:
-        return [shard for source in (*self.earlier, self.own) for shard in source.shards]
+        return [shard for source in self.sources for shard in source.shards]
 
     def files(self, pick: Callable[[Shard], str | None]) -> list[ShardFile]:
         """The file that `pick` names for each shard, if any."""
-        sources = (*self.earlier, self.own)
-        shards = ((source.store, shard) for source in sources for shard in source.shards)
+        shards = ((source.store, shard) for source in self.sources for shard in source.shards)
         return [
             ShardFile(store, checksum_of(shard, name), int(first), shard.documents)
             for (store, shard), first in zip(shards, self.first_documents[:-1], strict=True)
@@ -94,7 +97,7 @@ class Corpus:
     def val_borders(self) -> NDArray[np.int64]:
         """The documents at which each source's validation split starts and ends."""
         positions, start = [], 0
-        for source in *self.earlier, self.own:
+        for source in self.sources:
             positions += [start, start + source.val_shards]
             start += len(source.shards)
         return self.first_documents[positions]

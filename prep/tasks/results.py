@@ -94,14 +94,15 @@ class Selection(msgspec.Struct, frozen=True):
     copies: dict[int, str]  # A shard's position -> the key of its filtered copy.
     lists: dict[int, tuple[str, int]] = {}  # Likewise -> its table of decisions, and its rows.
     bytes: dict[str, int] = {}  # Of the text that was dropped for each reason.
+    counts: list[str] = []  # By position, the file of the column `copies`, if a recipe needed it.
 
     def amounts(self) -> dict[str, Amount]:
         """The sums of its tables, by reason."""
         return {r: Amount(documents=n, bytes=self.bytes[r]) for r, n in self.dropped.items()}
 
     def paths(self) -> list[str]:
-        """Its tables. The filtered copies are results of their own."""
-        return [name for name, _ in self.lists.values()]
+        """The filtered copies are not among them: those are results of their own."""
+        return [*(name for name, _ in self.lists.values()), *filter(None, self.counts)]
 
 
 @dataclass(frozen=True)

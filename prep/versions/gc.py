@@ -19,6 +19,7 @@ from prep.core.printable import one_line
 from prep.dataset.files import build_outputs
 from prep.dataset.manifest import version_path
 from prep.select.drop_log import drop_files
+from prep.select.known_pairs import KnownPairs
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
 from prep.versions import runlog
@@ -169,6 +170,8 @@ def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]
     used = (products[key] for key in cache.known.used & products.keys())
     wanted = (p for p in used if not any(s.docs in unwanted_docs for s in p.all_shards()))
     files = {path for product in wanted for path in product.paths()}
+    if selection and (pairs := KnownPairs.load(cache.store)).is_of_any(files):
+        files.update(pairs.files)
     return files.union(selection.paths() if selection else ())
 
 

@@ -1,9 +1,11 @@
 import random
 import shutil
+from collections import Counter
 
 import pytest
 
 from prep.recipe.settings import MinHashSettings
+from prep.select import signatures
 from tests.builder.test_near_copies import drifting, kept_instead
 from tests.builder.test_near_duplicates import WORDS, first_of_cluster, page
 from tests.support.commands import run_prep
@@ -99,6 +101,27 @@ def test_only_what_an_earlier_source_keeps_displaces_a_copy(empty, monkeypatch, 
     assert [text for its in empty.texts().values() for text in its] == kept
     pairs = [(entry["text"], entry["kept"]["text"]) for entry in empty.json_lines("dropped")]
     assert pairs == [(texts[n], texts[k]) for n, k in enumerate(instead) if k != n]
+
+
+@pytest.mark.slow
+def test_the_sources_share_one_search(empty, monkeypatch):
+    read, checked_blocks = Counter(), signatures.checked_blocks
+    monkeypatch.setattr(
+        signatures, "checked_blocks", lambda *a: read.update([a[1].name]) or checked_blocks(*a)
+    )
+    texts = {name: [page(name), page(0) + f" {name}"] for name in "abcdef"}
+    for name, dedup in zip(texts, ['"near"', '"near"', "true"] * 2, strict=True):
+        empty.add(name, texts[name], f"clean.dedup = {dedup}")
+    empty.build()
+    assert list(read.values()) == [1] * 4
+    assert [len(its) for its in empty.texts().values()] == [2, 1, 2, 1, 1, 2]
+
+    read.clear()
+    empty.write("a", [page("a"), page("other")])
+    empty.build()
+    assert list(read.values()) == [1] * 4
+    assert [len(its) for its in empty.texts().values()] == [2, 2, 2, 1, 1, 2]
+    assert not list(empty.out.glob("*/tmp/*"))
 
 
 def test_a_source_without_signatures_displaces_only_exact_copies(empty):

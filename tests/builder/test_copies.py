@@ -1,0 +1,47 @@
+"""The column `copies`, which has the size of each kept document's cluster."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.builder.test_near_copies import drifting, kept_instead
+from tests.builder.test_near_duplicates import NEAR
+from tests.support.commands import run_prep
+from tests.support.corpus import build_small, manifest_of, shrink_chunks, texts_of, write_jsonl
+
+EXACT = "--set", "clean.dedup=true", "--val-fraction", 0
+COLUMNS = "--set", "shard.keep_text=true"
+
+
+def copies_of(folder, split="train"):
+    shards = manifest_of(folder)["splits"][split]["shards"]
+    counts = [n for s in shards for n in np.fromfile(folder / s["columns"]["copies"], "<i4")]
+    return dict(zip(texts_of(folder, split), counts, strict=True))
+
+
+def test_exact_copies_are_counted_once_a_recipe_asks_for_columns(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    write_jsonl(source / "b.jsonl", ["one", "two", "one", "three", "one", "two"])
+    plain = build_small(source, out, *EXACT)["version"]
+    assert "copies" not in str(manifest_of(out)["splits"])
+    assert build_small(source, out, *EXACT, *COLUMNS)["units"]["built"] == 0
+    assert copies_of(out) == {"one": 3, "two": 2, "three": 1}
+    assert build_small(source, out, *EXACT)["version"] == plain
+
+    write_jsonl(source / "c.jsonl", ["three"])  # All of its shard goes, and no other changes.
+    build_small(source, out, *EXACT, *COLUMNS, "--keep", 1)
+    assert copies_of(out) == {"one": 3, "two": 2, "three": 2}
+    assert run_prep("verify", out).returncode == 0
+
+
+@pytest.mark.slow
+def test_near_copies_and_their_exact_copies_count_for_the_one_that_is_kept(tmp_path, monkeypatch):
+    shrink_chunks(monkeypatch, 100)
+    texts = [*drifting(0, 30), *drifting(1, 20) * 3]
+    random.Random(0).shuffle(texts)
+    val, out = write_jsonl(tmp_path / "v.jsonl", texts[:10]), tmp_path / "out"
+    build_small(write_jsonl(tmp_path / "t.jsonl", texts[10:]), out, *NEAR, *COLUMNS, "--val", val)
+    expected = Counter(texts[kept] for kept in kept_instead(texts))
+    assert copies_of(out, "val") | copies_of(out) == expected
