@@ -6,14 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prep.builder.emptied import load_emptied
-from prep.builder.unit_reader import UnitReader
-from prep.builder.units import FileRange, Unit
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.core.printable import did_you_mean, one_line, some_of
 from prep.core.sketches import SCALE
@@ -21,16 +18,13 @@ from prep.dataset import Dataset, Origin
 from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
 from prep.report.passages import read_document
+from prep.report.read_back import places_of, read_back
 from prep.select.drop_log import SIMILARITY, Kept, LoggedSource, LoggedUnit, VersionDrops
-from prep.sources import is_unchanged
-from prep.steps import Curator
 from prep.store import Disk, Location, Store, open_store, translate_os_errors
 from prep.versions.folder import source_folders
 from prep.versions.version import load_dataset, open_version
 
 log = logging.getLogger(__name__)
-
-_LINE_BITS = 40
 
 
 @dataclass(frozen=True)
@@ -141,7 +135,7 @@ class _Lister:
     def dropped(self) -> Iterator[Dropped]:
         for number, unit in self._drops.log.units.items():
             drops = self._drops.of_unit(number, self._wanted)
-            texts = self._read_back(unit, _places(drops))
+            texts = self._read_back(unit, places_of(drops))
             for drop, segments in zip(drops, texts, strict=True):
                 text, target = [*segments, None, None][:2]
                 origin = self._drops.origin(number, drop)
@@ -187,19 +181,10 @@ class _Lister:
         """The texts of each place's record: none for a bad one, or without the source."""
         if not len(places):
             return
-        ranges = tuple(
-            FileRange(r.source_file(), "", r.options, r.start, r.end) for r in unit.ranges
-        )
         done = 0
         try:
-            if not self._store.can_write:
-                # Anyone may have uploaded it, and its log could name any file or host of ours.
-                raise DataError("a source is read back only for a dataset on a disk or S3.")
-            for each in ranges:
-                if not is_unchanged(each.file):
-                    raise DataError(f"{each.file.shown} has changed or moved since the last build.")
-            for documents in UnitReader(Unit(ranges, 0), Curator()).batches():
-                found = _places(documents.origins)
+            for documents in read_back(self._store, unit):
+                found = places_of(documents.origins)
                 for place in places[done : places.searchsorted(found.max(initial=-1), "right")]:
                     row, done = int(found.searchsorted(place)), done + 1
                     yield documents.shown(row) if found[row] == place else []
@@ -208,9 +193,3 @@ class _Lister:
         except (ShardmillError, OSError) as error:
             self._warn_once("The text is not at hand: %s", str(error))
         yield from ([] for _ in places[done:])
-
-
-def _places(origins: NDArray[Any]) -> NDArray[np.int64]:
-    """One number for each origin in a unit, in source order."""
-    places: NDArray[np.int64] = origins["file"].astype(np.int64) << _LINE_BITS | origins["line"]
-    return places

@@ -42,6 +42,11 @@ def describe_summary(summary: Summary) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def number(value: float) -> str:
+    """Whole numbers in full, and others to four digits."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value + 0:.4g}"
+
+
 def splits_table(summary: Summary) -> Table:
     head = ["Split", "documents", "tokens", "shards", "text", "bytes/token", "unknown"]
     head += ["learned"] if summary.masked else []

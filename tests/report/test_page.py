@@ -1,49 +1,13 @@
 from collections import Counter
-from html.parser import HTMLParser
-from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.report.page import histogram
+from prep.report.page.length_chart import histogram
 from tests.support.commands import run_prep
-
-
-class Tree(HTMLParser):
-    """Parses a page, and insists that its tags balance."""
-
-    def __init__(self):
-        super().__init__()
-        self.builder, self.open = TreeBuilder(), []
-
-    def handle_starttag(self, tag, attributes):
-        self.builder.start(tag, dict(attributes))
-        self.open.append(tag)
-        if tag in ("meta", "br"):
-            self.handle_endtag(tag)
-
-    def handle_endtag(self, tag):
-        assert self.open.pop() == tag
-        self.builder.end(tag)
-
-    def handle_data(self, data):
-        if self.open:
-            self.builder.data(data)
-
-
-def page_of(data):
-    path = data.parent / "pages/report.html"
-    done = run_prep("inspect", data, "--html", path)
-    assert done.returncode == 0, done.stderr
-    tree = Tree()
-    tree.feed(path.read_bytes().decode())
-    return tree.builder.close()
-
-
-def items(page, section):
-    return ["".join(item.itertext()).split() for item in page.findall(f".//*[@id='{section}']//li")]
+from tests.support.pages import items, page_of
 
 
 def excerpts(page):
@@ -87,7 +51,7 @@ def test_commonest_tokens_are_counted(built):
 
 
 def test_a_sample_of_tokens_reaches_the_whole_split_and_says_so(built, monkeypatch):
-    monkeypatch.setattr("prep.report.page.MOST_TOKENS", 2000)
+    monkeypatch.setattr("prep.report.page.tokens.MOST_TOKENS", 2000)
     texts = ["a" * 100] * 100 + ["z" * 100] * 300
     page = page_of(built({"a.jsonl": texts}, "tokenizer.eos=false", "shard.source_mb=0.01"))
     assert items(page, "commonest") == [["z", "~75.0%"], ["a", "~25.0%"]]
