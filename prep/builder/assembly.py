@@ -153,9 +153,10 @@ def make_drop_log(
     elif not (stages or any(shard.read_hashes for shard in log.shards)):
         log.shards.clear()
     with_decisions = {shard.unit for shard in log.shards_of_all_stages() if shard.decisions}
+    # The report page samples all the units for these steps, not just those that lost records.
+    is_measured = any(step.replayable for step in curator.steps)
     for number, job in enumerate(units):
-        # The report page measures the steps on every kind of unit, not just those that lost some.
-        if job.result().drops or number in with_decisions or curator.steps:
+        if job.result().drops or number in with_decisions or is_measured:
             ranges = [LoggedRange.of(r.file, r.options, r.start, r.end) for r in job.input.ranges]
             records = 0 if job.input.tail else job.result().read
             log.units[number] = LoggedUnit(ranges, job.result().drops, records)
