@@ -4,11 +4,13 @@ them in other fields. messages.py reads each message.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from prep.core.conversations import Conversation, Conversations, Message, Slot, text_of
+from prep.core.printable import one_line
 from prep.core.ragged import Texts
 from prep.readers.messages import (
     ANSWER_FIELDS,
@@ -39,6 +41,7 @@ BESIDE = frozenset(["tools", "functions", "history", "input", _VARIABLES]).union
 _MAX_DEPTH = 100  # Templates and our own code walk through a message by recursion.
 _PLAIN_ROLES = ("user", "assistant", "system")
 _INSTRUCTIONS = ("system", "developer")
+_KNOWN_ROLES = {*_PLAIN_ROLES, *_INSTRUCTIONS, "tool", "ipython"}
 # Strings under these keys say what something is. The others are text, which steps may rewrite.
 _LABELS = ("role", "name", "type", "id", "tool_call_id")
 
@@ -68,6 +71,7 @@ def finish(
             else:
                 messages = _messages(as_list(values[0], "the messages") or (), encode)
                 _require_no_answer_beside(messages, names[0], beside)
+            _require_known_answerers(messages)
             if beside and messages:
                 require_no_media(beside, "it")
                 messages = _with_system(messages, beside, encode)
@@ -114,6 +118,22 @@ def _is_plain(message: Any) -> bool:
         and message.get("role") in _PLAIN_ROLES
         and type(message.get("content")) is str
     )
+
+
+def _require_known_answerers(messages: list[Message]) -> None:
+    """Only the assistant is learned, so an answer under a name such as "tutor" would be lost."""
+    roles = [message["role"] for message in messages]
+    if _KNOWN_ROLES.issuperset(roles):
+        return
+    questions = [number for number, role in enumerate(roles) if role == "user"] or [0]
+    for start, end in pairwise([*questions, len(roles)]):
+        exchange = roles[start:end]
+        unknown = [role for role in exchange if role not in _KNOWN_ROLES]
+        if unknown and "assistant" not in exchange:
+            raise BadValue(
+                f'the role "{one_line(unknown[-1][:40])}" is unknown, and stands where an answer '
+                'would. If it is one, rename it to "assistant"'
+            )
 
 
 def _require_no_answer_beside(messages: list[Message], name: str, beside: Record) -> None:

@@ -1,8 +1,7 @@
 """The last step for conversations: it runs the chat template, and rejects those that fail."""
 
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import compress
 from typing import Self
 
@@ -19,10 +18,6 @@ from prep.tokenization.chat.encoding import ChatEncoder
 from prep.tokenization.chat.rendering import Pieces, render_all
 from prep.tokenization.tokenizer import ChatFormat, Tokenizer
 
-log = logging.getLogger(__name__)
-
-_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
-_MOST_WARNINGS = 5
 _MOST_CHARS = 200
 
 
@@ -46,7 +41,6 @@ class Rendered(Conversations):
 @dataclass(frozen=True)
 class Render(Step):
     tokenizer: Tokenizer  # As `between_markers` gives it.
-    _warned: set[str] = field(default_factory=set)
 
     name = "chat"
 
@@ -61,7 +55,6 @@ class Render(Step):
     def apply(self, documents: Documents) -> Documents:
         assert isinstance(documents, Conversations)
         chats = [(each.messages, each.tools, each.variables) for each in documents.current()]
-        self._warn_of_roles({message["role"] for chat in chats for message in chat[0]})
         has_answer = [
             any(m["role"] == "assistant" and is_learned(m) for m in messages)
             for messages, _, _ in chats
@@ -83,14 +76,3 @@ class Render(Step):
             return ""
         why = rendered if isinstance(rendered, str) else "it prints none of the assistant's turns"
         return f"{UNPRINTABLE} {self.format.name} does not take it: {one_line(why[:_MOST_CHARS])}"
-
-    def _warn_of_roles(self, roles: set[str]) -> None:
-        for role in sorted(roles - _USUAL_ROLES - self._warned)[
-            : _MOST_WARNINGS - len(self._warned)
-        ]:
-            self._warned.add(role)
-            log.warning(
-                "Messages with an unknown role are not learned. If they are answers, rename it to "
-                '"assistant".\nIt is the role %r.',
-                role[:_MOST_CHARS],
-            )

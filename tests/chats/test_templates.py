@@ -1,7 +1,6 @@
 """Which template a build uses, the text that it gives, and what of that text is learned."""
 
 import json
-import re
 
 import pytest
 
@@ -258,8 +257,17 @@ def test_conversations_that_cannot_be_learned_are_counted_by_reason(tmp_path):
     assert [json.loads(line)["origin"]["number"] for line in listed.splitlines()] == [3, 4, 6]
 
 
-def test_answers_under_an_unknown_role_are_pointed_out(tmp_path):
-    taught = [*chat("Q"), {"role": "tutor", "content": "A"}]
-    message = refusal(tmp_path, "--tokenizer", "bytes", chats=[taught] * 2)
-    assert re.search("chat.no_assistant_turn +-2", message)
-    assert message.count("role 'tutor'") == 1
+@pytest.mark.parametrize(
+    "before", [chat("Q"), chat("Q", "A", "Q"), [{"role": "pupil", "content": "Q"}]]
+)
+def test_an_answer_under_an_unknown_role_is_not_left_unlearned(tmp_path, before):
+    taught = [*before, {"role": "tutor", "content": "A"}]
+    message = refusal(tmp_path, "--tokenizer", "bytes", chats=[chat("Q", "A"), taught])
+    assert 'line 2: the role "tutor" is unknown' in message
+
+
+def test_an_unknown_role_beside_an_answer_is_context(tmp_path):
+    given = [*chat("Q"), {"role": "notes", "content": "N"}, {"role": "assistant", "content": "A"}]
+    assert learned(tmp_path, PLAIN, given) == [
+        "‹head›user:Q‹end›‹head›notes:N‹end›‹head›assistant:⟦A‹end›⟧"
+    ]
