@@ -12,6 +12,7 @@ from prep.recipe.settings import convert
 from prep.score.scorer import Scorer
 
 _CLASSES = {
+    "fasttext": "FastTextScorer",
     "function": "FunctionScorer",
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")

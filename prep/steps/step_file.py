@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,9 +52,15 @@ class StepFile:
                 f"A worker cannot see the {self.noun} {path}. Put it at that path on every "
                 "node, or name it by a URL."
             )
-        self._require(sha256_of(local.describe(str(path))))
+        self.require_unchanged()
         yield path
-        self._require(sha256_of(local.describe(str(path))) if path.exists() else None)
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        """Inside `on_disk`, where a download cannot change."""
+        if not self.source.remote:
+            path = self.source.url
+            self._require(sha256_of(local.describe(path)) if os.path.exists(path) else None)
 
     def _require(self, sha256: str | None) -> None:
         if sha256 != self.sha256:
@@ -88,10 +94,7 @@ def _downloaded(source: SourceFile, expected: str | None = None) -> Iterator[tup
         with sources.open_file(source) as stream:
             shutil.copyfileobj(stream, copy)
 
-    try:
-        cache = Cache.open(None, None)
-    except DataError:  # Such as for a user with no home folder.
-        cache = Cache.open(writable_folder("downloads"), None)
+    cache = open_cache()
     key = hashlib.sha256(b"\0".join(_identity(source))).hexdigest()[:32]
     if kept := cache.get(key, source.size):
         with kept:
@@ -99,10 +102,22 @@ def _downloaded(source: SourceFile, expected: str | None = None) -> Iterator[tup
                 yield cache.path(key), expected
                 return
             cache.path(key).unlink(missing_ok=True)
-    while not (fresh := cache.add(key, source.size, fill)):
-        time.sleep(_POLL_SECONDS)  # Another process is downloading it.
-    with fresh:
+    with added(cache, key, source.size, fill):
         yield cache.path(key), _hash(cache.path(key))
+
+
+def open_cache() -> Cache:
+    try:
+        return Cache.open(None, None)
+    except DataError:  # Such as for a user with no home folder.
+        return Cache.open(writable_folder("downloads"), None)
+
+
+def added(cache: Cache, key: str, size: int, fill: Callable[[BinaryIO], None]) -> BinaryIO:
+    """The file, once this process or another has written it."""
+    while not (file := cache.add(key, size, fill)):
+        time.sleep(_POLL_SECONDS)
+    return file
 
 
 def _identity(source: SourceFile) -> list[bytes]:

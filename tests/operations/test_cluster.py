@@ -66,7 +66,8 @@ def test_a_node_must_match_the_driver_in_unicode_and_in_the_libraries_that_the_r
         (info / "METADATA").write_text(f"Name: {package}\nVersion: 0.0.1\n")
     (tmp_path / "text.wet").write_bytes(crawls.wet(sentences(3)))
     (tmp_path / "pages.warc").write_bytes(crawls.response(crawls.page("A page.").encode()))
-    (tmp_path / "model.bin").write_bytes(classifier({"good": {"the": 1}, "bad": {"the": -1}}))
+    for_the_library = classifier({"good": {"the": 1}, "bad": {"the": -1}}, loss="ova")
+    (tmp_path / "model.bin").write_bytes(for_the_library)
 
     def build(source, step=""):
         (recipe := tmp_path / "recipe.toml").write_text(

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from prep.core.errors import DataError, TryLater, UsageError
-from prep.steps import fasttext
 from prep.steps.fasttext import FastText
+from prep.steps.fasttext_model import load_classifier
 from tests.support.fasttext_model import classifier
 from tests.support.hub import StandInHub
 from tests.support.steps import outcomes, reason
@@ -21,7 +21,7 @@ LOW, HIGH = "fasttext.low_score", "fasttext.high_score"
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    fasttext._load.cache_clear()
+    load_classifier.cache_clear()
     with StandInHub() as hub:
         for name, value in hub.env(tmp_path).items():
             monkeypatch.setenv(name, value)
@@ -91,7 +91,7 @@ def test_a_remote_model_is_fetched_once_for_each_machine(place, hub, tmp_path, m
     publish(RETRAINED)
     assert reason(on_a_worker(url), "good") == LOW
     shutil.rmtree(tmp_path / "cache")
-    fasttext._load.cache_clear()
+    load_classifier.cache_clear()
     with pytest.raises(TryLater, match="changed"):
         reason(step, "good")
 
