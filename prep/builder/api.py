@@ -1,5 +1,6 @@
 """`prep.build`, and the choice between building a dataset and building a mix."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from prep.builder.pipeline import Options, build_dataset
 from prep.builder.result import BuildResult
 from prep.core.alerts import recording
+from prep.core.errors import StartOver
 from prep.recipe.loading import Recipe
 from prep.recipe.mix import MixRecipe, load_any_recipe
 from prep.tasks.executor import Executor, ExecutorKind
@@ -39,6 +41,12 @@ def build(
 
 @recording()
 def run_build(recipe: Recipe | MixRecipe, options: Options) -> BuildResult:
+    while True:
+        with contextlib.suppress(StartOver):  # All that is done and still valid is in the cache.
+            return _attempt(recipe, options)
+
+
+def _attempt(recipe: Recipe | MixRecipe, options: Options) -> BuildResult:
     if isinstance(recipe, MixRecipe):
         from prep.builder.mix import build_mix  # Late, so that one dataset does not wait for it.
 

@@ -43,7 +43,7 @@ def selection_key(
         settings["template"] = recipe.tokenizer.name, recipe.tokenizer.chat_template
     spelled = msgspec.json.encode(settings, enc_hook=str, order="sorted")
     written, paths = _FOLDERS.subn(b'"', spelled)
-    key = stage.keys.as_written(written, dedup, earlier)
+    key = stage.keys.as_written(written, dedup or recipe.clean.dedup_paragraphs, earlier)
     if current_key and current_key.startswith(AS_WRITTEN):
         return key, key == current_key
     if paths:  # An earlier release's key does not tell an edit from a changed file.

@@ -17,6 +17,7 @@ from prep.builder.pipeline import (
     build_dataset,
     build_units,
     finish_build,
+    paragraphs_for,
 )
 from prep.builder.result import BuildResult
 from prep.builder.tokenizer_training import model_path, train_on_mix
@@ -64,7 +65,7 @@ def _build(
     if (model := model_path(recipe.first)) and not model.exists():
         train_on_mix(recipe, model)
 
-    drafts = dict[str, Draft]()
+    drafts, paragraphs = dict[str, Draft](), paragraphs_for([*recipe.sources.values()])
     results, earlier = dict[str, BuildResult](), list[PrecedingSource]()
     members, manifests, marks = [], {}, set[str]()
     warnings = {name: list[str]() for name in recipe.sources}
@@ -85,8 +86,9 @@ def _build(
         for number, name in enumerate(drafts, 1):
             folder, after = store.child(name), list(drafts)[number:]
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
-            others = OtherSources(earlier, later, _following(drafts, name), searches)
-            with naming_source(name), _reporting_damage(stored.values()):
+            others = OtherSources(earlier, later, _following(drafts, name), searches, paragraphs)
+            read = [*stored.values(), *(paragraphs.stored() if paragraphs else ())]
+            with naming_source(name), _reporting_damage(read):
                 with recording(warnings[name]), logging_failure(folder):
                     results[name] = finish_build(drafts[name], others, executor)
                 version = _published_version(results[name])

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from prep.builder import checks, default_folder
 from prep.builder.assembly import make_drop_log, make_manifest
@@ -47,6 +47,9 @@ from prep.tokenization import Tokenizer
 from prep.versions.folder import check_writable
 from prep.versions.publishing import Publisher, logging_failure, publishing
 from prep.versions.takedowns import Takedowns
+
+if TYPE_CHECKING:
+    from prep.builder.paragraphs import Paragraphs
 
 _INDEX_BYTES = 20  # For each document.
 
@@ -85,6 +88,7 @@ class OtherSources(NamedTuple):
     later: Sequence[SourceShards] = ()
     following: Following = ()  # The next sources, which its search for duplicates may take in.
     searches: SharedSearches | None = None
+    paragraphs: "Paragraphs | None" = None  # If it or any other source cuts repeated lines.
 
 
 @dataclass(frozen=True)
@@ -122,8 +126,16 @@ def build_dataset(
         with translate_os_errors(store.url):
             return _dry_run(recipe, store, executor, of_mix)
     with logging_failure(store):
-        draft = build_units(recipe, options, store, executor)
-        return finish_build(draft, OtherSources(), executor)
+        others = OtherSources(paragraphs=paragraphs_for([recipe]))
+        return finish_build(build_units(recipe, options, store, executor), others, executor)
+
+
+def paragraphs_for(sources: Sequence[Recipe]) -> "Paragraphs | None":
+    if not any(cutting := [recipe.clean.dedup_paragraphs for recipe in sources]):
+        return None
+    from prep.builder.paragraphs import Paragraphs  # Late, so that no other build waits.
+
+    return Paragraphs(cutting)
 
 
 def build_units(
@@ -175,13 +187,16 @@ def build_units(
 
 
 def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> BuildResult:
-    started = time.monotonic() - draft.seconds
+    started, earlier = time.monotonic() - draft.seconds, [each.source for each in others.earlier]
     with draft.locked:
         with draft.running:
             splits, selection = _select(draft, others)
             stages: list[StageDrops] = []
+            if others.paragraphs:
+                splits, stages = others.paragraphs.cut(draft, splits, earlier, others.later)
+            if others.paragraphs:
+                others.paragraphs.note_published(draft, splits)
             new = _pack(draft, splits, selection, stages)
-        earlier = [each.source for each in others.earlier]
         drops = make_drop_log(draft.units.jobs, selection, stages, earlier, draft.curator)
         _check(draft, new, drops)
         return _publish(draft, new, drops, executor, started)

@@ -98,7 +98,7 @@ class UnitStage:
                 elif all(job.product for job in jobs):
                     break
             except tokenization.EnginesDisagree as disagreement:
-                self._distrust_fast_engine(disagreement)
+                self.distrust_fast_engine(disagreement)
             except SourceChanged as change:
                 if tries == _TRIES:
                     raise
@@ -257,7 +257,7 @@ class UnitStage:
         for job in jobs:
             if job.key in cached and has_misread_members(job.input, cached[job.key]):
                 invalid[job.key] = "an earlier release chose or cut its archive's members"
-        if self._is_distrusted():
+        if self.is_distrusted():
             doubted = (key for key, result in cached.items() if not result.by_reference)
             reason = "the fast engine gave wrong ids, and may have made this unit"
             invalid |= dict.fromkeys(doubted, reason)
@@ -266,7 +266,7 @@ class UnitStage:
         invalid |= dict.fromkeys(outdated_ids, "its special tokens may now get other ids")
         return invalid
 
-    def _is_distrusted(self) -> bool:
+    def is_distrusted(self) -> bool:
         return self._context.tokenizer.fingerprint in self.cache.known.distrusted
 
     def _digests(self, units: list[Unit]) -> dict[str, str]:
@@ -336,10 +336,12 @@ class UnitStage:
     def _prepared(self, text_bytes: int) -> UnitContext:
         """With the slow set-up done that only a build with units to run has to wait for."""
         self._context.curator.prepare()
-        if self._is_distrusted():
-            return self._context
-        tokenizer = tokenization.prepare(self._context.tokenizer, text_bytes)
-        return replace(self._context, tokenizer=tokenizer)
+        return replace(self._context, tokenizer=self.tokenizer_for(text_bytes))
+
+    def tokenizer_for(self, text_bytes: int) -> tokenization.Tokenizer:
+        """With the fast engine, if that is trusted and worth its set-up for so much text."""
+        tokenizer = self._context.tokenizer
+        return tokenizer if self.is_distrusted() else tokenization.prepare(tokenizer, text_bytes)
 
     def _commit(self, unit: Unit, built: Built, tokenizer: tokenization.Tokenizer) -> Job[Unit]:
         """Keep a unit that was just built, unless one of its files changed meanwhile."""
@@ -367,7 +369,7 @@ class UnitStage:
         raise_unless_skipped(culprit.file, failed.error, self._recipe.source, listing)
         self.cache.add(Entries(damaged_sources={culprit.file_key: str(failed.error)}))
 
-    def _distrust_fast_engine(self, disagreement: tokenization.EnginesDisagree) -> None:
+    def distrust_fast_engine(self, disagreement: tokenization.EnginesDisagree) -> None:
         self.cache.distrust(self._context.tokenizer.fingerprint)
         self._built = [job for job in self._built if job.result().by_reference]
         log.warning(

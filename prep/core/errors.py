@@ -48,6 +48,10 @@ class Locked(TryLater):
     """Another command holds a dataset's lock, so this one must not write to it."""
 
 
+class StartOver(Exception):
+    """No failure: a build has learned something that affects its units, and must run again."""
+
+
 def is_temporary(http_status: int) -> bool:
     """Whether the same request may succeed later. 501 and 505 mean "not supported"."""
     return http_status in (408, 425, 429) or (http_status >= 500 and http_status not in (501, 505))

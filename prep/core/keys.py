@@ -387,6 +387,10 @@ def cutting_tokenizer(encoding: str, markers_digest: str, is_distrusted: bool) -
     return encoding, markers_digest, is_distrusted
 
 
+def free_of_takedowns(shards: Iterable[Any], marks_digest: str) -> str:
+    return key_of("free of takedowns", [shard.docs for shard in shards], marks_digest)
+
+
 ACROSS_SPLITS = "across splits"  # The key of a selector.
 
 

@@ -42,7 +42,8 @@ def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
             rows.append([f"  {rule}", f"{-amount['documents']:,}", _change(-amount["bytes"]), ""])
             before -= amount["bytes"]
         if stage is not funnel[0] and left != before:
-            rows.append(["  rewritten", "", _change(left - before), ""])
+            how = "lines cut" if step == "paragraphs" else "rewritten"
+            rows.append([f"  {how}", "", _change(left - before), ""])
         before = left
     return Table(["Left after", "documents", "text", "share"], rows)
 

@@ -86,6 +86,12 @@ class Recipe:
             raise UsageError('pack.mode = "pairs" needs source.target_field.')
         if "://" in self.out and self.tokenizer.train and not self.tokenizer.train.save:
             raise UsageError("With a remote output, set tokenizer.train.save to a local file.")
+        if self.clean.dedup_paragraphs and (self.source.holds_chats or self.source.target_field):
+            raise UsageError(
+                "clean.dedup_paragraphs cuts lines out of plain documents, so it cannot apply to "
+                f"{'conversations' if self.source.holds_chats else 'pairs'}. Remove it, or in a "
+                "mix set it to false for this source."
+            )
         if self.source.holds_chats:
             refuse_concat(self.pack)
             if self.clean.template or "c4" in step_names(self.clean.steps):
@@ -106,7 +112,7 @@ class Recipe:
     @property
     def needs_text(self) -> bool:
         """Whether the exact cleaned text must be had from the shards."""
-        return self.shard.keep_text
+        return self.shard.keep_text or self.clean.dedup_paragraphs
 
     @property
     def counts_copies(self) -> bool:

@@ -214,6 +214,7 @@ class CleanSettings:
     exclude: str | None = None  # A file of document hashes.
     where: tuple[Any, ...] = ()  # `prep.steps` checks these two.
     steps: tuple[str | dict[str, Any], ...] = ()
+    dedup_paragraphs: bool = False
 
     def __post_init__(self) -> None:
         _require(

@@ -15,6 +15,7 @@ from prep.dataset import Dataset, Split
 from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerInfo
 from prep.dataset.packing import PackSettings
 from prep.report.lengths import LayoutCost, Lengths, compare_layouts, count_longer, describe_lengths
+from prep.report.repeated_lines import OftenCut, most_repeated
 from prep.store import Store, read_by_content
 from prep.versions.history import History
 from prep.versions.version import load_dataset
@@ -55,6 +56,7 @@ class Summary:
     global_batch: int | None
     splits: dict[str, SplitSummary]
     changes: "Changes | None"
+    repeated_lines: list[OftenCut]
 
     @property
     def masked(self) -> bool:
@@ -76,6 +78,7 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
         global_batch=global_batch,
         splits={name: _summarize_split(dataset[name], seq_len, global_batch) for name in dataset},
         changes=find_changes(dataset),
+        repeated_lines=most_repeated(dataset),
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from prep.core.documents import FunnelRow
 from prep.core.printable import one_line, some_of
 from prep.core.tables import Table, aligned, count, funnel_table, percent, size
+from prep.report.repeated_lines import repeated_lines_table
 from prep.report.summary import Changes, Share, Summary
 
 ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else is exact."
@@ -26,6 +27,7 @@ def describe_summary(summary: Summary) -> str:
         aligned(records_table(summary)),
         aligned(funnel_table(summary.records.funnel)),
         aligned(benchmarks_table(summary.records.funnel)),
+        aligned(repeated_lines_table(summary.repeated_lines)),
     ]
     if summary.skipped_files:
         parts.append(f"Skipped as damaged: {some_of(summary.skipped_files)}")

@@ -1,4 +1,4 @@
-"""Decisions that need the whole corpus, such as duplicates. They tokenize nothing again.
+"""Decisions that need the whole corpus, such as duplicates.
 
 selector.py            what a selector is, and the corpus as it sees it
 duplicates.py          the selectors of exact duplicates, and of FineWeb's clusters
@@ -12,5 +12,6 @@ shuffle.py             how they bring equal hashes together in bounded memory
 decisions.py           what selectors return, and the tables that store it
 rewrite.py             runs the selectors, and copies shards without the documents that they drop
 stages.py              how the stages after deduplication are chained
+paragraphs.py          cuts repeated lines, which repeated_lines.py finds and cutting.py takes out
 drop_log.py            a version's tables, and the questions that they answer
 """

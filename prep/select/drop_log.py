@@ -31,6 +31,7 @@ from prep.select.decisions import NOT_DISPLACED, Table, read_shard_table, read_u
 from prep.sources import SourceFile
 from prep.steps.replay import LoggedStep
 from prep.store import Location, Store, read_by_content
+from prep.tasks.results import RepeatedLine
 
 NEAR_DUPLICATE = "near_duplicate"
 SIMILARITY = "similarity"  # To the document that is kept instead, in thousandths. 0 if unknown.
@@ -107,6 +108,7 @@ class LoggedStage(msgspec.Struct):
     inputs: list[Shard] = []  # The same shards in full. gc keeps them only for the last build.
     earlier: list[LoggedSource] = []
     cutoffs: list[Cutoff] = []
+    repeated: list[RepeatedLine] = []  # The most often cut first.
 
 
 class DropLog(msgspec.Struct):

@@ -110,6 +110,19 @@ def select(
     return kept, selection
 
 
+def select_again(corpus: Corpus, selectors: Sequence[Selector], tasks: CachedTasks) -> Selection:
+    """For shards that a later stage has rewritten. Their copies are in the cache afterwards."""
+    own, parts = corpus.own, [part for selector in selectors for part in selector.key()]
+    earlier = [(source.shards, source.val_shards, False) for source in corpus.earlier]
+    key = keys.selection(own.shards, own.val_shards, tasks.shard_format, parts, True, earlier)
+    known = tasks.cache.find(key, tasks.shard_format)
+    if known and known.selection and _is_whole(known.selection, tasks):
+        return known.selection
+    selection = _make_copies(key, own.shards, _decide(corpus, selectors, tasks.executor), tasks)
+    tasks.cache.commit(key, TaskResult({}, selection=selection), {})
+    return selection
+
+
 def _selectors(clean: CleanSettings) -> list[Selector]:
     """A document counts for the first that drops it."""
     selectors: list[Selector] = [ExactDuplicates()] if clean.dedup else []
@@ -214,25 +227,34 @@ def _make_copies(
 
 def _copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]]) -> TaskResult:
     (store, shard_format), (shard, table) = context, job.input
+    keep = np.ones(shard.documents, bool)
+    keep[read_shard_table(store, table).rows["document"]] = False
+    with ShardWriter(store, shard_format) as writer:
+        for block, rows in read_rows(store, shard, shard_format):
+            kept = keep[block]
+            sequences = rows.sequences.select(kept.repeat(shard_format.per_document))
+            left = {name: column.select(kept) for name, column in rows.columns.items()}
+            writer.add(Rows(sequences, rows.docs[kept], left))
+        return TaskResult({"copy": writer.finish()})
+
+
+def read_rows(
+    store: Store, shard: Shard, shard_format: ShardFormat
+) -> Iterator[tuple[slice, Rows]]:
+    """A shard in blocks, each after the range of its documents. Read on to the end: that checks."""
     docs, dtype = _read_docs(store, shard), DTYPES[shard_format.dtype]
     index = read_checked(store, shard, shard.idx)
     lengths = decode_index(index, shard.idx)[0].reshape(len(docs), -1)
     sizes = lengths.sum(axis=1, dtype=np.int64)
-    columns = read_columns(store, shard, sizes)
-    keep = np.ones(len(docs), bool)
-    keep[read_shard_table(store, table).rows["document"]] = False
-    sha256 = hashlib.sha256()
-    with store.open(shard.bin) as file, ShardWriter(store, shard_format) as writer:
+    columns, sha256 = read_columns(store, shard, sizes), hashlib.sha256()
+    with store.open(shard.bin) as file:
         for block in _blocks(sizes):
-            data, kept = file.read(int(sizes[block].sum()) * dtype.itemsize), keep[block]
-            sha256.update(data)
+            sha256.update(data := file.read(int(sizes[block].sum()) * dtype.itemsize))
             ids = Ragged.from_lengths(np.frombuffer(data, dtype), lengths[block].ravel())
-            sequences = ids.select(kept.repeat(shard_format.per_document))
-            left = {name: column.view(block).select(kept) for name, column in columns.items()}
-            writer.add(Rows(sequences, docs[block][kept], left))
-        if sha256.hexdigest() != shard.sha256:
-            raise Mismatch(shard.bin, "its checksum is wrong")
-        return TaskResult({"copy": writer.finish()})
+            its = {name: column.view(block) for name, column in columns.items()}
+            yield block, Rows(ids, docs[block], its)
+    if sha256.hexdigest() != shard.sha256:
+        raise Mismatch(shard.bin, "its checksum is wrong")
 
 
 def _blocks(sizes: NDArray[np.int64]) -> Iterator[slice]:

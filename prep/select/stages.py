@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from prep.core.documents import Amount
 from prep.dataset.manifest import Shard
 from prep.select.drop_log import Cutoff, LoggedShard, LoggedSource, LoggedStage
+from prep.tasks.results import RepeatedLine
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,15 @@ class StageDrops:
     cut_bytes: int = 0  # The text that it took out of documents that stay.
     earlier: Sequence[LoggedSource] = ()
     cutoffs: Sequence[Cutoff] = ()
+    repeated: Sequence[RepeatedLine] = ()
 
     def logged(self) -> LoggedStage:
         shards = [
             LoggedShard.of(shard, n < self.val_shards, *self.tables.get(n, (None, 0)))
             for n, shard in enumerate(self.shards)
         ]
-        return LoggedStage(self.step, shards, [*self.shards], [*self.earlier], [*self.cutoffs])
+        rest = [*self.earlier], [*self.cutoffs], [*self.repeated]
+        return LoggedStage(self.step, shards, [*self.shards], *rest)
 
 
 def added_up(amounts: Iterable[Mapping[str, Amount]]) -> dict[str, Amount]:

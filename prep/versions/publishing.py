@@ -15,7 +15,7 @@ from typing import Generic, Literal
 
 from msgspec.structs import replace
 
-from prep.core.errors import DataError, Locked, ShardmillError, UsageError
+from prep.core.errors import DataError, Locked, ShardmillError, StartOver, UsageError
 from prep.dataset.manifest import stated_version, version_path
 from prep.dataset.versions import PINS, match_version
 from prep.store import Store
@@ -232,7 +232,7 @@ def logging_failure(store: Store) -> Iterator[None]:
         yield
     except BaseException as error:
         with contextlib.suppress(OSError, ShardmillError):  # The log may be what cannot be written.
-            if not isinstance(error, Locked) and is_dataset(store):
+            if not isinstance(error, Locked | StartOver) and is_dataset(store):
                 runlog.record(store, command="build", status="failed", error=runlog.summary(error))
         raise
 

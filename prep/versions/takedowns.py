@@ -149,7 +149,10 @@ class Takedowns:
 
     def learn(self, units: Iterable[TaskResult]) -> bool:
         """Add the documents that these units left out. True if that excludes any more."""
-        before, left_out = self.record, {bytes.fromhex(m) for u in units for m in u.excluded}
+        return self.learn_marks({bytes.fromhex(marks) for u in units for marks in u.excluded})
+
+    def learn_marks(self, left_out: set[Marks]) -> bool:
+        before = self.record
         self._left_out |= left_out
         self.record = before.with_documents(left_out)
         if self.record is not before:
@@ -314,7 +317,8 @@ def _stored_marks(store: Store) -> Iterator[MarkFiles]:
 
 def _findings(marks: Hashes, store: Store, versions: Collection[Version]) -> dict[str, str]:
     """What each of these versions holds in its own folder, if anything."""
-    files = {each.id: [*map(MarkFiles, sorted(each.docs_files()))] for each in versions}
+    # A document that has lost lines keeps the hash of its whole text in a column.
+    files = {each.id: [*map(MarkFiles.of, each.manifest.shards())] for each in versions}
     holding = find_stored(marks, store, [each for its in files.values() for each in its])
     findings = {
         shard: f"holds the excluded document {held[0][:HASH_BYTES].hex()}"

@@ -48,10 +48,6 @@ class Version:
         """The files that it names in its own folder."""
         return checksums(self.manifest) if isinstance(self.manifest, Manifest) else {}
 
-    def docs_files(self) -> set[str]:
-        """Those of its files that hold the documents' hashes."""
-        return {shard.docs for shard in self.manifest.shards()}
-
     def missing_from(self, store: Store) -> list[Checksum]:
         """Those of its files that a folder lacks, or has at a wrong size or as known damage."""
         if not (files := self.files()):

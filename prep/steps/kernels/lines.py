@@ -71,7 +71,7 @@ def _hash_line(line: Text, table: Folding, operators: Flags) -> tuple[Hash, Hash
                 if length and (
                     is_operator or (character == _MINUS and _is_minus_sign(line, position))
                 ):
-                    signs = np.int64(mix(np.uint64(signs), character))
+                    signs = int(np.int64(mix(np.uint64(signs), character)))
                 continue
             starts_word = (not in_word) | (code < 0)
             length += starts_word * (_HALF_WORD if -_FIRST_HAN < code < 0 else _WORD)
