@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from prep.builder.pipeline import Options, build_dataset
@@ -10,16 +11,17 @@ from prep.builder.result import BuildResult
 from prep.core.alerts import recording
 from prep.core.errors import StartOver
 from prep.recipe.loading import Recipe
-from prep.recipe.mix import MixRecipe, load_any_recipe
+from prep.recipe.mix import MixRecipe
 from prep.tasks.executor import Executor, ExecutorKind
 
 Location = str | os.PathLike[str]
 
 
 def build(
-    source: Location | Sequence[Location],
+    source: Location | Iterable[Any],
     out: Location | None = None,
     *,
+    tokenizer: Location | object | None = None,
     set: Mapping[str, Any] | None = None,
     workers: int | None = None,
     executor: ExecutorKind = "auto",
@@ -30,13 +32,19 @@ def build(
 ) -> BuildResult:
     """Build or update a dataset or a mix, as `prep build` does.
 
-    `source` is a recipe's name or file, a Hub id, or paths. `set` overrides recipe keys, as in
+    `source` is a recipe's name or file, a Hub id, or paths. Or it is the data: a `datasets.Dataset`
+    or `DatasetDict`, a DataFrame, an Arrow table, or an iterable of records or texts. `tokenizer`
+    is a Hub id, a path or a loaded tokenizer. `set` overrides recipe keys, as in
     `{"pack.seq_len": 2048}`. Expected failures raise `ShardmillError`.
     """
-    targets = [source] if isinstance(source, str | os.PathLike) else source
+    from prep.builder import arguments  # Late, so that the command does not wait for it.
+
+    options = Options(executor, workers, address, dry_run, keep, allow_shrink)
     overrides = dict(set or {}) | ({} if out is None else {"out": out})
-    recipe = load_any_recipe([os.fspath(target) for target in targets], overrides)
-    return run_build(recipe, Options(executor, workers, address, dry_run, keep, allow_shrink))
+    with ExitStack() as saved:
+        if tokenizer is not None:
+            overrides["tokenizer.name"] = saved.enter_context(arguments.tokenizer_name(tokenizer))
+        return run_build(arguments.recipe_for(source, overrides), options)
 
 
 @recording()

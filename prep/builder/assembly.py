@@ -30,7 +30,7 @@ def files_by_unit(units: Sequence[Job[Unit]]) -> Iterator[list[tuple[UnitFile, i
         unit, result, files = job.input, job.result(), []
         for file in unit.files(result.members):
             continues = unit.ranges[file.range].start and file.range not in result.members
-            line = line if continues else 1
+            line = line if continues else file.first or 1
             files.append((file, line))
             line += result.lines[file.range]
         yield files

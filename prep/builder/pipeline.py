@@ -18,6 +18,7 @@ from prep.builder.assembly import make_drop_log, make_manifest
 from prep.builder.bad_records import check_bad_records
 from prep.builder.chat_rows import with_rows
 from prep.builder.emptied import check_documents
+from prep.builder.inputs import Input
 from prep.builder.language_check import check_language
 from prep.builder.reread import check_places
 from prep.builder.result import BuildResult, run_facts, summarize
@@ -37,7 +38,6 @@ from prep.recipe.loading import Recipe
 from prep.select.drop_log import DropLog, LoggedSource
 from prep.select.sharing import Following, SharedSearches
 from prep.select.stages import StageDrops
-from prep.sources import list_sources
 from prep.steps import Curator
 from prep.store import Store, open_output, translate_os_errors
 from prep.tasks.cache import CachedTasks, Job
@@ -147,13 +147,14 @@ def build_units(
     of_mix: Takedowns | None = None,
 ) -> Draft:
     started, curator = time.monotonic(), Curator.of(recipe.clean)
-    listing = list_sources(recipe.source, exclude=recipe.top_folder)
-    recipe = recipe.with_source(listing.card_settings)
     exclude = recipe.clean.exclude
     with ExitStack() as locked:
+        source = locked.enter_context(Input(recipe))
+        recipe = source.recipe
         folder = locked.enter_context(
             publishing(store, Manifest, exclude=exclude, keep=options.keep, of_mix=of_mix)
         )
+        listing = locked.enter_context(source.listing(curator, store))
         guard = checks.ShrinkGuard(None if options.allow_shrink else folder.current, store)
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
@@ -205,12 +206,13 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
 def _dry_run(
     recipe: Recipe, store: Store, executor: Executor, of_mix: Takedowns | None
 ) -> BuildResult:
-    listing = list_sources(recipe.source, exclude=recipe.top_folder)
-    recipe = recipe.with_source(listing.card_settings)
-    tokenizer, curator = tokenizer_for_dry_run(recipe), Curator.of(recipe.clean)
-    takedowns = of_mix or Takedowns.for_build(store, recipe.clean.exclude)
-    context = UnitContext.of(recipe, store, tokenizer, curator, takedowns.marks)
-    pending, reused = UnitStage(recipe, context, executor).pending(listing)
+    with Input(recipe) as source:
+        recipe = source.recipe
+        tokenizer, curator = tokenizer_for_dry_run(recipe), Curator.of(recipe.clean)
+        takedowns = of_mix or Takedowns.for_build(store, recipe.clean.exclude)
+        context = UnitContext.of(recipe, store, tokenizer, curator, takedowns.marks)
+        with source.listing(curator, None) as listing:
+            pending, reused = UnitStage(recipe, context, executor).pending(listing)
     units = {"built": len(pending), "reused": reused}
     return BuildResult(status="dry_run", path=store.url, units=units, pending=pending)
 

@@ -108,7 +108,7 @@ class UnitReader:
             self.range, each = culprit.range, self._unit.ranges[culprit.range]
             if culprit.range not in self.members:
                 line += readers.lines_before(each.file, each.options, each.start)
-            place = f"{culprit.shown}, {culprit.position} {line + 1}"
+            place = f"{culprit.shown}, {culprit.position} {line + (culprit.first or 1)}"
             raise DataError(f"{place}: {failure}") from failure
 
 

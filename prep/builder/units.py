@@ -19,6 +19,7 @@ from prep.core import keys
 from prep.core.errors import DamagedFile, DataError, TryLater
 from prep.core.formats import ARCHIVE_FORMATS, FORMATS
 from prep.core.interrupts import thread_pool
+from prep.core.printable import one_line
 from prep.readers import RangeReader, ReadOptions, open_range
 from prep.recipe.loading import Recipe
 from prep.recipe.settings import SourceSettings
@@ -50,7 +51,7 @@ class FileRange:
 
     def digest(self, finished: RangeReader | None = None) -> str:
         """A hash of its content. A reader that has been through it saves reading it again."""
-        if self.file.remote:
+        if self.file.remote or self.file.pinned:
             return keys.remote_content(self.file.signature, self.start)
         # In a file written moments ago, only a fresh read shows a change under the reader.
         if finished and self.file.settled:
@@ -66,6 +67,7 @@ class UnitFile(NamedTuple):
     path: str
     shown: str
     position: str  # What its records are counted in: "line", "row", "item" or "record".
+    first: int = 0  # The number of its first record, if its source file states that.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,8 @@ class Unit:
 
     def files(self, members: Mapping[int, list[tuple[str, str]]]) -> list[UnitFile]:
         """A member is named as if its archive were a folder."""
+        if origins := self.ranges[0].file.origins:
+            return [UnitFile(0, path, one_line(path), kind, first) for path, first, kind in origins]
         files = []
         for number, each in enumerate(self.ranges):
             inside = [(f"/{name}", position) for name, position in members.get(number, ())]
@@ -216,7 +220,7 @@ def group_files(files: Sequence[SourceFile], unit_bytes: int) -> Iterator[list[S
     group: list[SourceFile] = []
     filled = 0.0
     for file in files:
-        large = file.size >= usual / 4
+        large = file.size >= usual / 4 or bool(file.origins)
         if large and group:
             yield group
             group, filled = [], 0

@@ -162,15 +162,15 @@ def _conversation_picker(table: Any, options: ReadOptions) -> Callable[[int], co
         sizes = (column.slice(row, 1).nbytes for column in columns[:named])
         if may_be_long and sum(sizes) > options.max_record_bytes:
             raise BadValue(too_long(options.max_record_bytes))
-        return [_as_json(values[row], kind) for values, kind in cells[:named]], {
-            name: values[row] if name in MEDIA else _as_json(values[row], kind)
+        return [as_json(values[row], kind) for values, kind in cells[:named]], {
+            name: values[row] if name in MEDIA else as_json(values[row], kind)
             for name, (values, kind) in zip(beside, cells[named:], strict=True)
         }
 
     return pick
 
 
-def _as_json(value: Any, kind: Any) -> Any:
+def as_json(value: Any, kind: Any) -> Any:
     """The value as its JSON had it, before a table gave each object the keys of all the others."""
     if isinstance(value, str):
         return parsed(value, "") if isinstance(kind, pa.JsonType) else value
@@ -178,13 +178,13 @@ def _as_json(value: Any, kind: Any) -> Any:
         kind = getattr(kind, "storage_type", kind)
         if isinstance(kind, pa.MapType):
             return {
-                str(k): _as_json(v, kind.item_type) for k, v in dict(value).items() if v is not None
+                str(k): as_json(v, kind.item_type) for k, v in dict(value).items() if v is not None
             }
         if isinstance(value, list):
             item_kind = kind.value_type
-            return [_as_json(item, item_kind) for item in value]
+            return [as_json(item, item_kind) for item in value]
         return {
-            key: _as_json(item, kind.field(key).type)
+            key: as_json(item, kind.field(key).type)
             for key, item in value.items()
             if item is not None or key in ("content", "value")
         }

@@ -54,6 +54,12 @@ CHAT_FIELDS = frozenset(["source.messages_field", "source.prompt_field"])
 WEIGHT = "sources.NAME.weight"
 _KEY_OF_A_SOURCE = re.compile(r"sources\.([^.]*)\.(.+)", re.DOTALL)
 
+_OF_FILES = frozenset(
+    f"source.{key}"
+    for key in """hub config revision copy builtin train val exclude format text_mode separator
+    delimiter encoding quoting columns records""".split()  # noqa: SIM905
+)
+
 # Overriding one of a pair drops the recipe's value for the other.
 _EXCLUSIVE = [
     ("source.val", "source.val_fraction"),
@@ -129,6 +135,28 @@ class NamedAfterInput(Recipe):
 
     input: str = ""  # The path, URL or Hub id, as far as that name.
     out_is_given: bool = False
+
+
+@dataclass(frozen=True)
+class InMemory(Recipe):
+    """Reads Python objects that were given to `prep.build`."""
+
+    data: dict[str, Any] = field(default_factory=dict, repr=False)  # By split.
+
+
+def recipe_for_data(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    _check_keys(overrides, "")
+    if overrides.get("out") is None:
+        raise UsageError("A build from data in memory needs `out`, the folder for the dataset.")
+    for key, value in overrides.items():
+        if value is not None and (key in _OF_FILES or key.startswith("sources.")):
+            raise UsageError(
+                f"{key} is set, but it applies to files, and the data is in memory. Remove it. "
+                'Validation data is given as {"train": ..., "validation": ...}.'
+            )
+    values = resolve_keys("", None, {}, spelled_out(overrides))
+    stand_ins = {"source.train": ("memory",), "source.format": "jsonl", "data": dict(data)}
+    return make_recipe(InMemory, values | stand_ins, None)
 
 
 def shipped_recipes() -> dict[str, Path]:

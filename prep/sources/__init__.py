@@ -76,4 +76,4 @@ def open_file(file: SourceFile, end: int | None = None) -> BinaryIO:
 
 
 def is_unchanged(file: SourceFile) -> bool:
-    return bool(paths.module_for(file.url).is_unchanged(file))
+    return file.pinned or bool(paths.module_for(file.url).is_unchanged(file))

@@ -15,10 +15,13 @@ class SourceFile:
     remote: bool
     settled: bool  # False if written so recently that another write might keep its signature.
     seekable: bool = True  # False on a server that ignores ranges, where a seek costs a download.
-    pinned: bool = False  # Its URL names a Hub commit, so it cannot change.
+    pinned: bool = False  # It cannot change, as at a Hub commit. Its signature tells its content.
     token: str | None = field(default=None, repr=False)
     # How the files around it suggest cutting it, if it is a .txt file and not wrapped.
     text_mode: Literal["line", "file"] | None = "line"
+    # If it only stands in for its records' real source: each of those files' path, the number of
+    # its first record here, and what that counts. Such a file is a unit of its own.
+    origins: tuple[tuple[str, int, str], ...] = ()
 
 
 @dataclass(frozen=True)
