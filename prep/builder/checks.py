@@ -29,6 +29,11 @@ log = logging.getLogger(__name__)
 _FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A recipe may move.
 
 
+def as_earlier_source(name: str, recipe: Recipe) -> str:
+    """For a later source's `selection_key`: what this one selects decides what that one keeps."""
+    return f"{name} {recipe.select}" if recipe.select else name
+
+
 def selection_key(
     recipe: Recipe, stage: UnitStage, earlier: Sequence[str], current_key: str | None
 ) -> tuple[str, bool]:
@@ -41,10 +46,12 @@ def selection_key(
     settings |= {"exclude": None, "limit": recipe.source.limit}
     if stage.tasks.shard_format.masked:
         settings["template"] = recipe.tokenizer.name, recipe.tokenizer.chat_template
+    if recipe.select:  # Without one, no score decides what is kept.
+        settings |= {"select": recipe.select, "score": recipe.score}
     spelled = msgspec.json.encode(settings, enc_hook=str, order="sorted")
     written, paths = _FOLDERS.subn(b'"', spelled)
     key = stage.keys.as_written(written, dedup or recipe.clean.dedup_paragraphs, earlier)
-    if current_key and current_key.startswith(AS_WRITTEN):
+    if recipe.select or (current_key and current_key.startswith(AS_WRITTEN)):
         return key, key == current_key
     if paths:  # An earlier release's key does not tell an edit from a changed file.
         return key, True

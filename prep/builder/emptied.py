@@ -22,7 +22,9 @@ def check_documents(manifest: Manifest, drops: DropLog, store: Store) -> None:
         store.put(_MANIFEST, manifest.to_bytes())
     if manifest.splits["train"].documents:
         return
-    if records.kept:
+    if any(reason.startswith("select.") for reason in records.dropped):
+        problem = "[select] leaves no documents to train on. Loosen it."
+    elif records.kept:
         problem = (
             f"There are no documents to train on: all {records.kept:,} that are kept went to "
             "validation. Use --val-fraction 0, or check that --val differs from the training input."

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
 
+from prep.builder.checks import as_earlier_source
 from prep.builder.pipeline import (
     Draft,
     Options,
@@ -25,7 +26,6 @@ from prep.core.alerts import recording
 from prep.core.errors import DataError, TryLater
 from prep.dataset.manifest import SPLITS, Member, MixManifest
 from prep.recipe.mix import MixRecipe, naming_source
-from prep.select.drop_log import LoggedSource
 from prep.select.sharing import Following, SharedSearches
 from prep.store import Mismatch, Store, open_output
 from prep.tasks.cache import report_damage, reported_damage
@@ -74,7 +74,8 @@ def _build(
             log.info("Source %s", name)
             folder = store.child(name)
             with naming_source(name), recording(warnings[name]), logging_failure(folder):
-                draft = build_units(source, options, folder, executor, list(drafts), out.takedowns)
+                before = [as_earlier_source(each, recipe.sources[each]) for each in drafts]
+                draft = build_units(source, options, folder, executor, before, out.takedowns)
                 drafts[name] = unfinished.enter_context(contextlib.closing(draft))
             marks.add(out.takedowns.marks.digest)
         if len(marks) > 1:
@@ -86,15 +87,17 @@ def _build(
         for number, name in enumerate(drafts, 1):
             folder, after = store.child(name), list(drafts)[number:]
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
+            # It must not train on the validation documents that an earlier [select] dropped either.
+            later += (stored[each] for each in results if recipe.sources[each].select)
             others = OtherSources(earlier, later, _following(drafts, name), searches, paragraphs)
             read = [*stored.values(), *(paragraphs.stored() if paragraphs else ())]
+            read += (each.stored for each in earlier)
             with naming_source(name), _reporting_damage(read):
                 with recording(warnings[name]), logging_failure(folder):
                     results[name] = finish_build(drafts[name], others, executor)
                 version = _published_version(results[name])
                 pin_for_mix(folder, version)
-            documents = sum(shard.documents for shard in stored[name].shards)
-            earlier.append(PrecedingSource(LoggedSource(name, version, documents), stored[name]))
+            earlier.append(drafts[name].as_preceding(name, version))
             members.append(Member(name, version, recipe.weights[name]))
             manifests[name] = load_dataset(folder, version)[0]
     if len({(m.tokenizer.identity, m.tokenizer.path) for m in manifests.values()}) > 1:

@@ -1,6 +1,6 @@
 """One dataset's build, from its recipe to a published version.
 
-    units -> [ read -> steps -> encode -> write ] -> select -> pack -> publish
+    units -> [ read -> steps -> encode -> write ] -> dedup -> score -> select -> pack -> publish
                one task a unit                       cached tasks over the stored shards
 
 `build_units` is the part up to the closing bracket, and `finish_build` the rest. Each part looks in
@@ -50,6 +50,7 @@ from prep.versions.takedowns import Takedowns
 
 if TYPE_CHECKING:
     from prep.builder.paragraphs import Paragraphs
+    from prep.builder.scoring import Scoring
 
 _INDEX_BYTES = 20  # For each document.
 
@@ -103,6 +104,7 @@ class Draft:
     tokenizer: Tokenizer
     curator: Curator
     stage: UnitStage
+    scoring: "Scoring | None"  # If the recipe has a [score] or a [select].
     units: Units
     shards: SourceShards
     guard: checks.ShrinkGuard
@@ -111,6 +113,12 @@ class Draft:
     seconds: float
     running: ExitStack  # The executor and the cache's attempt, which end before publishing.
     locked: ExitStack
+
+    def as_preceding(self, name: str, version: str) -> PrecedingSource:
+        """Once it is finished."""
+        stored, stages = (self.scoring and self.scoring.survivors) or (self.shards, 0)
+        documents = sum(shard.documents for shard in stored.shards)
+        return PrecedingSource(LoggedSource(name, version, documents, stages), stored)
 
     def close(self) -> None:
         self.locked.close()
@@ -151,6 +159,7 @@ def build_units(
     with ExitStack() as locked:
         source = locked.enter_context(Input(recipe))
         recipe = source.recipe
+        scoring = _scoring(recipe, options.show_progress)
         folder = locked.enter_context(
             publishing(store, Manifest, exclude=exclude, keep=options.keep, of_mix=of_mix)
         )
@@ -161,6 +170,8 @@ def build_units(
         context = UnitContext.of(recipe, store, tokenizer, curator, folder.takedowns.marks)
         stage = UnitStage(recipe, context, executor)
         key, is_same = checks.selection_key(recipe, stage, earlier_names, folder.selection)
+        if scoring:
+            scoring.start(stage.tasks)
 
         running = locked.enter_context(ExitStack())
         running.enter_context(executor.for_one_dataset())
@@ -168,6 +179,8 @@ def build_units(
         running.enter_context(stage.cache.ending_attempt())
         check_bad_records(units.jobs, recipe.source.max_bad, store)
         check_language(curator, units.jobs)
+        if scoring:
+            scoring.check_columns([shard for unit in units.results for shard in unit.all_shards()])
 
         fractions = {job.input.val_fraction for job in units.jobs}
         return Draft(
@@ -176,6 +189,7 @@ def build_units(
             tokenizer=tokenizer,
             curator=curator,
             stage=stage,
+            scoring=scoring,
             units=units,
             shards=SourceShards.of(store, units.results, fractions),
             guard=guard,
@@ -195,12 +209,26 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
             stages: list[StageDrops] = []
             if others.paragraphs:
                 splits, stages = others.paragraphs.cut(draft, splits, earlier, others.later)
+            if scoring := draft.scoring:
+                folders = [each.stored.store for each in others.earlier]
+                splits = scoring.score(splits, draft.units, draft.tokenizer.decoder, folders)
+                splits, stages = scoring.select(splits, stages)
             if others.paragraphs:
                 others.paragraphs.note_published(draft, splits)
             new = _pack(draft, splits, selection, stages)
-        drops = make_drop_log(draft.units.jobs, selection, stages, earlier, draft.curator)
+            drops = make_drop_log(draft.units.jobs, selection, stages, earlier, draft.curator)
+            if scoring:
+                scoring.finish(draft.shards, drops)
         _check(draft, new, drops)
         return _publish(draft, new, drops, executor, started)
+
+
+def _scoring(recipe: Recipe, show_progress: bool = False) -> "Scoring | None":
+    if not (recipe.score or recipe.select):
+        return None
+    from prep.builder.scoring import Scoring  # Late, so that no other build waits.
+
+    return Scoring(recipe, show_progress)
 
 
 def _dry_run(
@@ -208,6 +236,7 @@ def _dry_run(
 ) -> BuildResult:
     with Input(recipe) as source:
         recipe = source.recipe
+        _scoring(recipe)  # For its checks.
         tokenizer, curator = tokenizer_for_dry_run(recipe), Curator.of(recipe.clean)
         takedowns = of_mix or Takedowns.for_build(store, recipe.clean.exclude)
         context = UnitContext.of(recipe, store, tokenizer, curator, takedowns.marks)
@@ -298,6 +327,9 @@ def _publish(
     drops.save(folder.store, new.version)
     # This reads the indexes, and nothing that can fail a build may come after publishing.
     result = summarize(new, recipe.pack, folder.is_new(new), units, folder.store)
+    if draft.scoring:
+        cutoffs = {each.column: each.value for each in drops.cutoffs if each.key == "top"}
+        result = replace(result, scored=draft.scoring.scored(), cutoffs=cutoffs)
     limited = recipe.source.limit is not None
     status = folder.publish(new, limited=limited, selection=key, tokenizer=pin_key(recipe))
     seconds = round(time.monotonic() - started, 2)

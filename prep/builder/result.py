@@ -32,6 +32,8 @@ class BuildResult:
     splits: dict[str, dict[str, int]] = field(default_factory=dict)
     skipped_files: tuple[str, ...] = ()
     packing: dict[str, Any] = field(default_factory=dict)  # The training split's rows.
+    scored: dict[str, int] = field(default_factory=dict)  # The documents that each model ran on.
+    cutoffs: dict[str, float] = field(default_factory=dict)  # The lowest that `select.top` keeps.
     source_bytes: int = 0  # In the units that were built.
     seconds: float = 0
     pending: list[dict[str, Any]] = field(default_factory=list)  # A dry run's units, and why.

@@ -6,10 +6,9 @@ from the plan. That is cheap, since the look-up then finds every unit that is do
 """
 
 import logging
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,12 +29,14 @@ from prep.core.errors import UsageError
 from prep.core.interrupts import thread_pool
 from prep.core.keys import RecipeKeys
 from prep.core.printable import one_line, some_of
+from prep.core.tables import size
 from prep.readers import misread_crawls
 from prep.readers.text import NO_SEPARATOR
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
 from prep.tasks.cache import Cache, CachedTasks, Entries, Job
 from prep.tasks.executor import Executor, OnProgress, Progress
+from prep.tasks.progress import showing_progress
 from prep.tasks.results import TaskResult
 from prep.versions.exclusions import REASON
 from prep.versions.takedowns import Takedowns, outdated_units
@@ -43,7 +44,6 @@ from prep.versions.takedowns import Takedowns, outdated_units
 log = logging.getLogger(__name__)
 
 _TRIES = 3  # When the source changes under the build.
-_LINE_SECONDS = 10  # Between lines of progress, where there is no terminal for a bar.
 
 Jobs = list[Job[Unit]]
 
@@ -388,37 +388,14 @@ def _hash(unit: Unit) -> dict[str, str]:
                 raise SourceChanged(each.file)
 
 
-@contextmanager
-def _showing_progress(sizes: Sequence[int], shown: bool) -> Iterator[OnProgress]:
-    """A bar on a terminal, and a plain line now and then elsewhere."""
-    if not shown:
-        yield lambda *_: None
-        return
-    from tqdm import tqdm
+def _showing_progress(sizes: Sequence[int], shown: bool) -> AbstractContextManager[OnProgress]:
+    total = sum(sizes)
 
-    terminal, reached = sys.stderr.isatty(), dict[int, Progress]()
-    started = said = time.monotonic()
-    total_bytes, done, tokens = sum(sizes), 0, 0
-    layout = "{percentage:3.0f}% {bar} {desc}"
-
-    def advance(position: int, progress: Progress) -> None:
-        nonlocal done, tokens, said
-        last, reached[position] = reached.get(position, Progress(0, 0)), progress
-        done += progress.source_bytes - last.source_bytes
-        tokens, now = tokens + progress.tokens - last.tokens, time.monotonic()
-        seconds = max(now - started, 1e-3)
-        left = tqdm.format_interval(seconds * max(total_bytes - done, 0) / done) if done else "?"
-        status = (
-            f"{done / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB, {done / 1e6 / seconds:,.1f} MB/s, "
-            f"{tokens / 1e6 / seconds:,.1f}M tokens/s, {left} left"
+    def describe(done: Progress, seconds: float) -> str:
+        mb, tokens = done.source_bytes / 1e6, done.count / 1e6
+        return (
+            f"{mb:,.0f} of {total / 1e6:,.0f} MB, {mb / seconds:,.1f} MB/s, "
+            f"{tokens / seconds:,.1f}M tokens/s"
         )
-        bar.set_description_str(status, refresh=False)
-        bar.update(done - bar.n)
-        if not terminal and now - said >= _LINE_SECONDS:
-            print(status, file=sys.stderr, flush=True)
-            said = now
 
-    if not terminal:
-        print(f"Tokenizing {tqdm.format_sizeof(total_bytes, 'B')}", file=sys.stderr, flush=True)
-    with tqdm(total=total_bytes, bar_format=layout, leave=False, disable=not terminal) as bar:
-        yield advance
+    return showing_progress(f"Tokenizing {size(total)}", sizes, describe, shown)

@@ -70,6 +70,11 @@ def _built(result: BuildResult) -> list[str]:
         + (f" ({reasons})" if reasons and not funnel else "")
         + (f"; {records['repaired']:,} repaired" if records["repaired"] else "")
     )
+    if result.scored:
+        scored = (f"{count:,} for {name}" for name, count in result.scored.items())
+        rows["scored"] = ", ".join(scored) if any(result.scored.values()) else "nothing new"
+    if result.cutoffs:
+        rows["cut-off"] = ", ".join(f"{name} >= {low!r}" for name, low in result.cutoffs.items())
     if result.skipped_files:
         rows["files"] = f"{len(result.skipped_files):,} skipped as damaged"
     if packing := result.packing:

@@ -398,6 +398,28 @@ def typed_fields(shard: Any, types: Mapping[str, str]) -> str:
     return key_of("typed_fields", *_content(shard), dict(types))
 
 
+def scores(scorer_key: str, *files: str) -> str:
+    return key_of("scores", scorer_key, files)
+
+
+def select_rules(groups: Sequence[Sequence[tuple[str, str, Any]]], rest: object) -> str:
+    # JSON would spell both infinities as null.
+    values = [repr(each[2]) for group in groups for each in group]
+    return key_of(where(groups), values, repr(_sorted(rest)))
+
+
+def select_borders(train_shards: Iterable[Any], rules: str) -> str:
+    return key_of("borders", list(map(_content, train_shards)), rules)
+
+
+def selected_copy(shard: Any, shard_format: Any, rules: str, first_document: object) -> str:
+    return key_of("select", _content(shard), _shard_format(shard_format), rules, first_document)
+
+
+def survivors(shard: Any, tables: Sequence[str]) -> str:
+    return key_of("survivors", _content(shard), tables)
+
+
 def row_plans(shards: Iterable[Any], pack: Any) -> list[str]:
     # Only the keys that the recipe spells out count.
     settings = _unsorted({name: now for name, now in to_table(pack).items() if name in vars(pack)})

@@ -118,7 +118,7 @@ class Recipe:
     @property
     def needs_text(self) -> bool:
         """Whether the exact cleaned text must be had from the shards."""
-        return self.shard.keep_text or self.clean.dedup_paragraphs
+        return bool(self.shard.keep_text or self.clean.dedup_paragraphs or self.score)
 
     @property
     def counts_copies(self) -> bool:
@@ -190,7 +190,7 @@ def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
 
 def spelled_out(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """With a key for each setting of a score that is given as a table, as a file would have."""
-    spelled = {}
+    spelled: dict[str, Any] = {}
     for key, value in overrides.items():
         if isinstance(value, dict) and _is_table_by_column(split_key(key)[1]):
             spelled |= {key: None} | dict(_flatten(value, f"{key}."))

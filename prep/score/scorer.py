@@ -11,6 +11,17 @@ from prep.core.ragged import Texts
 # A loaded model. It gives `Numbers` or `Strings`, with a row for each text.
 Model = Callable[[Texts], Column]
 ValueKind = Literal["number", "text"]
+FileRead = tuple[bytes, bytes, str]  # Whose it is, its path, and its digest.
+
+MIXED = "it gave numbers for some documents and text for others, and a column holds only one kind"
+
+
+class BadScores(Exception):
+    """A model's answer cannot be stored. The stage adds the document's origin."""
+
+    def __init__(self, problem: str, row: int | None = None) -> None:
+        super().__init__(problem)
+        self.row = row  # Of the text at fault, if it is known.
 
 
 @dataclass(frozen=True)
@@ -46,8 +57,16 @@ class Scorer(ABC):
         """What its column holds. None if only running it can tell."""
 
     def prepare(self) -> None:  # noqa: B027
-        """In the driver, once, and only if there is something to score: download or compile."""
+        """In the driver, at most once, and not if all is scored already: download or compile."""
 
     @abstractmethod
     def load(self) -> Model:
         """In a worker, which keeps the model for all its tasks of this score."""
+
+    def files_read(self) -> list[FileRead]:
+        """In a worker: the files that its scores so far depend on, and that `key` cannot know."""
+        return []
+
+    def is_unchanged(self, read: FileRead) -> bool:
+        """In the driver: whether scores that depend on one of those files still hold."""
+        return False

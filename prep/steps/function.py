@@ -1,14 +1,11 @@
 """The step that calls the user's own function."""
 
 import inspect
-import os
 import re
 from dataclasses import dataclass, field
-from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from prep.core import keys
@@ -17,7 +14,7 @@ from prep.core.errors import UsageError
 from prep.core.ragged import Texts
 from prep.readers.field_names import walk
 from prep.steps.step import Step, StepFailed
-from prep.steps.user_code import UserCode, describe_error
+from prep.steps.user_code import UserCode, describe_error, plain_args
 
 _REASON_CHARS = 60
 _MOST_REASONS = 200  # In a batch. Each is a line of the manifest.
@@ -51,20 +48,10 @@ class Function(Step):
 
     @cached_property
     def code(self) -> UserCode:
-        strings = [value for _, value in walk(self._plain_args()) if isinstance(value, str)]
+        strings = [
+            value for _, value in walk(plain_args(self.args, self.label)) if isinstance(value, str)
+        ]
         return UserCode.read(self.function, self.label, self.watch, strings)
-
-    def _plain_args(self) -> Any:
-        """In a form that is spelled the same way in every process."""
-        try:
-            kept = date, datetime, time
-            return msgspec.to_builtins(
-                self.args, builtin_types=kept, enc_hook=os.fspath, order="sorted"
-            )
-        except TypeError:
-            raise UsageError(
-                f"{self.label}: args takes text, numbers, dates, true or false, lists and tables."
-            ) from None
 
     def record_fields(self) -> tuple[str, ...]:
         return (WHOLE_RECORD,)
@@ -90,7 +77,7 @@ class Function(Step):
         return keys.function_step(code.name, code.main, code.siblings, watched) | self._inputs()
 
     def _inputs(self, *modules: tuple[str, bytes]) -> dict[str, object]:
-        args = repr(self._plain_args()) if self.args else None
+        args = repr(plain_args(self.args, self.label)) if self.args else None
         # Units of earlier releases do not say what a function opened while it made them.
         unlisted = not self.watch and self.code.may_open_files_later()
         return keys.function_inputs(args, modules, self.code.found_key(), unlisted)

@@ -16,9 +16,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import date, datetime, time
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from prep.core.errors import TryLater, UsageError
 from prep.steps.watching import Watcher, digest, is_installed, sha256_of
@@ -47,10 +50,22 @@ class UserCode:
     instance: str  # Each build loads it afresh, since it may hold what it read for the last one.
     watched: tuple[tuple[str, str], ...]  # The files that the recipe lists, and their digests.
     found: tuple[tuple[str, str], ...] = ()  # The others that it names, or opens as it loads.
+    parameters: str = "text, record"  # For messages.
 
     @classmethod
-    def read(cls, reference: str, label: str, watch: Sequence[str], args: Iterable[str]) -> Self:
-        """Loads it too. `args` are the strings among its arguments, which may name files."""
+    def read(
+        cls,
+        reference: str,
+        label: str,
+        watch: Sequence[str],
+        args: Iterable[str],
+        parameters: str = parameters,
+        load: bool = True,
+    ) -> Self:
+        """`args` are the strings among its arguments, which may name files.
+
+        Without `load` none of it runs yet, and what it opens as it loads counts as read later.
+        """
         file, _, name = reference.rpartition(":")
         try:
             main, siblings = Path(file).read_bytes(), dict[str, bytes]()
@@ -65,8 +80,8 @@ class UserCode:
         except OSError as error:
             raise UsageError(f"{label}: cannot read {error.filename}: {error.strerror}.") from None
         sent = tuple(sorted(siblings.items()))
-        code = cls(label, file, name, main, sent, uuid.uuid4().hex, watched)
-        watcher = code._load().watcher
+        code = cls(label, file, name, main, sent, uuid.uuid4().hex, watched, parameters=parameters)
+        watcher = code._load().watcher if load else code._watcher()
         modules = [Path(path) for path in watcher.seen if path.endswith(".py")]
         sources = [*code._sources(), *(path.read_bytes() for path in modules if path.is_file())]
         writes = any(map(_WRITES.search, sources))
@@ -139,10 +154,13 @@ class UserCode:
     def _sources(self) -> list[bytes]:
         return [self.main, *(source for _, source in self.siblings)]
 
+    def _watcher(self) -> Watcher:
+        beside = [str(Path(self.file).with_name(f"{name}.py")) for name, _ in self.siblings]
+        return Watcher(self.file, [self.file, *beside])
+
     def _load(self) -> _Loaded:
         if self.instance not in _loaded:
-            beside = [str(Path(self.file).with_name(f"{name}.py")) for name, _ in self.siblings]
-            watcher = Watcher(self.file, [self.file, *beside])
+            watcher = self._watcher()
             watcher.seen |= self.found
             importlib.invalidate_caches()
             with watcher.running():
@@ -150,11 +168,22 @@ class UserCode:
         return _loaded[self.instance]
 
 
+def plain_args(args: dict[str, Any], label: str) -> Any:
+    """In a form that is spelled the same way in every process."""
+    try:
+        kept = date, datetime, time
+        return msgspec.to_builtins(args, builtin_types=kept, enc_hook=os.fspath, order="sorted")
+    except TypeError:
+        raise UsageError(
+            f"{label}: args takes text, numbers, dates, true or false, lists and tables."
+        ) from None
+
+
 def describe_error(error: BaseException) -> str:
     """With the place in the user's code."""
-    ours = os.path.dirname(__file__)
+    ours = f"{Path(__file__).parents[1]}/"
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in frames if os.path.dirname(f.filename) != ours), None)
+    frame = next((f for f in frames if not f.filename.startswith(ours)), None)
     place = f" ({Path(frame.filename).name}, line {frame.lineno})" if frame else ""
     return f"{type(error).__name__}: {error}{place}"
 
@@ -186,7 +215,7 @@ def _execute(code: UserCode) -> Callable[..., Any]:
     found: Callable[..., Any] | None = getattr(module, code.name, None)
     if not callable(found):
         raise UsageError(
-            f"{code.label}: {code.file} defines no function {code.name}(text, record)."
+            f"{code.label}: {code.file} defines no function {code.name}({code.parameters})."
         )
     return found
 

@@ -17,7 +17,7 @@ from prep.core.errors import UsageError
 from prep.core.printable import fold
 from prep.steps.step import Step
 
-_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "==": operator.eq,
     "!=": operator.ne,
@@ -35,6 +35,21 @@ class Condition(NamedTuple):
     comparison: str
     value: Any
 
+    @property
+    def convert(self) -> Callable[[Any], Any]:
+        """Makes a value of its kind from a field's."""
+        return _KINDS[type(self.value[0] if _is_list(self.value) else self.value)]
+
+    @property
+    def kind(self) -> str:
+        """One of number, truth, moment and text."""
+        return self.convert.__name__.lstrip("_")
+
+    def wanted(self) -> Any:
+        """Its value, or the set of them, in the form in which it is compared."""
+        convert, value = self.convert, self.value
+        return set(map(convert, value)) if _is_list(value) else convert(value)
+
 
 @dataclass(frozen=True)
 class Where(Step):
@@ -45,10 +60,10 @@ class Where(Step):
     name = "where"
 
     @classmethod
-    def parse(cls, filters: Sequence[Any]) -> "Where":
+    def parse(cls, filters: Sequence[Any], key: str = "clean.where") -> "Where":
         is_grouped = all(_is_list(item) and item and _is_list(item[0]) for item in filters)
         groups = filters if is_grouped else [filters]
-        return cls(tuple(tuple(map(_parse_condition, group)) for group in groups))
+        return cls(tuple(tuple(_parse_condition(item, key) for item in group) for group in groups))
 
     def record_fields(self) -> tuple[str, ...]:
         return tuple(condition.field for group in self.groups for condition in group)
@@ -62,14 +77,15 @@ class Where(Step):
     @cached_property
     def _converted(self) -> list[list[Condition]]:
         """Made once, since a list may hold millions of values."""
-        return [[each._replace(value=_wanted(each)) for each in group] for group in self.groups]
+        return [[each._replace(value=each.wanted()) for each in group] for group in self.groups]
 
     def apply(self, documents: Documents) -> Documents:
         passed, problems = np.zeros(len(documents), bool), dict[int, str]()
         for group, converted in zip(self.groups, self._converted, strict=True):
             rows = np.flatnonzero(~passed).tolist()
-            for kind, condition in zip(map(_kind, group), converted, strict=True):
-                rows = _passing(rows, documents.fields[condition.field], condition, kind, problems)
+            for given, condition in zip(group, converted, strict=True):
+                values = documents.fields[condition.field]
+                rows = _passing(rows, values, condition, given.convert, problems)
             passed[rows] = True
         bad = sorted(row for row in problems if not passed[row])
         sound = np.ones(len(documents), bool)
@@ -81,11 +97,6 @@ class Where(Step):
         return documents.drop(~passed[sound], "where")
 
 
-def _wanted(condition: Condition) -> Any:
-    convert, value = _kind(condition), condition.value
-    return set(map(convert, value)) if _is_list(value) else convert(value)
-
-
 def _passing(
     rows: list[int],
     column: Any,
@@ -93,7 +104,7 @@ def _passing(
     convert: Callable[[Any], Any],
     problems: dict[int, str],
 ) -> list[int]:
-    compare, wanted = _COMPARISONS[condition.comparison], condition.value
+    compare, wanted = COMPARISONS[condition.comparison], condition.value
     passing = []
     for row in rows:
         value = column[row]
@@ -160,18 +171,14 @@ _NAMES: dict[object, str] = {
 }
 
 
-def _kind(condition: Condition) -> Callable[[Any], Any]:
-    return _KINDS[type(condition.value[0] if _is_list(condition.value) else condition.value)]
-
-
-def _parse_condition(item: Any) -> Condition:
+def _parse_condition(item: Any, key: str) -> Condition:
     if not (_is_list(item) and len(item) == 3 and all(isinstance(part, str) for part in item[:2])):
         raise UsageError(
-            f'clean.where holds {item!r}. Write it as [["score", ">=", 3], ["lang", "in", ["en"]]].'
+            f'{key} holds {item!r}. Write it as [["score", ">=", 3], ["lang", "in", ["en"]]].'
         )
     field, comparison, value = item
-    if comparison not in _COMPARISONS:
-        raise UsageError(f"clean.where: {comparison!r} is none of {', '.join(_COMPARISONS)}.")
+    if comparison not in COMPARISONS:
+        raise UsageError(f"{key}: {comparison!r} is none of {', '.join(COMPARISONS)}.")
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     takes_list = comparison.endswith("in")
@@ -179,7 +186,7 @@ def _parse_condition(item: Any) -> Condition:
     if takes_list != _is_list(value) or len(kinds) != 1 or None in kinds:
         needed = "a list of values of one kind" if takes_list else "one value"
         raise UsageError(
-            f"clean.where: {field} {comparison} takes {needed} (text, a number, a date, true or "
+            f"{key}: {field} {comparison} takes {needed} (text, a number, a date, true or "
             f"false), not {reprlib.repr(value)}."
         )
     return Condition(field, comparison, value)

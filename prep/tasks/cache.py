@@ -129,9 +129,9 @@ class Cache:
                 self.compact()
 
     def compact(self) -> None:
-        """End an attempt. Tokens stay until gc; whatever else the attempt did not use goes."""
-        used = self.needed.used
-        products = {k: p for k, p in self.known.products.items() if p.settings_key or k in used}
+        """End an attempt. Tokens and scores stay until gc; whatever else it did not use goes."""
+        used, known = self.needed.used, self.known.products.items()
+        products = {k: p for k, p in known if p.settings_key or p.scores or k in used}
         self.rewrite(msgspec.structs.replace(self.needed, products=products))
         if self._damaged & self._made:
             report_damage(self.store, self._damaged - self._made)

@@ -30,6 +30,28 @@ class RepeatedLine(msgspec.Struct, frozen=True, array_like=True):
     end: int
 
 
+class Scores(msgspec.Struct, frozen=True, array_like=True):
+    """One model's scores for some documents."""
+
+    scorer: str  # Its key.
+    docs: str  # A `.docs` file, with their hashes.
+    column: str
+    documents: int
+    nulls: int
+
+    @property
+    def are_text(self) -> bool:
+        return self.column.endswith(".text")
+
+
+class Borders(msgspec.Struct, frozen=True):
+    """Where `top` and `tokens` stop. See select/threshold.py."""
+
+    top: dict[str, tuple[int, ...] | None]
+    cutoffs: dict[str, str | None]  # The lowest value that is kept. As text, since JSON has no inf.
+    tokens: tuple[int, ...] | None
+
+
 class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     """What one task made: a unit's shards, a filtered copy of a shard, or a row plan."""
 
@@ -64,6 +86,8 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     repeated: list[RepeatedLine] = []
     amounts: dict[str, Amount] = {}  # The sums of `drops`.
     selection: "Selection | None" = None
+    scores: Scores | None = None
+    borders: Borders | None = None
     # Only read from older caches, where a shard's `.docs` file led to its MinHash column.
     _old_signatures: dict[str, str] = msgspec.field(default={}, name="signatures")
 
@@ -83,7 +107,13 @@ class TaskResult(msgspec.Struct, frozen=True, omit_defaults=True):
     def paths(self) -> list[str]:
         paths = [path for shard in self.all_shards() for path in shard.paths()]
         paths += [*self.files.values(), *(self.selection.paths() if self.selection else ())]
+        paths += [self.scores.docs, self.scores.column] if self.scores else []
         return [*paths, *filter(None, [self.rejects, self.drops])]
+
+    def docs_with_text(self) -> list[str]:
+        """The `.docs` files of the documents whose text it holds. A score may quote it."""
+        quoting = [self.scores.docs] if self.scores and self.scores.are_text else []
+        return [*(shard.docs for shard in self.all_shards()), *quoting]
 
 
 class Selection(msgspec.Struct, frozen=True):

@@ -153,7 +153,7 @@ def _remove_files(store: Store, unwanted_docs: Collection[str]) -> dict[str, int
             key: product
             for key, product in cache.known.products.items()
             if needed.issuperset(product.paths())
-            and not any(shard.docs in unwanted_docs for shard in product.all_shards())
+            and not any(docs in unwanted_docs for docs in product.docs_with_text())
         }
         cache.rewrite(msgspec.structs.replace(cache.known, products=products))
     return garbage
@@ -168,7 +168,7 @@ def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]
     """The files that the last build used, whether or not it published."""
     products, selection = cache.known.products, cache.known.selection
     used = (products[key] for key in cache.known.used & products.keys())
-    wanted = (p for p in used if not any(s.docs in unwanted_docs for s in p.all_shards()))
+    wanted = (p for p in used if not any(docs in unwanted_docs for docs in p.docs_with_text()))
     files = {path for product in wanted for path in product.paths()}
     if selection and (pairs := KnownPairs.load(cache.store)).is_of_any(files):
         files.update(pairs.files)
@@ -209,7 +209,7 @@ def _search(store: Store, sources: Mapping[str, Store]) -> dict[str | None, _Fou
     for name, folder in [(None, store), *sources.items()]:
         known = Cache(folder).known  # gc removes the units that the last build did not use.
         used = (known.products[key] for key in known.used & known.products.keys())
-        shards = [MarkFiles(shard.docs) for product in used for shard in product.all_shards()]
+        shards = [MarkFiles(docs) for product in used for docs in product.docs_with_text()]
         holding = {shard.docs for shard in find_stored(takedowns.marks, folder, shards)}
         found[name] = _Found(takedowns.findings(folder), holding)
     return found

@@ -37,7 +37,11 @@ class Progress:
     """How far one task has come. It is only shown, and any of it may be left out."""
 
     source_bytes: int
-    tokens: int
+    count: int  # Of what it makes: tokens, or scores.
+
+
+class Checkpoint(Progress):
+    """Progress that hands in finished work, and so is never left out."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from typing import Any
 from prep.core.errors import ShardmillError
 from prep.sources import open_file
 from prep.store import open_output
-from prep.tasks.executor import Progress, events
+from prep.tasks.executor import Checkpoint, Progress, events
 
 PACKAGE = Path(__file__).parents[2]
 _PROGRESS_SECONDS = 1
@@ -47,7 +47,8 @@ def run(pickled_task: bytes, pickled_jobs: bytes) -> Generator[tuple[int | None,
             for position, event in stream:
                 while not records.empty():
                     yield position, records.get()
-                if not isinstance(event, Progress) or time.monotonic() >= due:
+                may_skip = isinstance(event, Progress) and not isinstance(event, Checkpoint)
+                if not may_skip or time.monotonic() >= due:
                     due = time.monotonic() + _PROGRESS_SECONDS
                     yield position, event
     except (ShardmillError, OSError) as error:
