@@ -35,6 +35,7 @@ from prep.dataset.index import decode_index
 from prep.dataset.manifest import Manifest, Shard
 from prep.dataset.packing.settings import PackSettings
 from prep.recipe.loading import Recipe
+from prep.recipe.public import public_text
 from prep.select.drop_log import DropLog, LoggedSource
 from prep.select.sharing import Following, SharedSearches
 from prep.select.stages import StageDrops
@@ -331,7 +332,9 @@ def _publish(
         cutoffs = {each.column: each.value for each in drops.cutoffs if each.key == "top"}
         result = replace(result, scored=draft.scoring.scored(), cutoffs=cutoffs)
     limited = recipe.source.limit is not None
-    status = folder.publish(new, limited=limited, selection=key, tokenizer=pin_key(recipe))
+    status = folder.publish(
+        new, limited=limited, selection=key, tokenizer=pin_key(recipe), recipe=public_text(recipe)
+    )
     seconds = round(time.monotonic() - started, 2)
     result = replace(result, status=status, executor=executor.name, seconds=seconds)
     if status != "unchanged":

@@ -67,7 +67,7 @@ def add_parsers(commands: Commands) -> None:
     parser.add_argument("--json", action="store_true", help="one object a line, with all the text")
     parser.set_defaults(run=_dropped)
 
-    parser = commands.add_parser("export", help="write a dataset in another trainer's format")
+    parser = commands.add_parser("export", help="write a dataset as text, or for another trainer")
     _add_dataset(parser)
     parser.add_argument("--format", required=True, choices=FORMATS)
     parser.add_argument(

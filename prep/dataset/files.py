@@ -5,6 +5,7 @@ All of them are named for a hash, so a file never changes once it has its name.
 
 import hashlib
 import re
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import PurePosixPath
 
@@ -72,6 +73,13 @@ def checksums(manifest: Manifest) -> dict[str, Checksum]:
 def checksum_of(shard: Shard, name: str, size: int | None = None) -> Checksum:
     sha256 = shard.sha256 if name == shard.bin else PurePosixPath(name).stem
     return Checksum(name, sha256, size, prefix=shard.sha256 if name == shard.idx else "")
+
+
+def check_files(store: Store, shard: Shard, names: Iterable[str]) -> None:
+    """Raises `Mismatch` if one of these files of a shard is damaged."""
+    for name in names:
+        for _ in checked_blocks(store, checksum_of(shard, name)):
+            pass
 
 
 def read_checked(store: Store, shard: Shard, name: str) -> bytes:

@@ -23,11 +23,11 @@ from prep.core.documents import ORIGIN, Documents, Pairs
 from prep.core.errors import UsageError
 from prep.core.ragged import Mask, Ragged, Texts
 from prep.dataset.columns import read_column
-from prep.dataset.files import checksum_of, read_checked
+from prep.dataset.files import check_files, read_checked
 from prep.dataset.index import DOCS, DTYPES, decode_index
 from prep.dataset.manifest import Shard, TokenizerInfo
 from prep.dataset.spelling import Spellings
-from prep.store import Mismatch, Store, checked_blocks
+from prep.store import Mismatch, Store
 
 BATCH_BYTES = 4_000_000
 _LEAST_DOCUMENT_BYTES = 64  # What one counts for in a batch, however short its text.
@@ -163,9 +163,7 @@ def read_text(
 
 def check_undamaged(store: Store, shard: Shard) -> None:
     """A damaged shard does not give its text either, and calls for other advice."""
-    for name in filter(None, [shard.bin, shard.idx, shard.docs, (shard.columns or {}).get(TEXT)]):
-        for _ in checked_blocks(store, checksum_of(shard, name)):
-            pass
+    check_files(store, shard, shard.paths())
 
 
 def restore(

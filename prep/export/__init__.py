@@ -1,15 +1,15 @@
-"""`prep export`: a dataset in another trainer's format. A format is one line in `FORMATS`."""
+"""`prep export`: a dataset as text, or for another trainer. A format is one line in `FORMATS`."""
 
 import json
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from prep.core.errors import ShardmillError, UsageError
 from prep.dataset import Dataset, Mix, Split
-from prep.export import destination, parquet, token_files
+from prep.export import card, destination, parquet, text, token_files
 from prep.export.job import Job
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,8 @@ class Format(NamedTuple):
     write: Callable[[Job, Split, Path], None]  # One split, which is not empty.
     # Refuses a dataset that the format cannot hold, and warns of one that its readers may misread.
     check: Callable[[Job], None] = lambda job: None
-    holds_rows: bool = False  # And so loss masks and pairs. The others hold documents.
+    holds: Literal["tokens", "rows", "text"] = "tokens"  # Tokens alone cannot say what is learned.
+    describe: Callable[[Dataset | Mix, Path], None] = lambda whole, folder: None
 
 
 FORMATS = {
@@ -28,7 +29,8 @@ FORMATS = {
     "megatron": Format(token_files.write_megatron),
     "datatrove": Format(token_files.write_datatrove),
     "olmo": Format(token_files.write_olmo, token_files.check_olmo),
-    "parquet": Format(parquet.write, parquet.check, holds_rows=True),
+    "parquet": Format(parquet.write, parquet.check, holds="rows"),
+    "text": Format(text.write, text.check, holds="text", describe=card.write),
 }
 
 
@@ -63,6 +65,7 @@ def export(
                         log.warning(f"The {split} is empty, so the export has no files for it.")
             if isinstance(whole, Mix):
                 (new / "weights.json").write_text(json.dumps(whole.weights) + "\n")
+            FORMATS[format].describe(whole, new)
         return destination.written(folder)
     except OSError as error:
         culprit = f" ({error.filename})" if error.filename else ""
@@ -74,17 +77,17 @@ def export(
 
 def _check(job: Job) -> None:
     dataset, writer = job.dataset, FORMATS[job.format]
-    if job.pack and not writer.holds_rows:
+    if job.pack and writer.holds != "rows":
         raise UsageError(
-            f"The {job.format} format holds documents, which its trainer cuts into rows. "
+            f"The {job.format} format holds documents, not rows. "
             "Leave out --pack and --seq-len, or use --format parquet."
         )
-    if dataset.manifest.masked and not writer.holds_rows:
+    if dataset.manifest.masked and writer.holds == "tokens":
         raise UsageError(
             f"{dataset.name} holds conversations, and the {job.format} format cannot carry their "
             "loss masks: its trainer would learn the prompts too. Use --format parquet."
         )
-    if dataset.manifest.pairs and not writer.holds_rows:
+    if dataset.manifest.pairs and writer.holds == "tokens":
         raise UsageError(
             f"{dataset.path} holds input/target pairs, and the {job.format} format cannot keep an "
             "input with its target, nor out of the loss. Use --format parquet."

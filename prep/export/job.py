@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,15 @@ class Chunk:
         return np.cumsum(self.lengths)
 
 
+class Run(NamedTuple):
+    """Where some documents are. Each array has an entry for each of them."""
+
+    shards: NDArray[np.int64]
+    rows: NDArray[np.int64]  # Within the shard.
+    offsets: NDArray[np.int64]  # In bytes.
+    tokens: NDArray[np.int64]
+
+
 def all_chunks(job: Job, split: Split) -> Iterator[Chunk]:
     return (chunk for _, chunk in _numbered_chunks(job, split, split.tokens))
 
@@ -64,34 +73,41 @@ def in_order(job: Job, count: int, places: range, block: int) -> Iterator[NDArra
 
 
 def _numbered_chunks(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Chunk]]:
+    for file, run in numbered_runs(job, split, most_tokens):
+        yield file, Chunk(_read(split, run.shards, run.offsets, run.tokens), run.tokens)
+
+
+def numbered_runs(job: Job, split: Split, most_tokens: int) -> Iterator[tuple[int, Run]]:
+    """The split's documents, a few million tokens at a time, each run after its file's number."""
     file, filled = 0, 0
     for documents in in_order(job, len(split), range(len(split)), BLOCK_DOCUMENTS):
-        shards, offsets, sizes = _find(split, documents)
-        ends = np.cumsum(sizes)
+        block = _find(split, documents)
+        sizes, ends = block.tokens, np.cumsum(block.tokens)
         start = 0
         while start < len(documents):
             if filled and filled + sizes[start] > most_tokens:
                 file, filled = file + 1, 0
             reach = ends[start] - sizes[start] + min(CHUNK_TOKENS, most_tokens - filled)
             taken = slice(start, max(start + 1, int(ends.searchsorted(reach, side="right"))))
-            ids = _read(split, shards[taken], offsets[taken], sizes[taken])
-            yield file, Chunk(ids, sizes[taken])
-            job.progress(len(ids))
-            start, filled = taken.stop, filled + len(ids)
+            yield file, Run(*(each[taken] for each in block))
+            job.progress(tokens := int(sizes[taken].sum()))
+            start, filled = taken.stop, filled + tokens
 
 
-def _find(
-    split: Split, documents: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """Each document's shard, offset in bytes and length in tokens."""
-    shards, numbers = locate(split.first_documents, documents)
-    offsets, lengths = np.empty((2, len(documents)), np.int64)
-    by_shard = np.argsort(shards)
-    for members in np.split(by_shard, np.flatnonzero(np.diff(shards[by_shard])) + 1):
-        shard, local = int(shards[members[0]]), numbers[members]
-        shard_lengths, shard_offsets = split.shard_index(shard)
-        offsets[members], lengths[members] = shard_offsets[local], shard_lengths[local]
-    return shards, offsets, lengths
+def by_shard(shards: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+    """For each shard that is in the array, the positions at which it is."""
+    order = np.argsort(shards, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(shards[order])) + 1)
+
+
+def _find(split: Split, documents: NDArray[np.int64]) -> Run:
+    shards, rows = locate(split.first_documents, documents)
+    offsets, tokens = np.empty((2, len(documents)), np.int64)
+    for members in by_shard(shards):
+        lengths, starts = split.shard_index(int(shards[members[0]]))
+        offsets[members] = starts[rows[members] * split.per_document]
+        tokens[members] = lengths.reshape(-1, split.per_document)[rows[members]].sum(axis=1)
+    return Run(shards, rows, offsets, tokens)
 
 
 def _read(

@@ -14,8 +14,8 @@ from prep.export.job import Job, in_order
 log = logging.getLogger(__name__)
 
 GROUP_TOKENS = 1 << 20
+DEFAULT_TOKENS = 100_000_000
 
-_DEFAULT_TOKENS = 100_000_000
 _HF_IGNORE = -100
 _HF_SPLITS = {"val": "validation"}
 
@@ -42,14 +42,21 @@ def write(job: Job, split: Split, folder: Path) -> None:
         return
     first = rows[0]
     width = rows.pack.seq_len if rows.causal else len(first["inputs"]) + len(first["targets"])
-    per_file = max(1, (job.shard_tokens or _DEFAULT_TOKENS) // width)
+    per_file = max(1, (job.shard_tokens or DEFAULT_TOKENS) // width)
     per_group = max(1, GROUP_TOKENS // width)
     starts = range(0, len(rows), per_file)
-    name = _HF_SPLITS.get(split.name, split.name)
     for number, start in enumerate(starts):
         places = range(start, min(start + per_file, len(rows)))
         groups = in_order(job, len(rows), places, per_group)
-        _write_file(job, rows, groups, folder / f"{name}-{number:05d}-of-{len(starts):05d}.parquet")
+        _write_file(job, rows, groups, folder / file_name(split.name, number, len(starts)))
+
+
+def split_name(split: str) -> str:
+    return _HF_SPLITS.get(split, split)
+
+
+def file_name(split: str, number: int, count: int) -> str:
+    return f"{split_name(split)}-{number:05d}-of-{count:05d}.parquet"
 
 
 def _write_file(job: Job, rows: Rows, groups: Iterable[Array], path: Path) -> None:

@@ -35,6 +35,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     selection: str | None = None  # Stands for what its recipe said about which documents are kept.
     rejected: bool = False  # It was rolled back from, or was never current.
     tokenizer: str | None = None  # Stands for its recipe's [tokenizer]. See tokenizer_pin.py.
+    recipe: str | None = None  # For its dataset card. See recipe/public.py.
 
 
 class _Header(msgspec.Struct):

@@ -90,13 +90,14 @@ class Publisher(Generic[M]):
         limited: bool,
         selection: str | None = None,
         tokenizer: str | None = None,
+        recipe: str | None = None,
     ) -> Status:
         """If `limited`, it holds only the start of the source."""
         self._new = Version(self.store, manifest, manifest.to_bytes())
         if not (limited or self._in_mix):  # Or a listed document may well lie elsewhere.
             self.takedowns.warn_of_unmatched()
         self.takedowns.note_clean(self._new)
-        entry = Entry(manifest.version, runlog.now(), selection, tokenizer=tokenizer)
+        entry = Entry(manifest.version, runlog.now(), selection, tokenizer=tokenizer, recipe=recipe)
         self._status = make_current(self._new, self._replacing, self._history, entry)
         if self._status == "held":
             self.takedowns.refuse_if_still_current(self.store)

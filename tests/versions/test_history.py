@@ -166,6 +166,7 @@ def test_an_old_folder_gets_its_history_from_its_log(released, command):
     if command == "build" and runs[-1].pop("selection", None):  # It made that version again.
         assert entries[-1].pop("selection").startswith("recipe-")
         assert entries[-1].pop("tokenizer") == "local"
+        assert "[source]" in entries[-1].pop("recipe")
     assert entries == [
         {"version": run["version"], "made": run["time"]}
         | {key: run[key] for key in ["selection"] if key in run}
