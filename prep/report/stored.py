@@ -55,7 +55,7 @@ def stored_beside(searched: Dataset, store: Store) -> Iterator[Stored]:
         done.update(new)
         if new:
             only = replace(manifest, splits={"train": SplitInfo.of([*new.values()])})
-            yield _open(store, only, searched)
+            yield open_beside(store, only, searched)
 
     for manifest in manifests:
         yield from (Stored(d, True) for d in unsearched(manifest, [*manifest.shards()], True))
@@ -78,7 +78,8 @@ def _may_be_of(manifest: Manifest, shard: Shard, store: Store) -> bool:
     return bool(ends_alike and ids.max() < tokenizer.vocab_size)
 
 
-def _open(store: Store, manifest: Manifest, searched: Dataset) -> Dataset:
+def open_beside(store: Store, manifest: Manifest, searched: Dataset) -> Dataset:
+    """Shards that need be of no version. From a URL, they share the cache of `searched`."""
     if isinstance(store, Disk):
         return Dataset(_Unlocked(store, manifest))
     assert searched.cached

@@ -14,6 +14,7 @@ from prep.core.errors import ShardmillError
 from prep.dataset import Dataset, Split
 from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerInfo
 from prep.dataset.packing import PackSettings
+from prep.report.columns import describe_columns
 from prep.report.lengths import LayoutCost, Lengths, compare_layouts, count_longer, describe_lengths
 from prep.report.repeated_lines import OftenCut, most_repeated
 from prep.store import Store, read_by_content
@@ -55,6 +56,7 @@ class Summary:
     seq_len: int
     global_batch: int | None
     splits: dict[str, SplitSummary]
+    columns: dict[str, dict[str, Any]]  # Of the training split.
     changes: "Changes | None"
     repeated_lines: list[OftenCut]
 
@@ -77,6 +79,7 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
         seq_len=seq_len,
         global_batch=global_batch,
         splits={name: _summarize_split(dataset[name], seq_len, global_batch) for name in dataset},
+        columns=describe_columns(dataset["train"]),
         changes=find_changes(dataset),
         repeated_lines=most_repeated(dataset),
     )

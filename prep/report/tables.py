@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+from prep.core.columns import TOKENS
 from prep.core.documents import FunnelRow
 from prep.core.printable import one_line, some_of
 from prep.core.tables import Table, aligned, count, funnel_table, percent, size
@@ -14,6 +15,7 @@ from prep.report.repeated_lines import repeated_lines_table
 from prep.report.summary import Changes, Share, Summary
 
 ESTIMATE_NOTE = "~ is estimated from a sample across the shards. Everything else is exact."
+_SHOWN_VALUES, _VALUE_CHARS = 4, 40
 
 
 def describe_summary(summary: Summary) -> str:
@@ -24,6 +26,8 @@ def describe_summary(summary: Summary) -> str:
         f"{markers(summary)}",
         aligned(splits_table(summary)),
         aligned(lengths_table(summary)),
+        aligned(numbers_table(summary)),
+        values_lines(summary),
         aligned(records_table(summary)),
         aligned(funnel_table(summary.records.funnel)),
         aligned(benchmarks_table(summary.records.funnel)),
@@ -77,6 +81,47 @@ def lengths_table(summary: Summary) -> Table:
         if (lengths := split.lengths)
     ]
     return Table(["Length", "mean", *columns], rows)
+
+
+def numbers_table(summary: Summary) -> Table:
+    """The columns of numbers or times, but for `tokens`, which has a table of its own."""
+    keys = ["min", "p1", "p10", "p25", "p50", "p75", "p90", "p99", "max"]
+
+    def cell(value: float | str | None, estimated: bool) -> str:
+        if value is None:
+            return "-"
+        return "~" * estimated + (
+            value.partition("T")[0] if isinstance(value, str) else number(value)
+        )
+
+    rows = [
+        [one_line(name), *(cell(column[key], column["estimated"]) for key in ("nulls", *keys))]
+        for name, column in summary.columns.items()
+        if "min" in column and name != TOKENS
+    ]
+    return Table(["Column", "nulls", *keys], rows)
+
+
+def values_lines(summary: Summary) -> str:
+    """The commonest values of the other columns."""
+    counted = {one_line(n): each for n, each in summary.columns.items() if "commonest" in each}
+    lines = []
+    for name, column in counted.items():
+        estimated, commonest = column["estimated"], column["commonest"]
+        parts = [
+            f"{_value(each['value'])} {percent(each['share'], estimated)}"
+            for each in commonest[:_SHOWN_VALUES]
+        ]
+        if len(commonest) > _SHOWN_VALUES and commonest[0]["documents"] == 1:
+            parts = [f"all different, such as {_value(commonest[0]['value'])}"]
+        parts += [f"{count(column['nulls'], estimated)} null"] * bool(column["nulls"])
+        lines.append(f"{name:{max(map(len, counted))}}  {', '.join(parts)}")
+    return "\n".join(["Commonest values", *lines]) if lines else ""
+
+
+def _value(value: str | bool) -> str:
+    is_long = isinstance(value, str) and len(value) > _VALUE_CHARS
+    return json.dumps(f"{value!s:.{_VALUE_CHARS}}…" if is_long else value, ensure_ascii=False)
 
 
 def records_table(summary: Summary) -> Table:
@@ -169,7 +214,9 @@ def shares_table(shares: Mapping[str, Share], budget: int | None) -> Table:
 
 def has_estimates(summary: Summary) -> bool:
     lengths = (split.lengths for split in summary.splits.values())
-    return any(item and item.estimated for item in (*lengths, *summary.splits["train"].layouts))
+    figures = (*lengths, *summary.splits["train"].layouts)
+    columns = summary.columns.values()
+    return any(item and item.estimated for item in figures) or any(c["estimated"] for c in columns)
 
 
 def markers(summary: Summary) -> str:

@@ -129,10 +129,15 @@ def _lines(file: StepFile) -> Iterator[str]:
                 yield from block.decode(errors="replace").splitlines()
 
 
+def host_of(url: str) -> str:
+    """In lower case and in ASCII. The address need not have a scheme."""
+    found = _HOST.match(url)
+    return _normalized(found[1]) if found else ""
+
+
 def _domains_of(url: str) -> list[str]:
     """Its host, and each domain that the host is in."""
-    found = _HOST.match(url)
-    labels = _normalized(found[1]).split(".") if found and found[1] else []
+    labels = host.split(".") if (host := host_of(url)) else []
     return [".".join(labels[start:]) for start in range(len(labels))]
 
 

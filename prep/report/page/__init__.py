@@ -21,7 +21,9 @@ from prep.report.page.funnel import funnel_bars
 from prep.report.page.length_chart import histogram
 from prep.report.page.quoting import Quoting
 from prep.report.page.rules import describe_rules
+from prep.report.page.scores import describe_scores
 from prep.report.page.tokens import count_tokens, sample_documents
+from prep.report.page.values import describe_values
 from prep.report.summary import Summary
 from prep.select.drop_log import VersionDrops
 from prep.tokenization import load_codec
@@ -44,6 +46,8 @@ def render(dataset: Dataset, summary: Summary) -> str:
     train = dataset["train"]
     drops, quoting = VersionDrops(dataset.store, dataset.manifest), Quoting.of(dataset)
     charts: dict[str, object] = {
+        "scores": [],
+        "columns": [],
         "may_quote": quoting.dataset,
         "funnel": funnel_bars(summary.records.funnel),
         "filters": describe_rules(dataset, drops, quoting),
@@ -51,6 +55,8 @@ def render(dataset: Dataset, summary: Summary) -> str:
     if train.tokens:
         codec = load_codec(dataset.tokenizer_path)
         charts |= {
+            "scores": describe_scores(dataset, drops.log, quoting),
+            "columns": describe_values(train) if quoting.dataset else [],
             "histogram": histogram(sorted_lengths(train), summary.seq_len),
             "shares": shares_by_file(train),
             "frequencies": count_tokens(train, codec),
