@@ -10,7 +10,9 @@ from prep.core.ragged import Texts
 from prep.steps.builtin import BuiltinStep, ExcerptBytes, Name, Names, Share, excerpts
 from prep.steps.fasttext_file import LABEL_PREFIX
 from prep.steps.fasttext_model import load_classifier, require_labels
+from prep.steps.step import Measure
 from prep.steps.step_file import StepFile
+from prep.store import is_url
 
 _WHERE = "Step fasttext"
 
@@ -45,10 +47,21 @@ class FastText(BuiltinStep):
     def prepare(self) -> None:
         require_labels(self._file, self._labels, _WHERE)
 
-    def apply(self, documents: Documents) -> Documents:
+    @property
+    def replayable(self) -> bool:
+        return not is_url(self.model)  # A URL may hold credentials.
+
+    def measure(self, documents: Documents) -> dict[str, Measure]:
         texts = documents.texts
         if (texts.lengths > self.excerpt_bytes).any():
             texts = Texts.of(excerpts(texts, self.excerpt_bytes))
         scores = np.nan_to_num(load_classifier(self._file, _WHERE).scores(texts, self._labels))
-        broken = {"low_score": scores < self.min_score, "high_score": scores > self.max_score}
-        return self.drop_broken(documents, broken)
+        return {
+            "fasttext.low_score": Measure("min_score", scores, self.min_score),
+            "fasttext.high_score": Measure("max_score", scores, self.max_score),
+        }
+
+    def apply(self, documents: Documents) -> Documents:
+        rules = self.measure(documents)
+        verdicts = np.select([rule.broken for rule in rules.values()], [1, 2])
+        return documents.drop_by_rule(verdicts, list(rules))

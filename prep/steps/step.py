@@ -37,7 +37,11 @@ class Step(ABC):
     thread_safe: ClassVar[bool] = False  # Whether it may work on several batches at once.
     rewrites: ClassVar[bool] = False  # Whether it may change a text.
     training_only: ClassVar[bool] = False  # Whether validation documents skip it. It only drops.
-    replayable: ClassVar[bool] = False  # Whether the report page may run it. See replay.py.
+
+    @property
+    def replayable(self) -> bool:
+        """Whether the report page may run it. See replay.py."""
+        return False
 
     def record_fields(self) -> tuple[str, ...]:
         """The fields that it needs. No others are read."""
@@ -59,7 +63,7 @@ class Step(ABC):
         return empty_stage(self.name)
 
     def measure(self, documents: Documents) -> Mapping[str, Measure]:
-        """For the report page, by the reason that `apply` gives. A build never calls this."""
+        """For the report page: by the reason that `apply` gives, in the order of its rules."""
         return {}
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The funnel and the filter rules on the page."""
 
 import json
+import math
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from prep.dataset import open_dataset
 from prep.report.page.cut_chart import Limit, cut_chart
 from prep.select.drop_log import DropLog
 from tests.support.corpus import sentences
+from tests.support.fasttext_model import classifier
 from tests.support.pages import items, page_of, quotes, text_of
 from tests.support.takedowns import hash_of
 
@@ -76,6 +78,19 @@ def test_values_are_counted_in_full_and_on_the_text_that_the_step_got(built):
     assert quotes(found["gopher_quality.few_stop_words"]) == [[("8", "\n".join([sentence] * 9))]]
     # A full stop counts as a word here.
     assert quotes(found["fineweb.newlines"])[0][0][0] == f"{8 / (9 * 14):.4g}"
+
+
+def test_a_classifier_step_is_charted_while_its_model_is_there(built, tmp_path):
+    model = tmp_path / "model.bin"
+    model.write_bytes(classifier({"good": {"tea": math.log(3)}, "bad": {"spam": math.log(4)}}))
+    step = f'{{step="fasttext",model="{model}",label="good"}}'
+    data = built({"a.jsonl": ["tea", "spam"]}, steps(step))
+    low, high = quotes(rules(page_of(data))["fasttext.low_score"])
+    assert [(float(label), text) for label, text in low + high] == [(0.2, "spam"), (0.75, "tea")]
+    model.unlink()
+    page = page_of(data)
+    assert quotes(rules(page)["fasttext.low_score"]) == [[(None, "spam")]]
+    assert "no chart" in text_of(page) and "model.bin" in text_of(page)
 
 
 def test_the_sample_is_bounded_and_keeps_to_what_the_build_read(built, monkeypatch):

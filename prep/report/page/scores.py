@@ -22,7 +22,6 @@ from prep.report.stored import open_beside
 from prep.report.tables import number
 from prep.select.decisions import read_shard_table
 from prep.select.drop_log import Cutoff, DropLog
-from prep.steps.where import COMPARISONS
 
 _MOST_DOCUMENTS = 1_000_000
 _BY_VALUE = ("select.where", "select.top")  # The budget drops at random, and so is not drawn.
@@ -126,8 +125,9 @@ def _describe(
 def _either_side(values: NDArray[Any], dropped: Mask, bound: Cutoff, quote: _Quoter) -> list[Side]:
     # A document on the right side of this cut-off was dropped for another column. One that is
     # right on it may have lost a tie.
-    fails = ~COMPARISONS[bound.comparison](values, bound.value)
-    fails |= (values == bound.value) & (bound.key == "top")
+    fails = values < bound.value if ">" in bound.comparison else values > bound.value
+    if bound.key == "top" or "=" not in bound.comparison:
+        fails |= values == bound.value
     lost, kept = (nearest(values, side, bound.value) for side in (dropped & fails, ~dropped))
     return [
         Side("Dropped, nearest the cut-off", [*map(quote, lost)], dropped=True),
