@@ -40,7 +40,8 @@ def recipe_for(source: Any, overrides: Mapping[str, Any]) -> Recipe | MixRecipe:
 
 def _is_missing(path: str) -> bool:
     path = os.path.expanduser(path)
-    return not (is_url(path) or is_recipe(path) or glob.has_magic(path) or os.path.lexists(path))
+    exists = os.path.lexists(path) or os.path.isdir(path.rpartition("@")[0])
+    return not (exists or is_url(path) or is_recipe(path) or glob.has_magic(path))
 
 
 def _paths_or_data(source: Any) -> list[str] | Any:

@@ -55,10 +55,10 @@ def without_text(result: TaskResult) -> TaskResult:
     """As a recipe that needs no text would have built it."""
     if not result.has_text:
         return result
-
-    def bare(shard: Shard) -> Shard:
-        columns = {name: file for name, file in (shard.columns or {}).items() if name != TEXT}
-        return replace(shard, columns=columns or None)
-
-    shards = {split: list(map(bare, each)) for split, each in result.shards.items()}
+    shards = {split: [*map(without_kept_text, each)] for split, each in result.shards.items()}
     return msgspec.structs.replace(result, shards=shards, has_text=False)
+
+
+def without_kept_text(shard: Shard) -> Shard:
+    columns = {name: file for name, file in (shard.columns or {}).items() if name != TEXT}
+    return replace(shard, columns=columns or None)

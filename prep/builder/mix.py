@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from prep.builder.checks import as_earlier_source
+from prep.builder.inputs import MixInputs
 from prep.builder.pipeline import (
     Draft,
     Options,
@@ -41,6 +42,12 @@ log = logging.getLogger(__name__)
 
 
 def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
+    with MixInputs(recipe) as inputs:
+        return _lock_and_build(inputs, options)
+
+
+def _lock_and_build(inputs: MixInputs, options: Options) -> BuildResult:
+    recipe = inputs.recipe
     store = open_output(recipe.out)
     check_writable(store, recipe.sources)
     executor = Executor(options.executor, options.workers, options.address, mix=store)
@@ -55,6 +62,8 @@ def build_mix(recipe: MixRecipe, options: Options) -> BuildResult:
         logging_failure(store),
         publishing(store, MixManifest, exclude=exclude, keep=options.keep, sources=sources) as out,
     ):
+        if inputs.pass_on_takedowns(out.takedowns):
+            out.takedowns.save()
         return _build(recipe, options, out, executor)
 
 

@@ -160,10 +160,12 @@ def build_units(
     with ExitStack() as locked:
         source = locked.enter_context(Input(recipe))
         recipe = source.recipe
-        scoring = _scoring(recipe, options.show_progress)
+        scoring = _scoring(source, options.show_progress)
         folder = locked.enter_context(
             publishing(store, Manifest, exclude=exclude, keep=options.keep, of_mix=of_mix)
         )
+        if source.pass_on_takedowns(folder.takedowns):
+            folder.takedowns.save()
         listing = locked.enter_context(source.listing(curator, store))
         guard = checks.ShrinkGuard(None if options.allow_shrink else folder.current, store)
         guard.check_listing(listing)
@@ -224,12 +226,12 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
         return _publish(draft, new, drops, executor, started)
 
 
-def _scoring(recipe: Recipe, show_progress: bool = False) -> "Scoring | None":
-    if not (recipe.score or recipe.select):
+def _scoring(source: Input, show_progress: bool = False) -> "Scoring | None":
+    if not (source.recipe.score or source.recipe.select):
         return None
     from prep.builder.scoring import Scoring  # Late, so that no other build waits.
 
-    return Scoring(recipe, show_progress)
+    return Scoring(source.recipe, show_progress, source.columns)
 
 
 def _dry_run(
@@ -237,9 +239,10 @@ def _dry_run(
 ) -> BuildResult:
     with Input(recipe) as source:
         recipe = source.recipe
-        _scoring(recipe)  # For its checks.
+        _scoring(source)  # For its checks.
         tokenizer, curator = tokenizer_for_dry_run(recipe), Curator.of(recipe.clean)
         takedowns = of_mix or Takedowns.for_build(store, recipe.clean.exclude)
+        source.pass_on_takedowns(takedowns)
         context = UnitContext.of(recipe, store, tokenizer, curator, takedowns.marks)
         with source.listing(curator, None) as listing:
             pending, reused = UnitStage(recipe, context, executor).pending(listing)

@@ -28,8 +28,8 @@ Splits = dict[str, list[Shard]]
 
 
 class Scoring:
-    def __init__(self, recipe: Recipe, show_progress: bool) -> None:
-        """Checks all that can be told before the source is read."""
+    def __init__(self, recipe: Recipe, show_progress: bool, given: Iterable[str]) -> None:
+        """Checks all that can be told before the source is read, which has the `given` columns."""
         self._recipe, self._rules, self._show_progress = recipe, Rules(recipe.select), show_progress
         # For the later sources of a mix, with the number of stages that these have passed.
         self.survivors: tuple[SourceShards, int] | None = None
@@ -38,7 +38,7 @@ class Scoring:
         fields = recipe.source.kept_columns
         _check_names(recipe.score, fields)
         self._counts = {TOKENS: "int64"} | ({COPIES: "int64"} if recipe.clean.dedup else {})
-        self._rules.check_names([*fields, *recipe.score, *self._counts])
+        self._rules.check_names([*given, *fields, *recipe.score, *self._counts])
         for name, type in self._counts.items():
             self._rules.check_type(name, type, is_score=False)
         for scorer in self._scorers:

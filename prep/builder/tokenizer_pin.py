@@ -31,7 +31,11 @@ Resolve = Callable[[Mapping[str, bytes] | None], Tokenizer]  # From carried file
 
 def pin_key(recipe: Recipe) -> str:
     settings = recipe.tokenizer
-    if settings.train or not is_hub_id(name := settings.name or DEFAULT):
+    if (
+        settings.train
+        or recipe.carried_tokenizer
+        or not is_hub_id(name := settings.name or DEFAULT)
+    ):
         return _LOCAL
     template: object = settings.chat_template or recipe.source.holds_chats
     if isinstance(template, str) and template != CHATML:  # Its path differs between machines.
@@ -41,7 +45,7 @@ def pin_key(recipe: Recipe) -> str:
 
 def pinned(recipe: Recipe, resolve: Resolve) -> Tokenizer:
     if (key := pin_key(recipe)) == _LOCAL:
-        return resolve(None)
+        return resolve(recipe.carried_tokenizer)
     name, damaged, unrecorded = recipe.tokenizer.name or DEFAULT, None, None
     for store, manifest in _current_versions(recipe):
         built_with, info = History(store)[manifest.version].tokenizer, manifest.tokenizer

@@ -43,7 +43,8 @@ def load_tokenizer(recipe: Recipe, listing: Listing) -> tokenization.Tokenizer:
     if tokenizer.warnings and not open_output(recipe.out).sizes(tokenizer.info.path):
         for warning in tokenizer.warnings:
             log.warning("%s", warning)
-    if tokenizer.warnings:  # One that gives every text back skips nothing.
+    # One that gives every text back skips nothing, and a source's own has passed this check.
+    if tokenizer.warnings and not recipe.carried_tokenizer:
         sampling = TrainTokenizerSettings(tokenizer.info.vocab_size, sample_mb=4)
         sample = _sample(recipe, sampling, listing.splits["train"])
         check_skipped_text(tokenizer, sample, recipe.tokenizer)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from prep import readers
-from prep.builder import tails
+from prep.builder import source_ids, tails
 from prep.builder.units import FileRange, Unit
 from prep.core.documents import MISSING, WHOLE_RECORD, Documents
 from prep.core.errors import DataError
@@ -98,13 +98,15 @@ class UnitReader:
 
     def _curate(self, documents: Documents) -> tuple[int, Documents, Funnel]:
         """What to give `_count`. Several threads may be in here, and only one in there."""
-        funnel = self._curator.funnel()
+        funnel, file = self._curator.funnel(), self._unit.ranges[0].file
+        if file.stored:
+            documents = source_ids.with_markers(documents, file, self._curator.markers)
         try:
             left = self._curator.apply(documents, funnel, self._unit.val_fraction)
             return documents.records, left, funnel
         except StepFailed as failure:  # From a user's function, which runs in the reading thread.
-            file, line = failure.origin.tolist()
-            culprit = self._unit.files(self.members)[file]
+            number, line = failure.origin.tolist()
+            culprit = self._unit.files(self.members)[number]
             self.range, each = culprit.range, self._unit.ranges[culprit.range]
             if culprit.range not in self.members:
                 line += readers.lines_before(each.file, each.options, each.start)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -35,7 +36,7 @@ from prep.readers.text import NO_SEPARATOR
 from prep.recipe.loading import Recipe
 from prep.sources import Listing, is_unchanged, list_sources
 from prep.tasks.cache import Cache, CachedTasks, Entries, Job
-from prep.tasks.executor import Executor, OnProgress, Progress
+from prep.tasks.executor import Executor, OnProgress, Progress, Task
 from prep.tasks.progress import showing_progress
 from prep.tasks.results import TaskResult
 from prep.versions.exclusions import REASON
@@ -316,12 +317,13 @@ class UnitStage:
         return [job if job.product else next(made) for job in jobs]
 
     def _run(self, missing: Jobs, listing: Listing, shown: bool) -> Jobs:
-        context, jobs = self._prepared(sum(job.work for job in missing)), list(missing)
+        task, context = self._task_for(missing)
+        jobs = list(missing)
         files = [job.input.ranges[0].file for job in jobs]
         slow = not all(step.thread_safe for step in context.curator.steps)
         with (
             _showing_progress([job.input.size for job in jobs], shown) as advance,
-            closing(self.tasks.execute(build_unit, context, missing, advance, files, slow)) as ran,
+            closing(self.tasks.execute(task, context, missing, advance, files, slow)) as ran,
         ):
             for position, outcome in ran:
                 unit = missing[position].input
@@ -332,6 +334,14 @@ class UnitStage:
                 tokens = sum(shard.tokens for shard in outcome.product.all_shards())
                 advance(position, Progress(unit.size, tokens))
         return jobs
+
+    def _task_for(self, jobs: Jobs) -> tuple[Task[UnitContext, Job[Unit], Any], UnitContext]:
+        if jobs[0].input.ranges[0].file.stored:
+            from prep.builder import copy_task  # Late, so that no other build waits for it.
+
+            if all(copy_task.can_copy(job.input, self._context) for job in jobs):
+                return copy_task.copy_unit, self._context
+        return build_unit, self._prepared(sum(job.work for job in jobs))
 
     def _prepared(self, text_bytes: int) -> UnitContext:
         """With the slow set-up done that only a build with units to run has to wait for."""

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep import tokenization
+from prep.builder import source_ids
 from prep.builder.bad_records import MOST_LISTED, gave_up, give_up_after, save_rejects
 from prep.builder.unit_reader import UnitReader
 from prep.builder.units import Unit
@@ -107,12 +108,19 @@ def build_unit(
     unit, tally = job.input, _Tally()
     reader, encoder = UnitReader(unit, context.curator), tokenization.encoder(context.tokenizer)
 
+    file, rewrites = unit.ranges[0].file, context.curator.rewrites or unit.tail
+    copies_ids = not rewrites and source_ids.has_same_ids(file, context.tokenizer)
+
     def encode_and_split(documents: Documents) -> _Split:
-        documents = markers.encode(documents, context.tokenizer, encoder, job.threads)
+        documents, ids = source_ids.taken_out(documents) if file.stored else (documents, None)
+        if copies_ids:
+            documents = replace(documents, ids=ids)
+        else:
+            documents = markers.encode(documents, context.tokenizer, encoder, job.threads)
         return _split(documents, context, unit.val_fraction)
 
     with ExitStack() as writers, closing(Threads()) as threads:
-        layout = context.store, context.shard_format, context.shard_bytes
+        layout = context.store, context.shard_format, None if file.stored else context.shard_bytes
         train, val = (writers.enter_context(ShardWriter(*layout)) for _ in range(2))
         try:
             curated = reader.curated(encoder.batch_bytes(job.threads), threads.map, job.threads)

@@ -141,6 +141,17 @@ class TokenFlags(Column):
         return _NOTHING, _NOTHING, self.values.values
 
 
+class SourceIds(Column):
+    """Each document's ids in the dataset that it is read from. This column is never stored."""
+
+    values: Ragged
+    type = "ids"
+    NAME = "*source ids"
+
+    def parts(self) -> _Parts:
+        raise TypeError("a unit takes this column out before it writes a batch")
+
+
 class ColumnEncoder:
     """Turns batches into a file. Values pass straight through, since they can outweigh the text."""
 

@@ -29,10 +29,11 @@ FORMATS = {
     "text": Format("text", "line", revision=3),
     "tar": Format("archive", "member", ("tar", "tbz", "tbz2", "tgz", "txz", "tzst")),
     "zip": Format("archive", "member", ("zip", "wacz"), compressed=True),
+    "stored": Format("stored", "row"),  # A shard of a built dataset.
 }
 ARCHIVE_FORMATS = ("tar", "zip")
 # What source.format can name. In an archive, it is the format of the members.
-RECORD_FORMATS = tuple(name for name in FORMATS if name not in ARCHIVE_FORMATS)
+RECORD_FORMATS = tuple(name for name in FORMATS if name not in (*ARCHIVE_FORMATS, "stored"))
 BY_SUFFIX = {suffix: name for name in RECORD_FORMATS for suffix in FORMATS[name].suffixes}
 
 

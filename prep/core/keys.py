@@ -303,6 +303,11 @@ def remote_content(signature: str, start: int) -> str:
     return key_of(signature, start)
 
 
+def stored_shard(shard: Any, tokenizer_folder: str) -> str:
+    """The signature of a shard of a dataset that is a source."""
+    return key_of(*_content(shard), tokenizer_folder)
+
+
 def unit_settings(
     encoding: str, val_fraction: float, limit: int | None, ranges: Iterable[tuple[Any, int, int]]
 ) -> str:

@@ -36,6 +36,8 @@ __all__ = [
 
 
 def survey(file: SourceFile, settings: SourceSettings, unit_bytes: int) -> Survey:
+    if file.stored:
+        return Survey(ReadOptions("stored", max_record_bytes=0), (0, file.size))
     with open_file(file) as stream:
         head = examine(file, stream, settings)
         found: Survey = module_for(head.options).survey(head, settings, unit_bytes)

@@ -54,7 +54,7 @@ def _items(data: Any, choose: Choose, are_chats: bool) -> Iterator[Any]:
     if is_instance(data, "pandas", "DataFrame"):
         return _of_pandas(data, choose)
     if is_instance(data, "pandas", "Series"):
-        return iter(data.astype(object).where(data.notna(), None).tolist())
+        return (text for text in data.astype(object).where(data.notna(), None))
     if _has_plain_arrow_rows(data):
         # Unlike its `data`, its batches follow any select, shuffle and filter.
         return _of_arrow(data.with_format("arrow").iter(_BATCH_ROWS), choose, are_chats)

@@ -114,13 +114,13 @@ class RawRecords:
             segments,
             np.full(len(origins), len(self.columns)),
             origins,
-            {name: np.fromiter((_value(r, name) for r in records), object) for name in fields},
+            {name: np.fromiter((field_value(r, name) for r in records), object) for name in fields},
             drops=tuple(drops),
             repaired=len(self.repaired - gone),
         )
 
 
-def _value(record: Any, name: str) -> Any:
+def field_value(record: Any, name: str) -> Any:
     """A dotted name leads into nested objects. Failing that, it may be spelled in another case."""
     if name == WHOLE_RECORD:
         return record

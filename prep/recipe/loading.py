@@ -83,7 +83,11 @@ class Recipe:
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
     pack: PackSettings = field(default_factory=PackSettings)
     shard: ShardSettings = field(default_factory=ShardSettings)
-    sizes_rows: bool = False  # Not a key: it holds conversations, and gives no pack.seq_len.
+    # The rest are no keys.
+    sizes_rows: bool = False  # It holds conversations, and gives no pack.seq_len.
+    sets_eos: bool = False  # It gives tokenizer.eos, if only its default.
+    # The files of a source's tokenizer, if a source is a built dataset and the recipe names none.
+    carried_tokenizer: dict[str, bytes] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not (self.source.hub or self.source.train or self.source.builtin):
@@ -248,8 +252,9 @@ def single_recipe(
 
 def make_recipe(kind: type[Recipe], values: Mapping[str, Any], file: str | None) -> Recipe:
     sizes_rows = bool(values.keys() & CHAT_FIELDS) and "pack.seq_len" not in values
+    implied = {"sizes_rows": sizes_rows, "sets_eos": "tokenizer.eos" in values}
     try:
-        return msgspec.convert(_nest(values) | {"sizes_rows": sizes_rows}, kind)
+        return msgspec.convert(_nest(values) | implied, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"{file or 'The settings'}: {error}".replace("$.", "")) from None
 
@@ -300,6 +305,10 @@ def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, 
             f"{did_you_mean(first, shipped_recipes())} `prep recipes` lists the recipes."
         )
     name = _NOT_IN_OUT.sub("", named_input(first).rpartition("/")[2])
+    if "://" not in first and not os.path.exists(first):
+        name = re.sub(
+            r"@(?=[0-9a-f]+\Z)", "-", name
+        )  # A folder DIR@VERSION would hide that version.
     return name or "corpus", None, {"source.train": list(targets)}
 
 
@@ -360,7 +369,7 @@ def _key_types(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 _TYPES = dict(_key_types(Recipe)) | {WEIGHT: float}
-del _TYPES["sizes_rows"]
+del _TYPES["sizes_rows"], _TYPES["sets_eos"], _TYPES["carried_tokenizer"]
 
 
 def _type_of(key: str) -> Any:

@@ -1,4 +1,4 @@
-"""Which files make up each split: on this machine, behind URLs, or in a dataset on the Hub."""
+"""Which files make up each split: on this machine, at URLs, on the Hub or in a built dataset."""
 
 import os
 from dataclasses import replace
@@ -8,16 +8,28 @@ from prep.core.errors import UsageError
 from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
 from prep.recipe.settings import SourceSettings
 from prep.sources import local, paths
-from prep.sources.file import Listing, SourceFile
+from prep.sources.dataset_folders import named_dataset
+from prep.sources.file import BuiltDataset, Listing, SourceFile
 from prep.sources.folders import FileFilter
 from prep.sources.kinds import with_text_modes
 from prep.store import is_url
 
-__all__ = ["Listing", "SourceFile", "find_model", "is_unchanged", "list_sources", "open_file"]
+__all__ = [
+    "BuiltDataset",
+    "Listing",
+    "SourceFile",
+    "find_model",
+    "is_unchanged",
+    "list_built",
+    "list_sources",
+    "open_file",
+]
 
 
 def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     """The files of each split. Nothing under `exclude`, the output folder, is among them."""
+    if built := list_built(settings, exclude):
+        return built
     chooser = FileFilter(settings, exclude)
     if settings.hub:
         from prep.sources import hub_dataset
@@ -47,6 +59,15 @@ def list_sources(settings: SourceSettings, exclude: str) -> Listing:
     return replace(listing, splits=found, passed_over=tuple(chooser.passed_over))
 
 
+def list_built(settings: SourceSettings, output: str) -> Listing | None:
+    """The shards of each split, if the source is a built dataset."""
+    if settings.hub or not (location := named_dataset([*settings.train, *settings.val])):
+        return None
+    from prep.sources import built  # Late, so that no other build waits for it.
+
+    return built.list_dataset(location, settings, output)
+
+
 def find_model(location: str, noun: str = "model") -> SourceFile:
     """The one file that a path, a URL or hf://OWNER/NAME/FILE names."""
     location = location.removeprefix("file://")
@@ -68,6 +89,10 @@ def find_model(location: str, noun: str = "model") -> SourceFile:
 
 def open_file(file: SourceFile, end: int | None = None) -> BinaryIO:
     """A seekable stream. A remote one retries, and reads ahead, though not beyond `end`."""
+    if file.stored:
+        from prep.sources import built
+
+        return built.open_ids(file)
     if not file.remote:
         return local.open_file(file)
     from prep.sources import remote

@@ -2,7 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
+
+from prep.dataset.manifest import Manifest, Shard, TokenizerInfo
+from prep.store import Store
+
+
+@dataclass(frozen=True)
+class BuiltDataset:
+    """One version of a dataset that is a source."""
+
+    store: Store
+    manifest: Manifest
+    lock: BinaryIO | None  # On a disk, this keeps gc away until it is closed.
+
+    def close(self) -> None:
+        if self.lock:
+            self.lock.close()
+
+
+@dataclass(frozen=True, slots=True)
+class StoredShard:
+    """One of its shards, with only the columns that are carried over."""
+
+    version: str
+    dtype: str
+    shard: Shard
+    tokenizer: TokenizerInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +48,7 @@ class SourceFile:
     # If it only stands in for its records' real source: each of those files' path, the number of
     # its first record here, and what that counts. Such a file is a unit of its own.
     origins: tuple[tuple[str, int, str], ...] = ()
+    stored: StoredShard | None = field(default=None, compare=False)  # Then `url` is its dataset's.
 
 
 @dataclass(frozen=True)
@@ -32,3 +59,5 @@ class Listing:
     commit: str | None = None
     passed_over: tuple[str, ...] = ()  # Full paths of files in its folders that are not read.
     card_settings: dict[str, Any] = field(default_factory=dict)  # [source] keys from a Hub card.
+    dataset: BuiltDataset | None = None  # If the source is one.
+    columns: Mapping[str, str] = field(default_factory=dict)  # The type of each that it gives.

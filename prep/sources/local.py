@@ -16,9 +16,11 @@ from typing import BinaryIO
 from prep.core.errors import DataError, UsageError
 from prep.core.printable import one_line
 from prep.sources import delta, folders
+from prep.sources.dataset_folders import without_datasets
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter
 from prep.sources.split_names import CARD
+from prep.store import open_store
 
 # Timestamps are coarse: a write this soon after another may not change them.
 _SETTLING_NS = 2_000_000_000
@@ -69,7 +71,8 @@ def find(entry: str, chooser: FileFilter) -> tuple[str, list[SourceFile]]:
     if not (named or candidates or (names and chooser.settings.exclude)):
         raise UsageError(f"{_shown(entry)} matches no file.")
     covered = delta.covered(root, pattern, chooser.is_excluded_under)
-    files = _named_by_cards(root, _current([*(candidates | named).values()], covered), chooser)
+    files = without_datasets(root, [*(candidates | named).values()], open_store)
+    files = _named_by_cards(root, _current(files, covered), chooser)
     chosen = chooser.choose(root, [file for file in files if file.url not in named])
     return root, [file for file in files if file.url in named] + chosen
 

@@ -17,6 +17,7 @@ from fsspec.utils import glob_translate
 from prep.core.errors import DataError, UsageError
 from prep.core.printable import one_line
 from prep.sources import delta, folders
+from prep.sources.dataset_folders import without_datasets
 from prep.sources.file import SourceFile
 from prep.sources.folders import FileFilter
 from prep.store import FileInfo, Location, open_remote
@@ -106,6 +107,9 @@ def _chosen(
     root: str, pattern: str, files: list[SourceFile], logs: list[SourceFile], chooser: FileFilter
 ) -> list[SourceFile]:
     """Of the files that a pattern matches under a folder, or with no pattern, of all of them."""
+    scheme, _, folder = root.partition("://")
+    start = "hf://datasets/" if scheme == "hf" else f"{scheme}://"
+    files = without_datasets(folder, files, lambda path: open_remote(Location(start + path)))
     covered = delta.covered(root, pattern, chooser.is_excluded_under)
     files = delta.current_files(files, logs, _read, covered)
     cards = folders.cards_among(root, files)

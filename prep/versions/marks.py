@@ -199,6 +199,11 @@ def find_in_batch(
     return _find(taken_down, True, hashes, *(column and column.values for column in columns))
 
 
+def find_by_hash(taken_down: Hashes, hashes: NDArray[Any]) -> tuple[Mask, list[Marks]]:
+    """As `find_in_batch`, for documents that no step has seen."""
+    return _find(taken_down, True, hashes, None, None, None)
+
+
 class MarkFiles(NamedTuple):
     """The files in which one shard has its documents' marks."""
 

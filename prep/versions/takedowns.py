@@ -8,7 +8,8 @@ exports or trains on it again.
 4. A kept version that holds one is barred. A purge also removes every version from before the last
    takedown, since that may have the text in a form that no hash tells.
 
-A mix and its sources have one record, and each folder keeps a copy.
+A mix and its sources have one record, and each folder keeps a copy. A dataset that is built from
+another adds that one's record to its own.
 """
 
 import logging
@@ -97,6 +98,7 @@ class Takedowns:
         self._store, self._folders = store, dict[str, _Folder]()
         self._traced = Hashes()
         self._left_out: set[Marks] = set()  # By this build.
+        self._inherited = Hashes()  # Listed in a dataset that is a source.
         for each in *source_folders(store).values(), store:  # A mix holds what its sources hold.
             self._folders[each.url] = _Folder.load(each)
         own = self._folders[store.url].record or ExclusionRecord()
@@ -159,6 +161,24 @@ class Takedowns:
             self.save()
         return self.marks != before.marks
 
+    def inherit(self, source: Version) -> None:
+        """Add the takedowns of a dataset that is a source. Nothing is saved yet.
+
+        Only that folder knows its documents' text as it was read. So the hashes that it has not
+        traced itself, such as ours, are traced through it here.
+        """
+        theirs = in_force(source)
+        self._inherited |= theirs.listed
+        self.record = self.record.merged(theirs)
+        searched = (ExclusionRecord.load(source.store) or ExclusionRecord()).marks
+        while new := self.marks - searched:
+            versions = [source, *(kept_versions(source.store) if source.store.can_write else ())]
+            rewritten = {files for each in versions for files in _marks_of(each) if files.as_read}
+            found = find_stored(new, source.store, rewritten, by_bands=False).values()
+            searched |= new
+            self.record = self.record.with_documents(each for held in found for each in held)
+        self._trace()
+
     def note_clean(self, version: Version) -> None:
         """Call this before a version that was made under the record is kept."""
         folder = self._folders[version.store.url]
@@ -170,7 +190,7 @@ class Takedowns:
     def unmatched(self) -> Hashes:
         """The listed hashes that led to no document in this build."""
         documents, met = self.record.documents, Hashes.of_marks(self._left_out)
-        if unmatched := self.record.listed - met:
+        if unmatched := self.record.listed - met - self._inherited:
             # It may be the hash that one of those documents had under other cleaning.
             unmatched -= Hashes.of_marks(compress(documents, met.matching(documents)))
         return unmatched
@@ -309,10 +329,14 @@ def outdated_units(
 def _stored_marks(store: Store) -> Iterator[MarkFiles]:
     shards: list[Shard] = [s for p in Cache(store).known.products.values() for s in p.all_shards()]
     for version in kept_versions(store):
-        shards += version.manifest.shards()
-        logged = DropLog.load(store, version.id).shards_of_all_stages()
-        yield from (MarkFiles(shard.docs, shard.read_hashes) for shard in logged)
+        yield from _marks_of(version)
     yield from map(MarkFiles.of, shards)
+
+
+def _marks_of(version: Version) -> Iterator[MarkFiles]:
+    logged = DropLog.load(version.store, version.id).shards_of_all_stages()
+    yield from (MarkFiles(shard.docs, shard.read_hashes) for shard in logged)
+    yield from map(MarkFiles.of, version.manifest.shards())
 
 
 def _findings(marks: Hashes, store: Store, versions: Collection[Version]) -> dict[str, str]:
