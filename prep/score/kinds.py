@@ -14,6 +14,7 @@ from prep.score.scorer import Scorer
 _CLASSES = {
     "fasttext": "FastTextScorer",
     "function": "FunctionScorer",
+    "transformer": "TransformerScorer",
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from prep.core.columns import Column
 from prep.core.ragged import Texts
@@ -37,7 +37,6 @@ class Scorer(ABC):
     batch_bytes: ClassVar[int] = 1_000_000  # The model is called with about this much text,
     batch_documents: ClassVar[int] = 1_000  # and with no more documents than this.
     task_bytes: ClassVar[int] = 32_000_000  # The text that one worker is given at a time.
-    uses_gpu: ClassVar[bool] = False  # Whether its tasks should get one, where there is any.
 
     @property
     def where(self) -> str:
@@ -55,6 +54,14 @@ class Scorer(ABC):
     @abstractmethod
     def gives(self) -> ValueKind | None:
         """What its column holds. None if only running it can tell."""
+
+    def pinned(self, pin: Callable[[str, Callable[[], str]], str]) -> Self:
+        """With a commit in place of a name that may move. `pin` is the dataset's `Cache.pin`."""
+        return self
+
+    def local_gpus(self) -> int | None:
+        """For a neural network, how many of this machine's GPUs it could run on."""
+        return None
 
     def prepare(self) -> None:  # noqa: B027
         """In the driver, at most once, and not if all is scored already: download or compile."""

@@ -46,6 +46,7 @@ class Surroundings:
 
 class ScoreStage:
     def __init__(self, scorer: Scorer, tasks: CachedTasks) -> None:
+        scorer = scorer.pinned(tasks.cache.pin)
         self.scorer, self._tasks, self._cache = scorer, tasks, tasks.cache
         self._key = keys.key_of("scorer", scorer.key())
         self._is_unchanged = cache(scorer.is_unchanged)
@@ -183,7 +184,14 @@ class ScoreStage:
         with (
             showing_progress(title, sizes, describe, around.show_progress) as advance,
             closing(
-                self._tasks.execute(task.score_documents, context, jobs, on_progress, slow=True)
+                self._tasks.execute(
+                    task.score_documents,
+                    context,
+                    jobs,
+                    on_progress,
+                    slow=True,
+                    gpus=scorer.local_gpus(),
+                )
             ) as outcomes,
         ):
             for position, failed in outcomes:

@@ -36,6 +36,7 @@ class Entries(msgspec.Struct, omit_defaults=True):
     products: dict[str, TaskResult] = {}
     selection: Selection | None = msgspec.field(default=None, name="duplicates")
     distrusted: set[str] = set()  # Fingerprints of tokenizers that the fast engine got wrong.
+    pins: dict[str, str] = {}  # The commit that a model's name stood for when it was first used.
     # The last attempt: the products it used, and enough to say why a unit is built again.
     used: set[str] = set()
     paths: set[str] = set()
@@ -60,6 +61,7 @@ class Cache:
             with contextlib.suppress(msgspec.MsgspecError):
                 self.known.update(msgspec.json.decode(store.read(name) or b"", type=Entries))
         self.needed.distrusted |= self.known.distrusted  # For as long as its products may be here.
+        self.needed.pins |= self.known.pins
 
     def find(self, key: str, shard_format: ShardFormat) -> TaskResult | None:
         """The product with this key, if all its files are still whole."""
@@ -104,8 +106,16 @@ class Cache:
         self._made.update(names)
 
     def distrust(self, fingerprint: str) -> None:
-        """Unlike other entries, this one must not be lost while the products remain."""
-        entries = Entries(distrusted={fingerprint})
+        self._keep(Entries(distrusted={fingerprint}))
+
+    def pin(self, name: str, look_up: Callable[[], str]) -> str:
+        """What `look_up` gave the first time that this folder was asked about the name."""
+        if name not in self.known.pins:
+            self._keep(Entries(pins={name: look_up()}))
+        return self.known.pins[name]
+
+    def _keep(self, entries: Entries) -> None:
+        """Unlike other entries, these must not be lost while the products remain."""
         self.store.put(self._new_segment(), msgspec.json.encode(entries))
         self.store.flush()
         self.add(entries)
@@ -205,10 +215,11 @@ class CachedTasks:
         on_progress: OnProgress = lambda *_: None,
         inputs: Sequence[SourceFile] = (),
         slow: bool = False,  # See `needs_ray`.
+        gpus: int | None = None,  # See `Executor.expect`.
     ) -> Generator[tuple[int, Any], None, None]:
         """Run every job, and commit nothing. Yields each one's position and result as it ends."""
         executor, total = self.executor, max(1, sum(job.work for job in jobs))
-        executor.expect([job.work for job in jobs], self.cache.store, inputs, slow)
+        executor.expect([job.work for job in jobs], self.cache.store, inputs, slow, gpus)
         # The largest go first, so that no worker is left alone with one at the end.
         order = sorted(range(len(jobs)), key=lambda position: -jobs[position].work)
         queue = [
@@ -219,7 +230,9 @@ class CachedTasks:
             )
             for turn, job in enumerate((jobs[position] for position in order), 1)
         ]
-        results = executor.map(task, context, queue, lambda n, now: on_progress(order[n], now))
+        results = executor.map(
+            task, context, queue, lambda n, now: on_progress(order[n], now), gpus is not None
+        )
         with contextlib.closing(results):
             for turn, result in results:
                 yield order[turn], result

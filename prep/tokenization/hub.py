@@ -1,4 +1,4 @@
-"""A tokenizer's files from the Hub, through the standard Hugging Face cache."""
+"""A tokenizer's or a model's files from the Hub, through the standard Hugging Face cache."""
 
 import logging
 import re
@@ -23,6 +23,7 @@ def snapshot(
     vocabularies: Sequence[str],
     configs: Sequence[str],
     vital: Sequence[str] = (),
+    noun: str = "tokenizer",
 ) -> Path:
     """A folder with the first of `vocabularies` that the repository has, and its `configs`.
 
@@ -30,7 +31,7 @@ def snapshot(
     If the Hub does not answer, a cache will do that has the first config and the `vital` ones.
     """
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo):
-        raise UsageError(f"Tokenizer {repo} is neither an existing path nor a Hub id.")
+        raise UsageError(f"{noun.title()} {repo} is neither an existing path nor a Hub id.")
     revision = revision or "main"
     cached = _cached(repo, revision)
     if cached and _is_complete(cached, vocabularies, configs):
@@ -40,9 +41,23 @@ def snapshot(
         return _download(repo, cached.name if cached else revision, vocabularies, configs)
     except Exception as error:  # The HTTP client, and so its errors, change between releases.
         if cached and _is_complete(cached, vocabularies, [configs[0], *vital]):
-            log.info("The Hub did not answer, so tokenizer %s comes from the cache.", repo)
+            log.info("The Hub did not answer, so %s %s comes from the cache.", noun, repo)
             return cached
-        raise _translate_error(error, repo, revision) from error
+        raise _translate_error(error, noun, repo, revision) from error
+
+
+def matching_files(repo: str, commit: str, patterns: Sequence[str]) -> Path:
+    """A folder with those of a model's files that match, from the top of its repository."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                repo, revision=commit, allow_patterns=list(patterns), ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:
+        raise _translate_error(error, "model", repo, commit) from error
 
 
 def _cached(repo: str, revision: str) -> Path | None:
@@ -106,26 +121,27 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _translate_error(error: Exception, repo: str, revision: str) -> Exception:
+def _translate_error(error: Exception, noun: str, repo: str, revision: str) -> Exception:
     from huggingface_hub.errors import HFValidationError
 
     if _status(error) and is_bad_hub_token(vars(error)["response"]):
         return UsageError(
-            f"The Hub refuses your token for tokenizer {repo}: it is revoked, expired or mistyped. "
+            f"The Hub refuses your token for {noun} {repo}: it is revoked, expired or mistyped. "
             "Make a new one, then set HF_TOKEN or run `hf auth login`."
         )
     if _status(error) in (400, 401, 403) or isinstance(error, LookupError | HFValidationError):
         return UsageError(
-            f"Tokenizer {repo} is not a local path, and the Hub does not offer it at revision "
+            f"{noun.title()} {repo} is not a local path, and the Hub does not offer it at revision "
             f"{revision}. Check the spelling; for a private or gated model, set HF_TOKEN."
         )
     if isinstance(error, OSError) and error.filename:
         return UsageError(
-            f"Cannot save tokenizer {repo} in {error.filename}: {error.strerror}. "
+            f"Cannot save {noun} {repo} in {error.filename}: {error.strerror}. "
             "Set HF_HOME to a folder that can be written."
         )
     reason = str(error).strip().partition("\n")[0] or "no answer"
+    instead = "--tokenizer a local folder, tokenizer.json or .model file, or `bytes`"
     return TryLater(
-        f"Cannot reach the Hub to fetch tokenizer {repo} ({reason}). Try again later, or give "
-        "--tokenizer a local folder, tokenizer.json or .model file, or `bytes`."
+        f"Cannot reach the Hub to fetch {noun} {repo} ({reason}). Try again later, or give "
+        f"{instead if noun == 'tokenizer' else 'a local folder'}."
     )

@@ -23,8 +23,9 @@ class Cluster:
         assert address.startswith("127.0.0.1:")
         self.env = env | {"RAY_ADDRESS": address}
 
-    def add_node(self, python_path=""):
-        self._ask(f"add {python_path}")
+    def add_node(self, python_path="", gpus=0):
+        """Its GPUs exist only in Ray's books."""
+        self._ask(f"add {gpus} {python_path}")
 
     def kill_node_of(self, worker):
         self._ask(f"kill {worker.ppid()}")
@@ -70,10 +71,11 @@ def manage(stack):
     for line in sys.stdin:
         request, _, argument = line.rstrip("\n").partition(" ")
         if request == "add":
+            gpus, _, python_path = argument.partition(" ")
             with contextlib.ExitStack() as for_this_node:
-                if argument:
-                    ray_internals.set_environment(for_this_node, PYTHONPATH=argument)
-                node = cluster.add_node(num_cpus=1, **options)
+                if python_path:
+                    ray_internals.set_environment(for_this_node, PYTHONPATH=python_path)
+                node = cluster.add_node(num_cpus=1, **options | {"num_gpus": int(gpus)})
             by_raylet[node.all_processes["raylet"][0].process.pid] = node
         else:
             cluster.remove_node(by_raylet[int(argument)], allow_graceful=False)

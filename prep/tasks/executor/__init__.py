@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 
 # With less input than this, one process is done before Ray has made up for its start.
 RAY_FROM_BYTES = 500_000_000
+_MODEL_SLOWDOWN = 100  # On a CPU, a neural network takes more than this times a slow task's time.
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Executor(ExitStack):
         self._kind, self._max_workers = kind, workers
         self._mix = mix
         self._ray: RayRunner | None = None
+        self._connection = ExitStack()
+        self._private: tuple[int, int] | None = None  # The CPUs and GPUs of a Ray that we started.
         self.workers = workers or usable_cpus()
 
     @property
@@ -117,17 +120,27 @@ class Executor(ExitStack):
         store: Store,
         inputs: Sequence[SourceFile] = (),
         slow: bool = False,
+        gpus: int | None = None,
     ) -> None:
-        """Get ready for jobs that each read so many bytes, of `inputs` or else of the store."""
-        has_cluster = bool(self._address)
-        if not self._ray and needs_ray(self._kind, has_cluster, self.workers, sizes, slow):
-            # A later source may have more tasks than this one.
-            cpus = self.workers if self._mix else min(self.workers, len(sizes))
-            self._ray = self._connect(self._max_workers or cpus, self._mix or store)
+        """Get ready for jobs that each read so many bytes, of `inputs` or else of the store.
+
+        Jobs that run a neural network give `gpus`: how many of this machine's they could use.
+        """
+        has_cluster, workers = bool(self._address), gpus or self.workers
+        # A later source may have more tasks than this one.
+        cpus = self._max_workers or (self.workers if self._mix else min(self.workers, len(sizes)))
+        work = [size * _MODEL_SLOWDOWN for size in sizes] if gpus == 0 else sizes
+        if self._private and sizes and gpus is not None:
+            started_cpus, started_gpus = self._private
+            if gpus > started_gpus if gpus else cpus > started_cpus:  # It cannot grow.
+                self._connection.close()
+                self._ray = self._private = None
+        if not self._ray and needs_ray(self._kind, has_cluster, workers, work, slow):
+            self._ray = self._connect(cpus, gpus or 0, self._mix or store)
         if self._ray:
             self._ray.inputs = inputs
             if has_cluster:
-                self.workers = self._max_workers or max(1, self._ray.cpus())
+                self.workers = self._max_workers or max(1, self._ray.count("CPU"))
 
     def threads(self, share: float) -> int:
         """The threads for a task that is this share of all the work."""
@@ -141,10 +154,14 @@ class Executor(ExitStack):
         context: Context,
         jobs: Sequence[Input],
         on_progress: OnProgress = lambda *_: None,
+        prefers_gpu: bool = False,
     ) -> Generator[tuple[int, Result], None, None]:
-        """Each job's position and result, as they finish."""
+        """Each job's position and result, as they finish.
+
+        With `prefers_gpu`, if Ray has any GPU, each has one worker and no other worker takes part.
+        """
         if self._ray:
-            stream = self._ray.events(task, context, jobs)
+            stream = self._ray.events(task, context, jobs, prefers_gpu)
         else:
             stream = events(task, context, enumerate(jobs))
         with closing(stream):
@@ -161,19 +178,21 @@ class Executor(ExitStack):
         finished = dict(self.map(task, context, jobs))
         return [finished[position] for position in range(len(jobs))]
 
-    def _connect(self, cpus: int, store: Store) -> "RayRunner":
+    def _connect(self, cpus: int, gpus: int, store: Store) -> "RayRunner":
         from prep.tasks.executor import connect
 
-        check_signals = self.enter_context(interrupts.deferred())
+        stack = self._connection = self.enter_context(ExitStack())
+        check_signals = stack.enter_context(interrupts.deferred())
         callers_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if not callers_ray and self._address:
-            connect.join_cluster(self, self._address)
+            connect.join_cluster(stack, self._address)
         elif not callers_ray:
-            connect.start_private_ray(self, cpus)
+            connect.start_private_ray(stack, cpus, gpus)
+            self._private = cpus, gpus
         from prep.tasks.executor.on_ray import RayRunner
 
         shared_output = store if callers_ray or self._address else None
-        return self.enter_context(RayRunner(self._max_workers, check_signals, shared_output))
+        return stack.enter_context(RayRunner(self._max_workers, check_signals, shared_output))
 
 
 def events(

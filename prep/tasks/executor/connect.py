@@ -50,7 +50,7 @@ def join_cluster(stack: ExitStack, address: str) -> None:
         raise TryLater(f"Cannot reach a Ray cluster at {address}: {error}") from error
 
 
-def start_private_ray(stack: ExitStack, cpus: int) -> None:
+def start_private_ray(stack: ExitStack, cpus: int, gpus: int = 0) -> None:
     """A Ray of our own, which listens only on loopback, calls nobody and leaves nothing behind."""
     ray_internals.set_environment(
         stack,
@@ -72,7 +72,7 @@ def start_private_ray(stack: ExitStack, cpus: int) -> None:
     _init(
         address="local",  # Otherwise it joins any cluster that it finds.
         num_cpus=cpus,
-        num_gpus=0,
+        num_gpus=gpus,
         resources={"TPU": 0},  # Looking for TPUs calls a metadata address.
         include_dashboard=False,
         object_store_memory=100 << 20,

@@ -1,6 +1,7 @@
 """Sends jobs to Ray, a bounded number at a time. Only their small results come back."""
 
 import contextlib
+import functools
 import logging
 import math
 import socket
@@ -19,6 +20,7 @@ from prep.core.errors import ShardmillError
 from prep.sources import SourceFile
 from prep.store import Store
 from prep.tasks.executor import Progress, Task, worker
+from prep.tasks.executor.gpu_workers import GpuWorkers
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ _PATIENCE_SECONDS = 30  # For a cluster whose CPUs are all taken by other jobs.
 _NOT_STARTED = (exceptions.RaySystemError, exceptions.RuntimeEnvSetupError)
 _LOST = (
     exceptions.WorkerCrashedError,
+    exceptions.RayActorError,
     exceptions.NodeDiedError,
     exceptions.LocalRayletDiedError,
     exceptions.ObjectLostError,
@@ -43,9 +46,7 @@ _pickled: Callable[[object], bytes] = cloudpickle.dumps
 _Requirements = tuple[dict[str, str], bytes]  # The driver's versions, and its pickled paths.
 
 
-# Ray's own retry would expect a generator to yield the same events again, so we retry ourselves.
-@ray.remote(num_cpus=1, max_retries=0)
-def _ray_task(
+def _run_jobs(
     search_last: str, requirements: _Requirements | None, task: bytes, jobs: bytes
 ) -> Iterator[tuple[int | None, Any]]:
     """Sent by value, with its work pickled, since the node may lack this version of shardmill."""
@@ -58,10 +59,12 @@ def _ray_task(
         return None, f"The Ray node {socket.gethostname()} ({node[:8]}) {problem}"
 
     try:
+        from prep.tasks.executor import worker
         from prep.tasks.executor.worker import check_access, check_versions, run
     except ImportError as error:
         yield refusal(f"cannot import shardmill ({error}). {advice}")
         return
+    worker.may_use_gpu = bool(ray.get_gpu_ids())
     if not requirements:
         yield from run(task, jobs)
         return
@@ -80,6 +83,11 @@ def _ray_task(
         yield refusal(problem)
 
 
+_run_jobs.__qualname__ = "shardmill_task"  # A function that its name does not find goes by value.
+# Ray's own retry would expect a generator to yield the same events again, so we retry ourselves.
+_ray_task = ray.remote(num_cpus=1, max_retries=0)(_run_jobs)
+
+
 class RayRunner(contextlib.ExitStack):
     """With `output`, each worker checks its node before its first job, however late it joins."""
 
@@ -90,6 +98,7 @@ class RayRunner(contextlib.ExitStack):
         self._max_tasks, self._check_signals, self._output = max_tasks, check_signals, output
         self.inputs: Sequence[SourceFile] = ()  # What the next jobs will read.
         self._running: dict[Any, list[int]] = {}  # The unfinished jobs of each Ray task.
+        self._gpu_workers = GpuWorkers()
         self._test_file = f"tmp/{uuid.uuid4().hex}.part"
         self._first_event_due = time.monotonic() + _PATIENCE_SECONDS
         self._warned = False
@@ -99,11 +108,12 @@ class RayRunner(contextlib.ExitStack):
         self.callback(self._cancel)
 
     @staticmethod
-    def cpus() -> int:
-        return int(ray.cluster_resources().get("CPU", 0))
+    def count(resource: str) -> int:
+        """Of "CPU" or "GPU", busy or not."""
+        return int(ray.cluster_resources().get(resource, 0))
 
     def events(
-        self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any]
+        self, task: Task[Any, Any, Any], context: Any, jobs: Sequence[Any], prefers_gpu: bool
     ) -> Generator[tuple[int, Any], None, None]:
         """The jobs' progress and results, each with its job's position."""
         self._cancel()  # Results that an earlier caller walked away from must not pass as ours.
@@ -111,21 +121,28 @@ class RayRunner(contextlib.ExitStack):
         shared = folder, self._requirements(), ray.put(_pickled((task, context)))
         waiting, losses, resize_at = list(range(len(jobs))), Counter[int](), 0.0
         retries: list[int] = []
+        resource = "GPU" if prefers_gpu and self.count("GPU") else "CPU"
+        on_gpu = functools.partial(self._gpu_workers.submit, _run_jobs)
+        submit: Callable[..., Any] = on_gpu if resource == "GPU" else _ray_task.remote
+        if resource == "GPU":
+            self._first_event_due = time.monotonic() + _PATIENCE_SECONDS
         while waiting or retries or self._running:
             self._check_signals()
             if time.monotonic() >= resize_at:
-                limit, resize_at = self._task_limit(), time.monotonic() + _RESIZE_SECONDS
+                limit, resize_at = self._task_limit(resource), time.monotonic() + _RESIZE_SECONDS
             while (waiting or retries) and len(self._running) < limit:
                 # A job whose worker was lost goes alone, to find out whether it was the cause.
                 positions = [retries.pop(0)] if retries else take_jobs(waiting, limit)
                 taken = _pickled([(n, jobs[n]) for n in positions])
-                self._running[_ray_task.remote(*shared, taken)] = positions
+                self._running[submit(*shared, taken)] = positions
+            self._gpu_workers.stop_idle()
             ready: list[Any] = ray.wait(list(self._running), timeout=_TICK_SECONDS)[0]
             for stream in ready:
                 try:
                     position, event = ray.get(next(stream))
                 except _LOST as error:
                     lost = self._running.pop(stream)
+                    self._gpu_workers.finished(stream, is_lost=True)
                     losses.update(lost)
                     _report_loss(error, max(losses[n] for n in lost))
                     retries[:0] = lost
@@ -143,7 +160,9 @@ class RayRunner(contextlib.ExitStack):
                     self._running[stream].remove(position)
                     if not self._running[stream]:
                         del self._running[stream]
+                        self._gpu_workers.finished(stream)
                     yield position, event
+        self._gpu_workers.stop()
 
     def _requirements(self) -> _Requirements | None:
         if not self._output:
@@ -152,20 +171,27 @@ class RayRunner(contextlib.ExitStack):
         paths = self._output.url, self._test_file, sample
         return worker.installed_versions(), _pickled(paths)
 
-    def _task_limit(self) -> int:
+    def _task_limit(self, resource: str) -> int:
         """Queued tasks keep the workers busy, and are the demand that an autoscaler sees."""
-        cpus, overdue = self.cpus(), time.monotonic() > self._first_event_due
-        starved = not cpus or (overdue and ray.available_resources().get("CPU", 0) < 1)
+        count, overdue = self.count(resource), time.monotonic() > self._first_event_due
+        starved = not count or (overdue and ray.available_resources().get(resource, 0) < 1)
+        if resource == "GPU" and count and self._gpu_workers.has_started():
+            starved = False  # It is we who hold them, and the model is still loading.
         if starved and self._output and not self._warned:
             log.warning(
-                "The Ray cluster has no free CPU to run on (%d in all), so the build waits. "
+                "The Ray cluster has no free %s to run on (%d in all), so the build waits. "
                 "Add a worker node, unless an autoscaler will.",
-                cpus,
+                resource,
+                count,
             )
         self._warned = starved
-        return self._max_tasks or 2 * cpus or _TASKS_FOR_AN_EMPTY_CLUSTER
+        if resource == "GPU":
+            return min(max(count, 1), self._max_tasks or _TASKS_FOR_AN_EMPTY_CLUSTER)
+        return self._max_tasks or 2 * count or _TASKS_FOR_AN_EMPTY_CLUSTER
 
     def _cancel(self) -> None:
+        for stream in self._gpu_workers.stop():
+            self._running.pop(stream, None)
         while self._running:
             stream, _ = self._running.popitem()
             with contextlib.suppress(exceptions.RayError):

@@ -33,7 +33,10 @@ _OPTIONAL = {
     "w3lib": ["w3lib"],
     "trafilatura": ["trafilatura"],
     "stopwordsiso": ["stopwordsiso"],
+    "transformers": ["transformers"],
 }
+
+may_use_gpu = True  # For tasks to read. A Ray worker may use one only if Ray gave it one.
 
 
 def run(pickled_task: bytes, pickled_jobs: bytes) -> Generator[tuple[int | None, Any], None, None]:
