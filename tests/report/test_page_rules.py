@@ -30,7 +30,7 @@ def steps(*tables):
 
 def rules(page):
     return {
-        rule.findtext("summary/span"): rule for rule in page.findall(".//*[@id='rules']/details")
+        rule.findtext("summary/span"): rule for rule in page.findall(".//*[@class='rule']")
     }
 
 
