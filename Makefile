@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 INTEROP ?= .venv-interop
 BENCH ?= .venv-bench
+HF ?= .venv-hf
 NPROC ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,1)
 
 BIN := $(VENV)/bin
 PINS := pyproject.toml constraints.txt
-TEST_EXTRAS := dev,s3,curate,html,trafilatura
+TEST_EXTRAS := dev,s3,curate,classifier,html,trafilatura
 ALL_EXTRAS := train,hf,$(TEST_EXTRAS)
-RAY_TESTS := tests/builder/test_executor.py tests/operations/test_cluster.py \
+HF_EXTRAS := hf,curate,html,trafilatura,s3,gcs
+RAY_TESTS := tests/builder/test_executor.py tests/builder/test_gpu_tasks.py \
+  tests/operations/test_cluster.py \
   tests/operations/test_private_ray.py
 
 # $(call install,FOLDER,PIP ARGUMENTS) makes the environment if need be, and stamps the target.
@@ -41,7 +44,11 @@ shards: $(VENV)/.prep ## DATASET=name|recipe.toml|owner/name [SOURCE=local/copy]
 	@$(BIN)/prep build "$$DATASET" $(if $(SOURCE),--source "$$SOURCE") $(ARGS)
 
 # When a recipe needs one of these, `prep` makes the target below and starts again.
-shards: export SHARDMILL_MAKE_EXTRAS := curate html trafilatura s3 gcs
+shards: export SHARDMILL_MAKE_EXTRAS := curate html trafilatura s3 gcs hf
+shards: export SHARDMILL_PYTHON_FOR_hf := $(abspath $(HF))/bin/python
+
+# transformers holds tokenizers below 1.0, which would slow down the builds of other recipes.
+extra-hf: $(HF)/.ready ;
 
 extra-%:
 	@echo "Setting up the extra $*; this happens once." >&2
@@ -79,6 +86,7 @@ ifdef PAGES
 	$(BIN)/python -m benchmarks.minhash "$$PAGES" --peers $(BENCH)/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.minhash_curve "$$PAGES"
 	$(BIN)/python -m benchmarks.ngrams "$$PAGES"
+	$(BIN)/python -m benchmarks.fasttext_kernel "$$PAGES"
 	$(BIN)/python -m benchmarks.hostile
 else
 	$(BIN)/python -m benchmarks.race "$$CORPUS" --peers $(BENCH)/bin/python $(ARGS)
@@ -103,6 +111,10 @@ $(VENV)/.dev: $(VENV)/.train
 # transformers holds tokenizers below 1.0, so it gets an environment of its own.
 $(INTEROP)/.ready: pyproject.toml tests/interop/requirements.txt
 	$(call install,$(INTEROP),-r tests/interop/requirements.txt -e '.[$(ALL_EXTRAS)]')
+
+$(HF)/.ready: $(PINS)
+	@mkdir -p $(HF) && grep -v '^tokenizers==' constraints.txt > $(HF)/constraints.txt
+	$(call install,$(HF),-c $(HF)/constraints.txt -e '.[$(HF_EXTRAS)]')
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
 	$(call install,$(BENCH),-r benchmarks/requirements.txt -e .)

@@ -1,32 +1,25 @@
 """A build's tokenizer, which the recipe may ask to train on a bounded, seeded sample first."""
 
 import logging
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
-from prep import readers, tokenization
+from prep import tokenization
+from prep.builder.sampling import sample_texts
 from prep.builder.token_checks import check_skipped_text
 from prep.builder.tokenizer_pin import pinned
-from prep.builder.unit_reader import UnitReader
-from prep.builder.units import FileRange, Unit
-from prep.core.errors import DamagedFile, DataError
+from prep.core.documents import Documents
+from prep.core.errors import DataError
 from prep.core.files import write_atomically
 from prep.recipe.loading import Recipe
 from prep.recipe.mix import MixRecipe, naming_source
-from prep.recipe.settings import MB, TokenizerSettings, TrainTokenizerSettings
+from prep.recipe.settings import TokenizerSettings, TrainTokenizerSettings
 from prep.sources import Listing, SourceFile, list_sources
-from prep.steps import Curator
 from prep.store import open_output, translate_os_errors
-from prep.versions.exclusions import ExclusionRecord
-from prep.versions.marks import Hashes, find_in_batch
 
 log = logging.getLogger(__name__)
-
-_PLACES = 256  # The sample is drawn from about this many places in the corpus, or more.
 
 
 def model_path(recipe: Recipe) -> Path | None:
@@ -102,45 +95,9 @@ def _train(sample: Iterator[bytes], settings: TrainTokenizerSettings, path: Path
 def _sample(
     recipe: Recipe, settings: TrainTokenizerSettings, files: Sequence[SourceFile]
 ) -> Iterator[bytes]:
-    draw = random.Random(settings.seed)
-    budget = settings.sample_mb * MB
-    chosen: list[SourceFile] = []
-    size = 0
-    for file in draw.sample(files, len(files)):
-        if size >= budget and len(chosen) >= _PLACES:
-            break
-        chosen.append(file)
-        size += file.size
-    curator, range_bytes = Curator.of(recipe.clean), max(MB, size // _PLACES)
-    record = ExclusionRecord.load(open_output(recipe.top_folder)) or ExclusionRecord()
-    excluded = record.with_list(recipe.clean.exclude).marks
-    for file in chosen:
-        try:
-            survey = readers.survey(file, recipe.source, range_bytes)
-            for start, end in pairwise(survey.borders):
-                # What one range leaves of its share passes to those after it.
-                share = budget * (end - start) / max(size, 1)
-                size -= end - start
-                file_range = FileRange(file, "", survey.options, start, end)
-                texts = list(_start_of(file_range, curator, excluded, share))
-                for text in draw.sample(texts, len(texts)):
-                    if share > 0:
-                        part = text[: int(budget)].decode(errors="ignore").encode()
-                        share, budget = share - len(part), budget - len(part)
-                        yield part
-        except DamagedFile:
-            if not recipe.source.skip_damaged:
-                raise
+    return sample_texts(recipe, files, settings.sample_mb, settings.seed, _segments)
 
 
-def _start_of(
-    file_range: FileRange, curator: Curator, excluded: Hashes, size: float
-) -> Iterator[bytes]:
-    for documents in UnitReader(Unit((file_range,), 0), curator).curated(0) if size > 0 else ():
-        if excluded:
-            listed, _ = find_in_batch(excluded, curator.annotate(documents), documents.hashes())
-            documents = documents.select(~listed)
-        segments = list(documents.segments)  # The inputs of pairs go before their targets.
-        yield from segments if len(segments) == len(documents) else segments[::2] + segments[1::2]
-        if (size := size - len(documents.segments.values)) <= 0:
-            break
+def _segments(documents: Documents) -> list[bytes]:
+    segments = list(documents.segments)  # The inputs of pairs go before their targets.
+    return segments if len(segments) == len(documents) else segments[::2] + segments[1::2]

@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # These import what they need only when they run, and a build loads no other command at all.
-    for name in ["build"] if list(argv[:1]) == ["build"] else ["build", "reading", "maintenance"]:
+    others = [] if list(argv[:1]) == ["build"] else ["classifier", "reading", "maintenance"]
+    for name in ["build", *others]:
         import_module(f"prep.cli.{name}").add_parsers(commands)
     args = parser.parse_args(argv)
     try:

@@ -4,6 +4,7 @@ import os
 import sys
 
 _ALLOWED = "SHARDMILL_MAKE_EXTRAS"  # The Makefile lists here the extras that it can install.
+_OWN_PYTHON = "SHARDMILL_PYTHON_FOR_"  # Set for an extra that has an environment of its own.
 
 
 def install_and_restart(extra: str) -> None:
@@ -14,4 +15,5 @@ def install_and_restart(extra: str) -> None:
     if extra in allowed and subprocess.call(["make", "--silent", f"extra-{extra}"]) == 0:
         allowed.remove(extra)
         sys.stdout.flush()
-        os.execve(sys.executable, sys.orig_argv, os.environ | {_ALLOWED: " ".join(allowed)})
+        python = os.environ.get(_OWN_PYTHON + extra, sys.executable)
+        os.execve(python, [python, *sys.orig_argv[1:]], os.environ | {_ALLOWED: " ".join(allowed)})

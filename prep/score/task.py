@@ -83,7 +83,7 @@ def _batches(context: Context, work: Unscored) -> Generator[_Batch, None, None]:
     store, shard, keep, scorer = context.store, work.shard, work.mask(), context.scorer
     docs = np.frombuffer(read_checked(store, shard, shard.docs), DOCS)
     for rows, documents in read_text(store, shard, context.decoder, scorer.batch_bytes, keep):
-        entries, texts = docs[rows][keep[rows]], _whole_texts(documents)
+        entries, texts = docs[rows][keep[rows]], whole_texts(documents)
         for start in range(0, len(texts), scorer.batch_documents):
             some = slice(start, start + scorer.batch_documents)
             yield entries[some], texts.view(some)
@@ -91,7 +91,7 @@ def _batches(context: Context, work: Unscored) -> Generator[_Batch, None, None]:
             break
 
 
-def _whole_texts(documents: Documents) -> Texts:
+def whole_texts(documents: Documents) -> Texts:
     """Both sides of a pair, joined as the turns of a conversation are."""
     if not isinstance(documents, Pairs):
         return documents.texts

@@ -75,9 +75,8 @@ class ModelFile:
     @classmethod
     def read(cls, path: Path, shown: str, where: str) -> "ModelFile":
         """Raises UsageError, which starts with `where`, unless the file is a whole classifier."""
-        with path.open("rb") as file:
-            if file.read(4) != struct.pack("<i", _MAGIC):
-                raise UsageError(f"{where}: {shown} is not a fastText model (.bin or .ftz).")
+        if not starts_like_a_model(path):
+            raise UsageError(f"{where}: {shown} is not a fastText model (.bin or .ftz).")
         with _mapped(path) as data:
             try:
                 model = cls(path, shown, *_walk(data))
@@ -123,6 +122,11 @@ class ModelFile:
             for first in range(0, matrix.rows, at_once):
                 count = min(at_once, matrix.rows - first) * matrix.columns
                 yield np.fromfile(file, _FLOAT, count).reshape(-1, matrix.columns)
+
+
+def starts_like_a_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == struct.pack("<i", _MAGIC)
 
 
 def encode_classifier(
