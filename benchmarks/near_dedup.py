@@ -104,9 +104,7 @@ def one_percent_more(corpus: Path, out: Path, held: bytes) -> None:
 
 
 def in_a_mix(corpus: Path, out: Path) -> None:
-    print(
-        "\n| Sources | Without `dedup`, CPU s | Added by near | After one more line: without | With near |"
-    )
+    print("\n| Sources | No `dedup`, CPU s | Near adds | One more line: no `dedup` | Near |")
     print("|--:" * 5 + "|")
     files, recipe = sorted(map(str, corpus.iterdir())), out.with_suffix(".toml")
     original, kept = Path(files[0]).read_bytes(), set()

@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import prep
 from tests.builder.test_near_copies import drifting, kept_instead
-from tests.builder.test_near_duplicates import NEAR
+from tests.builder.test_near_duplicates import NEAR, TRAIN_ONLY, page
 from tests.support.commands import run_prep
 from tests.support.corpus import build_small, manifest_of, shrink_chunks, texts_of, write_jsonl
 
@@ -34,6 +35,18 @@ def test_exact_copies_are_counted_once_a_recipe_asks_for_columns(tmp_path):
     build_small(source, out, *EXACT, *COLUMNS, "--keep", 1)
     assert copies_of(out) == {"one": 3, "two": 2, "three": 2}
     assert run_prep("verify", out).returncode == 0
+
+
+def test_a_selection_sees_them_and_a_second_deduplication_adds_them_up(tmp_path):
+    first, second, out = tmp_path / "first", tmp_path / "second", tmp_path / "out"
+    texts = [page(0), page(1), page(0).upper(), page(2), page(0).upper(), page(1), page(0)]
+    build_small(write_jsonl(tmp_path / "in.jsonl", texts), first, *EXACT, *COLUMNS)
+    assert prep.open_dataset(first)["train"].table()["copies"].to_pylist() == [2, 2, 2, 1]
+    build_small(first, second, *NEAR)
+    assert copies_of(second) == {page(0): 4, page(1): 2, page(2): 1}
+    where = "--set", 'select.where=[["copies", "<", 4]]'
+    build_small(tmp_path / "in.jsonl", out, *TRAIN_ONLY, *where)
+    assert copies_of(out) == {page(1): 2, page(2): 1}
 
 
 @pytest.mark.slow
