@@ -90,6 +90,8 @@ ifdef PAGES
 	$(BIN)/python -m benchmarks.hostile
 else
 	$(BIN)/python -m benchmarks.race "$$CORPUS" --peers $(BENCH)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.near_dedup "$$CORPUS" --peers $(BENCH)/bin/python
+	$(BIN)/python -m benchmarks.duplicates --millions 20 --dedup near
 endif
 
 bench-gpu: ## on one GPU: the CUDA tests, then the trainer's speed and memory [ARGS=--dry-run]
