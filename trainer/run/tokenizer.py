@@ -27,6 +27,14 @@ def chat_template(folder: Path) -> str | None:
     return json.dumps(found) if isinstance(found, list) else found
 
 
+def template_bos(folder: Path) -> int | None:
+    """The id of BOS, if the chat template prints it. A dataset of conversations records none."""
+    if "bos_token" not in (chat_template(folder) or ""):
+        return None
+    bos = _read(folder / "tokenizer_config.json").get("bos_token")
+    return next((number for number, token in _vocabulary(folder).items() if token == bos), None)
+
+
 def dataset_for_saving(datasets: Sequence[DatasetRef]) -> Dataset:
     """The one whose tokenizer is saved with the model. One of conversations has the template."""
     opened = [ref.open() for ref in datasets]
