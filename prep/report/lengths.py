@@ -6,6 +6,7 @@ Otherwise it comes from a sample of bounded size that spans the whole split, and
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -20,6 +21,8 @@ _WINDOWS = 1000
 MOST_PIECES = 2_000_000
 MOST_STEPS = 100_000
 _STEPS_TO_OPEN_A_SHARD = 100
+
+_sorted = WeakKeyDictionary[Split, Array]()  # Several figures need them.
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,13 @@ def count_longer(split: Split, tokens: int) -> int:
 
 
 def sorted_lengths(split: Split) -> Array:
+    if split in _sorted:
+        return _sorted[split]
     lengths = np.concatenate(sample_lengths(split, MOST_DOCUMENTS))
     if split.per_document == 2:
         lengths = lengths[::2] + lengths[1::2]
     lengths.sort()
+    _sorted[split] = lengths
     return lengths
 
 

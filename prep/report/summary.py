@@ -68,6 +68,7 @@ class Summary:
 def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -> Summary:
     manifest = dataset.manifest
     seq_len = seq_len or PackSettings.recorded(manifest.pack).seq_len
+    splits = {name: dataset[name] for name in dataset}
     return Summary(
         name=dataset.name,
         version=dataset.version,
@@ -78,8 +79,8 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
         skipped_files=manifest.skipped_files,
         seq_len=seq_len,
         global_batch=global_batch,
-        splits={name: _summarize_split(dataset[name], seq_len, global_batch) for name in dataset},
-        columns=describe_columns(dataset["train"]),
+        splits={name: _summarize_split(splits[name], seq_len, global_batch) for name in splits},
+        columns=describe_columns(splits["train"]),
         changes=find_changes(dataset),
         repeated_lines=most_repeated(dataset),
     )

@@ -29,9 +29,7 @@ def steps(*tables):
 
 
 def rules(page):
-    return {
-        rule.findtext("summary/span"): rule for rule in page.findall(".//*[@class='rule']")
-    }
+    return {rule.findtext("summary/span"): rule for rule in page.findall(".//*[@class='rule']")}
 
 
 def test_the_funnel_draws_what_is_left_and_what_went(built):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from prep.core.errors import ShardmillError
+from prep.core.errors import DataError, ShardmillError
 from prep.core.files import write_atomically
 from prep.core.printable import printable, some_of
 from prep.core.tables import count, percent, size
@@ -25,7 +25,7 @@ from prep.report.page.scores import describe_scores
 from prep.report.page.tokens import count_tokens, sample_documents
 from prep.report.page.values import describe_values
 from prep.report.summary import Summary
-from prep.select.drop_log import VersionDrops
+from prep.select.drop_log import DropLog
 from prep.tokenization import load_codec
 
 
@@ -44,18 +44,19 @@ def write_page(dataset: Dataset, summary: Summary, path: Path) -> None:
 
 def render(dataset: Dataset, summary: Summary) -> str:
     train = dataset["train"]
-    drops, quoting = VersionDrops(dataset.store, dataset.manifest), Quoting.of(dataset)
+    log = _drop_log(dataset)
+    quoting = Quoting.of(dataset, log)
     charts: dict[str, object] = {
         "scores": [],
         "columns": [],
         "may_quote": quoting.dataset,
         "funnel": funnel_bars(summary.records.funnel),
-        "filters": describe_rules(dataset, drops, quoting),
+        "filters": describe_rules(dataset, log, quoting),
     }
     if train.tokens:
         codec = load_codec(dataset.tokenizer_path)
         charts |= {
-            "scores": describe_scores(dataset, drops.log, quoting),
+            "scores": describe_scores(dataset, log, quoting),
             "columns": describe_values(train) if quoting.dataset else [],
             "histogram": histogram(sorted_lengths(train), summary.seq_len),
             "shares": shares_by_file(train),
@@ -80,6 +81,13 @@ def render(dataset: Dataset, summary: Summary) -> str:
     }
     page = environment.get_template("page.html").render(charts, summary=summary, tables=tables)
     return printable(page)
+
+
+def _drop_log(dataset: Dataset) -> DropLog:
+    try:
+        return DropLog.load(dataset.store, dataset.version)
+    except DataError:  # A copy has none, and a server may deny what it does not have.
+        return DropLog()
 
 
 def _visible(text: str) -> str:

@@ -112,5 +112,5 @@ def _log_ticks(low: float, high: float) -> list[float]:
     """Between two powers of ten: at whole powers, and at 3 times those if there is room."""
     powers = range(math.floor(low), math.floor(high) + 1)
     factors = (1, 3) if high - low < 3 else (1,)
-    ticks = (f * 10.0**p for p in powers[:: len(powers) // _MOST_TICKS + 1] for f in factors)
-    return [tick for tick in ticks if low <= math.log10(tick) <= high]
+    ticks = [f * 10.0**p for p in powers for f in factors if low <= p + math.log10(f) <= high]
+    return ticks[:: len(ticks) // (_MOST_TICKS + 1) + 1]

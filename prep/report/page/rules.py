@@ -23,7 +23,7 @@ from prep.report.page.cut_chart import CutChart, Limit, cut_chart
 from prep.report.page.quoting import QUOTES_A_SIDE, Quote, Quoting, Side, nearest
 from prep.report.page.source_sample import SourceSample, sample_source
 from prep.report.tables import number
-from prep.select.drop_log import VersionDrops
+from prep.select.drop_log import DropLog, VersionDrops
 from prep.steps.minhash import MinHash
 from prep.steps.pii import Pii
 from prep.steps.plain import Length, is_blank
@@ -62,15 +62,15 @@ class _Stage:
     rewrote: bool
 
 
-def describe_rules(dataset: Dataset, drops: VersionDrops, quoting: Quoting) -> Rules:
-    steps, records = drops.log.steps, dataset.manifest.records
+def describe_rules(dataset: Dataset, log: DropLog, quoting: Quoting) -> Rules:
+    steps, records = log.steps, dataset.manifest.records
     stages = list(_stages([step for step in steps if step.name != MinHash.name], records))
     if not stages:
         note = "This folder has no record of its steps: it is a copy, or from an earlier release."
         return Rules(
             [], 0, [note] * (not steps and any(row["step"] in _FILTERS for row in records.funnel))
         )
-    sample, problem = sample_source(dataset.store, drops)
+    sample, problem = sample_source(dataset.store, VersionDrops(dataset.store, dataset.manifest))
     notes = [f"The source's text is not at hand: {problem}"] if problem else []
     if sample is None:
         rules = [Rule(*each) for stage in stages for each in stage.dropped.items()]

@@ -139,7 +139,11 @@ def _ends(values: NDArray[Any], quote: _Quoter) -> list[Side]:
     """Without a cut-off, documents from along the scale help to choose one."""
     order = np.argsort(values, kind="stable")
     return [
-        Side(title, [quote(order[-(-len(order) * p // 100) - 1], f"p{p}: ") for p in percentiles])
+        Side(
+            title,
+            [quote(order[-(-len(order) * p // 100) - 1], f"p{p}: ") for p in percentiles],
+            None,
+        )
         for title, percentiles in _WITHOUT_CUTOFF.items()
     ]
 
