@@ -74,9 +74,12 @@ def test_a_url_shows_the_same_and_a_copy_only_what_was_kept(scored, hub, tmp_pat
 
 def test_an_earlier_version_whose_candidates_are_gone_says_so(scored):
     before = manifest_of(data := scored('select.where=[["value",">",60]]'))["version"]
-    scored('select.where=[["value",">",60]]', "tokenizer.eos=false")
-    assert run_prep("gc", data, "--keep", 2).returncode == 0
-    assert "Only the kept" in text_of(section(page_of(data, where=f"{data}@{before}")))
+    # Other ids share the files of the scores. Other documents share nothing.
+    changes = {"tokenizer.eos=false": "no longer has their text", "clean.min_chars=6": "Only the"}
+    for change, note in changes.items():
+        scored('select.where=[["value",">",70]]', change)
+        assert run_prep("gc", data, "--keep", 3).returncode == 0
+        assert note in text_of(section(page_of(data, where=f"{data}@{before}")))
 
 
 def test_each_source_of_a_mix_has_its_columns_and_its_page(scored, tmp_path):
