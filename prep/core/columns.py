@@ -59,6 +59,14 @@ class Column(ABC):
         """As a pyarrow array, if it is a column that users see."""
         raise TypeError(f"a column of {self.type} has no Arrow form")
 
+    def _from_buffers(self, arrow_type: Any, *buffers: object) -> Any:
+        """`pa.array` would import pandas, which takes as long as exporting 30 MB."""
+        import pyarrow as pa
+
+        valid = None if self.nulls is None else pa.py_buffer(_packed(~self.nulls))
+        every = [valid, *map(pa.py_buffer, buffers)]
+        return pa.Array.from_buffers(arrow_type, len(self.values), every)
+
     @classmethod
     def concatenate(cls, batches: Sequence[Self]) -> Self:
         first, values = batches[0], [batch.values for batch in batches]
@@ -105,7 +113,8 @@ class Numbers(Column):
         import pyarrow as pa  # Late, since training needs only NumPy.
 
         type = pa.timestamp("us", "UTC") if self.values.dtype == TIMESTAMP else None
-        return pa.array(self.values, type, mask=self.nulls)
+        values = _packed(self.values) if self.values.dtype == bool else self.values.tobytes()
+        return self._from_buffers(type or pa.from_numpy_dtype(self.values.dtype), values)
 
 
 class Strings(Column):
@@ -126,9 +135,7 @@ class Strings(Column):
     def to_arrow(self) -> Any:
         import pyarrow as pa
 
-        valid = None if self.nulls is None else pa.py_buffer(_packed(~self.nulls))
-        buffers = [valid, pa.py_buffer(self.values.offsets), pa.py_buffer(self.values.values)]
-        return pa.Array.from_buffers(pa.large_string(), len(self.values), buffers)
+        return self._from_buffers(pa.large_string(), self.values.offsets, self.values.values)
 
 
 class TokenFlags(Column):

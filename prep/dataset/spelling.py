@@ -22,7 +22,7 @@ _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _SENTENCEPIECE_SPACE = "\u2581"
 
 _WORD = 8  # Bytes are copied this many at a time.
-_STEP = 1 << 16  # Ids at a time: few enough for the arrays to stay in the CPU cache.
+_STEP = 1 << 15  # Ids at a time: few enough for the arrays to stay in the CPU cache.
 
 
 class Spellings:
@@ -70,9 +70,9 @@ class Spellings:
         return text[:-_WORD], ends
 
 
-def _words_of(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
+def _words_of(data: NDArray[np.uint8]) -> NDArray[np.void]:
     """A view in which entry `n` is the word that starts at byte `n`."""
-    return np.ndarray(len(data) - _WORD + 1, np.uint64, data, strides=(1,))
+    return np.ndarray(len(data) - _WORD + 1, f"V{_WORD}", data, strides=(1,))
 
 
 def _spelled_tokens(definition: dict[str, Any]) -> Iterator[tuple[int, bytes]]:

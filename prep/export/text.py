@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.core.columns import Strings
+from prep.core.columns import Numbers, Strings
 from prep.core.documents import Documents
 from prep.core.errors import UsageError
 from prep.core.printable import one_line
@@ -75,7 +75,8 @@ def _table(split: Split, run: Run) -> Any:
     groups = by_shard(run.shards)
     parts = [_shard_table(split, int(run.shards[each[0]]), run.rows[each]) for each in groups]
     table, order = pa.concat_tables(parts), np.concatenate(groups)
-    return table if (np.diff(order) > 0).all() else table.take(np.argsort(order))
+    is_in_order = (np.diff(order) > 0).all()
+    return table if is_in_order else table.take(Numbers(np.argsort(order)).to_arrow())
 
 
 def _shard_table(split: Split, shard: int, rows: Array) -> Any:
@@ -116,6 +117,9 @@ def _origins(split: Split, shard: int, origins: Array) -> Any:
 
     used, which = np.unique(origins["file"], return_inverse=True)
     paths, firsts, kinds = zip(*map(split.shard_origins(shard).__getitem__, used), strict=True)
-    places = pa.array([f"{one_line(p)}, {kind}" for p, kind in zip(paths, kinds, strict=True)])
-    numbers = pa.array(np.array(firsts)[which] + origins["line"]).cast(pa.string())
-    return pc.binary_join_element_wise(places.take(which), numbers, " ")
+    places = Strings.of([f"{one_line(p)}, {kind}" for p, kind in zip(paths, kinds, strict=True)])
+    numbers = Numbers(np.array(firsts)[which] + origins["line"]).to_arrow().cast(pa.large_string())
+    space = Strings.of([" "]).to_arrow()[0]
+    return pc.binary_join_element_wise(
+        places.to_arrow().take(Numbers(which).to_arrow()), numbers, space
+    )
