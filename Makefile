@@ -90,6 +90,7 @@ ifdef PAGES
 	$(BIN)/python -m benchmarks.hostile
 else
 	$(BIN)/python -m benchmarks.race "$$CORPUS" --peers $(BENCH)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.text_export "$$CORPUS"
 	$(BIN)/python -m benchmarks.near_dedup "$$CORPUS" --peers $(BENCH)/bin/python
 	$(BIN)/python -m benchmarks.duplicates --millions 20 --dedup near
 endif

@@ -3,6 +3,7 @@
 The datasets in `format_1` and `format_2` were built from the `source` beside them, and are frozen.
 """
 
+import datetime as dt
 import inspect
 import shutil
 
@@ -57,6 +58,19 @@ def test_a_format_1_dataset_verifies_and_its_recipe_gives_the_same_bytes(tmp_pat
         command += ["--set", "tokenizer.max_unknown=0.5"]
     assert build(*command)["status"] == "unchanged"
     assert published(copy) == published(FROZEN / name)
+
+
+def test_a_dataset_with_every_type_of_column_and_kept_text_opens_whole():
+    split = prep.open_dataset(FROZEN / "columns")["train"]
+    assert list(map(split.text, range(3))) == ["Zoë counted 3 boats.", "tide out.", "a gull."]
+    assert split.table().to_pydict() == {
+        "n": [3, -1, None],
+        "ok": [None, True, False],
+        "score": [0.5, None, 2.25],
+        "seen": [dt.datetime(2024, 2, 29, 12, tzinfo=dt.UTC), None, None],
+        "url": ["http://quay.example/é", None, ""],
+        "tokens": [22, 10, 8],
+    }
 
 
 def test_released_names_and_arguments_remain():
