@@ -1,6 +1,6 @@
 """What near deduplication adds to a build, beside Daft; and its cost in a mix and for 1% more.
 
-    python -m benchmarks.near_dedup CORPUS --peers PYTHON [--megabytes N] [--before CHECKOUT]
+    python -m benchmarks.near_dedup CORPUS --peers PYTHON [--slice-mb N] [--before CHECKOUT]
 
 CORPUS is a folder of JSON Lines. Every figure is the CPU time of a whole process, without Ray.
 """
@@ -89,8 +89,10 @@ def added_to_a_build(corpus: Path, out: Path, args: argparse.Namespace) -> None:
         print(f"| {name} | {whole:.1f} | {costs[name]:.1f} | {ratio:.2f} | {kept[name]:,} |")
 
 
-def one_percent_more(corpus: Path, out: Path, held: bytes) -> None:
+def one_percent_more(corpus: Path, held: bytes, out: Path) -> None:
     print("\n| 1% more | First build, CPU s | The next | Share |\n|---|--:|--:|--:|")
+    build(corpus, out, NEAR)  # Compiling, and vetting the tokenizer, happen once on a machine.
+    shutil.rmtree(out)
     for place, name in ("Last", "999.jsonl"), ("First", "0.jsonl"):
         first, _ = build(corpus, out, NEAR)
         (corpus / name).write_bytes(held)
@@ -132,18 +134,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peers", default=sys.executable, help="the Python that has Daft")
-    parser.add_argument("--megabytes", type=float, default=300)
+    parser.add_argument("--megabytes", type=float, default=1200, help="for 1%% more")
+    parser.add_argument("--slice-mb", type=float, default=300, help="for Daft and the mixes")
     parser.add_argument("--before", type=Path, help="a checkout of an earlier release")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["added", "more", "mix"])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
-        corpus, held = deal(args.corpus, args.megabytes * MB, Path(work, "in"))
+        corpus, _ = deal(args.corpus, args.slice_mb * MB, Path(work, "slice"))
         out = Path(work, "out")
         if args.only in (None, "added"):
             added_to_a_build(corpus, out, args)
         if args.only in (None, "more"):
-            one_percent_more(corpus, out, held)
+            one_percent_more(*deal(args.corpus, args.megabytes * MB, Path(work, "all")), out)
         if args.only in (None, "mix"):
             in_a_mix(corpus, out)
 

@@ -26,6 +26,7 @@ from prep.select.selector import Corpus, ShardFile
 from prep.select.shuffle import Entries, Part
 from prep.select.signatures import Numbers, all_rows, buckets
 from prep.store import Mismatch, Store, read_by_content
+from prep.tasks.cache import FOLDER
 from prep.tasks.executor import Executor
 
 # A pair is two words: the earlier document, and the later one above these bits. They hold the
@@ -33,7 +34,7 @@ from prep.tasks.executor import Executor
 BITS = sketches.SCALE.bit_length()
 SIMILARITY_MASK = (1 << BITS) - 1
 
-_INDEX = "cache/pairs"
+_INDEX = f"{FOLDER}/pairs"
 _MOST_NEW = 0.25  # With a larger share of new documents, searching everything is as quick.
 _GONE = -1
 
@@ -54,9 +55,11 @@ class KnownPairs(msgspec.Struct):
     def is_of_any(self, files: Container[str]) -> bool:
         return any(name in files for name, _ in self.signatures)
 
-    def save(self, store: Store, replacing: "KnownPairs") -> None:
+    def save(self, store: Store) -> None:
+        """Also deletes the pairs of earlier searches, finished or not."""
         store.put(_INDEX, zlib.compress(msgspec.msgpack.encode(self), 1))
-        store.delete(set(replacing.files) - set(self.files))
+        there = {name for name in store.sizes(FOLDER) if name.endswith(".pairs")}
+        store.delete(there - set(self.files))
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,9 @@ def remaining(
 
     bloom = _BloomFilter(_documents(new) * (bands + 1))
     for file in new:
-        for numbers, rows in all_rows(file, bands):
+        stale[file.first_document : file.first_document + file.documents] = True
+        for _, rows in all_rows(file, bands):
             bloom.add(buckets(rows).ravel())
-            stale[numbers] = True
     unchanged = (file for file in files if file.first_document in old)
     jobs = list(gather(unchanged, shuffle.CHUNK_ENTRIES // 4, lambda file: file.documents))
     executor.expect([8 * (bands + sketches.WORDS) * _documents(job) for job in jobs], corpus.store)
@@ -137,7 +140,7 @@ def _renumbered(
 
 
 class _BloomFilter:
-    """For hashes that are well mixed. Up to its largest size, it errs on about one in 5,000."""
+    """For hashes that are well mixed. Up to its largest size, it errs on under one in 2,500."""
 
     _BITS_A_HASH, _LARGEST_POWER = 40, 30  # That is 128 MB.
     _MULTIPLIERS = np.array([1, 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)

@@ -68,7 +68,7 @@ class NearCopies:
         links.delete([*asked.values(), *standing.values()])
         signatures = [(file.checksum.name, file.first_document) for file in files]
         saved = [name for names, _ in compared for name in names]
-        KnownPairs(key, signatures, saved).save(corpus.store, replacing=known)
+        KnownPairs(key, signatures, saved).save(corpus.store)
 
         displaced = defaultdict[int, list[Part]](list)
         for number, (_, held) in zip(numbers, compared, strict=True):
