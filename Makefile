@@ -87,6 +87,7 @@ ifdef PAGES
 	$(BIN)/python -m benchmarks.minhash_curve "$$PAGES"
 	$(BIN)/python -m benchmarks.ngrams "$$PAGES"
 	$(BIN)/python -m benchmarks.fasttext_kernel "$$PAGES"
+	$(BIN)/python -m benchmarks.selecting "$$PAGES"
 	$(BIN)/python -m benchmarks.hostile
 else
 	$(BIN)/python -m benchmarks.race "$$CORPUS" --peers $(BENCH)/bin/python $(ARGS)

@@ -14,7 +14,7 @@ from prep.builder.unit_stage import UnitStage
 from prep.builder.units import Unit
 from prep.core.errors import DataError
 from prep.core.formats import ARCHIVE_SUFFIXES, suffix_of
-from prep.core.keys import AS_WRITTEN
+from prep.core.keys import AS_WRITTEN, key_of
 from prep.core.printable import one_line
 from prep.dataset.manifest import Manifest
 from prep.recipe.loading import Recipe
@@ -31,7 +31,7 @@ _FOLDERS = re.compile(rb'"(\w+:/)?/[^"]*/')  # Of a path or a URL in JSON. A rec
 
 def as_earlier_source(name: str, recipe: Recipe) -> str:
     """For a later source's `selection_key`: what this one selects decides what that one keeps."""
-    return f"{name} {recipe.select}" if recipe.select else name
+    return f"{name} {recipe.select} {recipe.score}" if recipe.select else name
 
 
 def selection_key(
@@ -47,7 +47,7 @@ def selection_key(
     if stage.tasks.shard_format.masked:
         settings["template"] = recipe.tokenizer.name, recipe.tokenizer.chat_template
     if recipe.select:  # Without one, no score decides what is kept.
-        settings |= {"select": recipe.select, "score": recipe.score}
+        settings |= {"select": key_of(repr(recipe.select)), "score": recipe.score}
     spelled = msgspec.json.encode(settings, enc_hook=str, order="sorted")
     written, paths = _FOLDERS.subn(b'"', spelled)
     key = stage.keys.as_written(written, dedup or recipe.clean.dedup_paragraphs, earlier)

@@ -204,7 +204,7 @@ def spelled_out(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_table_by_column(key: str) -> bool:
-    return key in _BY_COLUMN or key.rpartition(".")[0] == "score"
+    return key in (*_BY_COLUMN, "select") or key.rpartition(".")[0] == "score"
 
 
 def resolve_keys(
@@ -376,6 +376,8 @@ def _type_of(key: str) -> Any:
     """None if there is no such key."""
     if split_step_key(key):
         return Any  # The step checks its own settings.
+    if key == "select":
+        return dict[str, Any]
     if key.startswith("select.top."):
         return get_args(_TYPES["select.top"])[1]
     if key.startswith("score."):

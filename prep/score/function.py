@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from prep.core.columns import Column, Numbers, Strings
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
 from prep.readers.field_names import walk
+from prep.recipe.settings import between
 from prep.score.scorer import MIXED, BadScores, FileRead, Model, Scorer
 from prep.steps.user_code import UserCode, plain_args
 
@@ -26,13 +27,17 @@ class FunctionScorer(Scorer):
     function: str  # "file.py:name"
     watch: tuple[str, ...] = ()  # Files that it depends on in a way that cannot be seen.
     args: dict[str, Any] = field(default_factory=dict)
+    batch_size: Annotated[int, between(1, 1_000_000)] = 1000
 
-    batch_documents = 256  # It may be slow, and a kill loses the batch that it is on.
     task_bytes = 8_000_000
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r".+\.py:\w+", self.function):
             raise UsageError(f'{self.where}: write {self.function!r} as "file.py:name".')
+
+    @property
+    def batch_documents(self) -> int:  # type: ignore[override]
+        return self.batch_size
 
     @cached_property
     def _code(self) -> UserCode:

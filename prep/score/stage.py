@@ -29,6 +29,8 @@ from prep.tasks.executor import Progress
 from prep.tasks.progress import showing_progress
 from prep.tasks.results import Scores, TaskResult
 
+_LEAST_TASK_BYTES = 250_000
+
 Products = dict[str, TaskResult]  # By their keys in the cache. Each has `scores`.
 
 
@@ -57,6 +59,7 @@ class ScoreStage:
     def start(self) -> None:
         """Before any source is read."""
         remembered = self._valid_in(self._cache)
+        self._tasks.executor.expects_more_jobs = True
         # gc keeps what the last build used, even if that one fails before it gets to scoring.
         self._cache.needed.used |= remembered.keys() & self._cache.known.used
         if not remembered:
@@ -112,7 +115,10 @@ class ScoreStage:
                 return []
             runs = [Run(cache.store, _scores(product)) for cache, product in known]
             store, executor = self._cache.store, self._tasks.executor
-            found, work = look_up(self._key, missing, runs, store, executor, self.scorer.task_bytes)
+            # Even a small corpus is cut up, so that every worker has a part of it.
+            share = sum(shard.text_bytes for shard in missing) // (4 * executor.workers)
+            task_bytes = min(self.scorer.task_bytes, max(share, _LEAST_TASK_BYTES))
+            found, work = look_up(self._key, missing, runs, store, executor, task_bytes)
             reads = sorted({read for _, product in known for read in product.files_read})
             done.update(self._commit(TaskResult({}, scores=s, files_read=reads) for s in found))
             return work

@@ -137,6 +137,7 @@ def test_a_kill_in_the_middle_of_a_shard_loses_only_the_last_scores(site, monkey
         "    return quality(texts)"
     )
     settings = "score.quality.function=mine.py:slowly", "shard.source_mb=128"
+    settings += ("score.quality.batch_size=256",)
     monkeypatch.setenv("KILL", "")
     killed = spawn_prep("build", site.recipe, *(f"--set={each}" for each in settings))
     assert killed.returncode == -signal.SIGKILL

@@ -166,6 +166,8 @@ def test_after_gc_a_looser_selection_still_costs_nothing(site):
     site.build("clean.dedup=true", "select.top.quality=0.1", flags=["--keep", "1"])
     done = site.build("clean.dedup=true", "select.top.quality=0.9")
     assert (done["units"]["built"], done["scored"]) == (0, {"quality": 0})
+    site.recipe.write_text(site.recipe.read_text() + "select = { top.quality = 0.1, tokens = 99 }")
+    assert site.build("select=")["records"]["kept"] == 300
 
 
 def test_a_copy_of_a_validation_document_never_returns_to_training(site):

@@ -60,6 +60,7 @@ def published(folder):
     for split in manifest["splits"].values():
         kinds = ("bin", "idx", "docs", "plan", "mask")
         names += [shard[kind] for shard in split["shards"] for kind in kinds if shard.get(kind)]
+        names += [file for shard in split["shards"] for file in shard.get("columns", {}).values()]
     return {name: (folder / name).read_bytes() for name in names}
 
 

@@ -101,6 +101,8 @@ class Executor(ExitStack):
         self._address = None if address == "local" else address
         self._kind, self._max_workers = kind, workers
         self._mix = mix
+        # Whether later work, such as another source's, may have more jobs than what starts Ray.
+        self.expects_more_jobs = bool(mix)
         self._ray: RayRunner | None = None
         self._connection = ExitStack()
         self._private: tuple[int, int] | None = None  # The CPUs and GPUs of a Ray that we started.
@@ -127,8 +129,8 @@ class Executor(ExitStack):
         Jobs that run a neural network give `gpus`: how many of this machine's they could use.
         """
         has_cluster, workers = bool(self._address), gpus or self.workers
-        # A later source may have more tasks than this one.
-        cpus = self._max_workers or (self.workers if self._mix else min(self.workers, len(sizes)))
+        most = self.workers if self.expects_more_jobs else len(sizes)
+        cpus = self._max_workers or min(self.workers, most)
         work = [size * _MODEL_SLOWDOWN for size in sizes] if gpus == 0 else sizes
         if self._private and sizes and gpus is not None:
             started_cpus, started_gpus = self._private
