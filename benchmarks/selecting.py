@@ -72,7 +72,9 @@ def main() -> None:
     if documents := int(args.millions * 1_000_000):
         with tempfile.TemporaryDirectory() as work:
             Path(work, "in").mkdir()
-            duplicates.write_corpus(Path(work, "in"), documents)
+            generator = duplicates.Generator()
+            for number in range(documents // duplicates.PER_FILE):
+                generator.write(Path(work, f"in/{number:04}.jsonl"), duplicates.PER_FILE)
             print(f"\n{documents:,} short documents\n")
             compare(Path(work), "")
 
