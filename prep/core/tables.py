@@ -33,7 +33,7 @@ def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
         if stage is funnel[0] and stage["dropped"]:  # Reading drops bad and empty records itself.
             read = stage["documents"] + sum(each["documents"] for each in stage["dropped"].values())
             rows.append([step, count(read), "", ""])
-            step = "with text"
+            step = left_after_reading(stage)
         rows.append([step, count(stage["documents"]), size(left), percent(left / total)])
         dropped = sorted(stage["dropped"].items(), key=lambda item: -item[1]["documents"])
         for reason, amount in dropped:
@@ -46,6 +46,11 @@ def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
             rows.append([f"  {how}", "", _change(left - before), ""])
         before = left
     return Table(["Left after", "documents", "text", "share"], rows)
+
+
+def left_after_reading(first: FunnelRow) -> str:
+    """Without `clean.steps`, the first row also counts what the plain keys of [clean] dropped."""
+    return "with text" if {"bad", "empty"}.issuperset(first["dropped"]) else "cleaned"
 
 
 def _change(number: int) -> str:

@@ -113,7 +113,8 @@ def values_lines(summary: Summary) -> str:
             for each in commonest[:_SHOWN_VALUES]
         ]
         if len(commonest) > _SHOWN_VALUES and commonest[0]["documents"] == 1:
-            parts = [f"all different, such as {_value(commonest[0]['value'])}"]
+            where = " in a sample" * estimated
+            parts = [f"all different{where}, such as {_value(commonest[0]['value'])}"]
         parts += [f"{count(column['nulls'], estimated)} null"] * bool(column["nulls"])
         lines.append(f"{name:{max(map(len, counted))}}  {', '.join(parts)}")
     return "\n".join(["Commonest values", *lines]) if lines else ""

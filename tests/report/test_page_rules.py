@@ -101,6 +101,25 @@ def test_the_sample_is_bounded_and_keeps_to_what_the_build_read(built, monkeypat
     assert text_of(rules(page)["too_short"].find("summary")).endswith("min_chars = 11 10")
 
 
+def test_plain_keys_keep_their_counts_in_a_funnel_that_has_no_row_for_them(built):
+    settings = "clean.strip=true", "clean.min_chars=3", 'select.where=[["tokens","<",9]]'
+    page = page_of(built({"a.jsonl": ["a", " b ", "cdef", "x" * 50]}, *settings))
+    assert [text_of(rule.find("summary")) for rule in rules(page).values()] == [
+        "too_short min_chars = 3 2"
+    ]
+    assert [row[:2] for row in items(page, "funnel")] == [["cleaned", "2"], ["select", "1"]]
+
+
+def test_the_most_repeated_lines_are_listed_until_a_takedown(built, tmp_path):
+    (listed := tmp_path / "takedowns.txt").write_text("")
+    footer = "<hr> " + " ".join(f"notice{n}" for n in range(20))
+    texts = [f"{' '.join(sentences(6, seed))}\n{footer}" for seed in range(4)]
+    data = built({"a.jsonl": texts}, "clean.dedup_paragraphs=true", f"clean.exclude={listed}")
+    assert items(page_of(data), "repeated") == [[*footer.split(), "3"]]
+    listed.write_text(hash_of(texts[0]))
+    assert "notice" not in text_of(page_of(data))
+
+
 def test_dropped_text_stays_text_and_is_masked_as_the_recipe_asks(built):
     text = "<script>x</script> ann@kettle.org"
     page = page_of(built({"a.jsonl": [text, words(20)]}, steps(ONLY_WORDS, '"pii"')))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prep.core.documents import FunnelRow
+from prep.core.tables import left_after_reading
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ def funnel_bars(funnel: Sequence[FunnelRow]) -> list[FunnelBar]:
         dropped = min(before, sum(amount["bytes"] for amount in stage["dropped"].values()))
         parts = (part / widest for part in (left, dropped, max(0, before - dropped - left)))
         share = left / max(1, funnel[0]["bytes"])
-        # Reading drops bad and empty records itself.
-        step = "with text" if stage is funnel[0] and stage["dropped"] else stage["step"]
+        is_reading = stage is funnel[0] and stage["dropped"]
+        step = left_after_reading(stage) if is_reading else stage["step"]
         bars.append(FunnelBar(step, stage["documents"], left, share, *parts))
         before = left
     return bars

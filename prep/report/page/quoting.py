@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from prep.core.errors import ShardmillError
 from prep.core.ragged import Mask
 from prep.dataset import Dataset, Origin
+from prep.report.tables import number
 from prep.select.drop_log import DropLog
 from prep.sources.built import store_of
 from prep.store import Store
@@ -67,6 +68,11 @@ class Side:
     title: str
     quotes: Sequence[Quote]
     dropped: bool | None = False  # None if it may hold both kinds.
+
+
+def beside(value: float, limit: float) -> str:
+    """A value, with enough digits to tell it from the limit."""
+    return f"{value:.9g}" if value != limit and number(value) == number(limit) else number(value)
 
 
 def nearest(values: NDArray[Any], among: Mask, target: float) -> list[int]:

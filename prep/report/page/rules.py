@@ -20,7 +20,7 @@ from prep.core.ragged import Mask
 from prep.dataset import Dataset
 from prep.dataset.manifest import RecordCounts
 from prep.report.page.cut_chart import CutChart, Limit, cut_chart
-from prep.report.page.quoting import QUOTES_A_SIDE, Quote, Quoting, Side, nearest
+from prep.report.page.quoting import QUOTES_A_SIDE, Quote, Quoting, Side, beside, nearest
 from prep.report.page.source_sample import SourceSample, sample_source
 from prep.report.tables import number
 from prep.select.drop_log import DropLog, VersionDrops
@@ -67,9 +67,8 @@ def describe_rules(dataset: Dataset, log: DropLog, quoting: Quoting) -> Rules:
     stages = list(_stages([step for step in steps if step.name != MinHash.name], records))
     if not stages:
         note = "This folder has no record of its steps: it is a copy, or from an earlier release."
-        return Rules(
-            [], 0, [note] * (not steps and any(row["step"] in _FILTERS for row in records.funnel))
-        )
+        had_filters = any(row["step"] in _FILTERS for row in records.funnel)
+        return Rules([], 0, [note] if had_filters else [])
     sample, problem = sample_source(dataset.store, VersionDrops(dataset.store, dataset.manifest))
     notes = [f"The source's text is not at hand: {problem}"] if problem else []
     if sample is None:
@@ -84,13 +83,17 @@ def describe_rules(dataset: Dataset, log: DropLog, quoting: Quoting) -> Rules:
 
 
 def _stages(steps: Sequence[LoggedStep], records: RecordCounts) -> Iterator[_Stage]:
+    # With only the plain keys of [clean], the funnel has no rows for them.
+    has_rows = [row["step"] for row in records.funnel[1 : len(steps) + 1]] == [
+        step.name for step in steps
+    ]
     for position, step in enumerate(steps):
-        if records.funnel:
+        if has_rows:
             before, row = records.funnel[position : position + 2]
             lost = sum(amount["bytes"] for amount in row["dropped"].values())
             dropped = {reason: amount["documents"] for reason, amount in row["dropped"].items()}
             yield _Stage(step, dropped, rewrote=row["bytes"] != before["bytes"] - lost)
-        else:  # The recipe has only the plain keys of [clean].
+        else:
             starts = ("too_short", "too_long") if step.name == Length.name else step.name
             dropped = {name: n for name, n in records.dropped.items() if name.startswith(starts)}
             yield _Stage(step, dropped, rewrote=True)
@@ -185,7 +188,9 @@ class _Replay:
     def _either_side(self, got: Documents, measure: Measure, among: Mask) -> list[Side]:
         def quotes(side: Mask) -> list[Quote]:
             rows = nearest(measure.values, among & side, measure.limit)
-            return [self._quote(got, row, number(measure.values[row])) for row in rows]
+            return [
+                self._quote(got, row, beside(measure.values[row], measure.limit)) for row in rows
+            ]
 
         return [
             Side("Dropped, nearest the limit", quotes(measure.broken), dropped=True),

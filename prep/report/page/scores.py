@@ -16,7 +16,7 @@ from prep.dataset.columns import column_types
 from prep.dataset.manifest import Manifest, SplitInfo
 from prep.report.columns import COUNTED_TYPES, is_known, sample_column
 from prep.report.page.cut_chart import CutChart, Limit, cut_chart
-from prep.report.page.quoting import Quote, Quoting, Side, nearest
+from prep.report.page.quoting import Quote, Quoting, Side, beside, nearest
 from prep.report.passages import read_document
 from prep.report.stored import open_beside
 from prep.report.tables import number
@@ -102,7 +102,8 @@ def _describe(
 
     def quote(row: int, prefix: str = "") -> Quote:
         passage = read_document(split, int(documents[row]))
-        return Quote.of(prefix + number(values[row]), passage.origin, passage.text)
+        label = beside(values[row], bounds[0].value) if bounds else number(values[row])
+        return Quote.of(prefix + label, passage.origin, passage.text)
 
     sides = []
     if quoting.dataset:

@@ -54,7 +54,11 @@ def sample_source(store: Store, drops: VersionDrops) -> tuple[SourceSample | Non
 
 def _head(store: Store, unit: LoggedUnit, share: float) -> Documents | None:
     """Its start, up to this share of the sample's limits."""
-    records, size, batches = min(unit.records, MOST_RECORDS * share), _MOST_TEXT_BYTES * share, []
+    records, size, batches = (
+        min(unit.records, max(1, int(MOST_RECORDS * share))),
+        _MOST_TEXT_BYTES * share,
+        [],
+    )
     for batch in read_back(store, unit):
         sizes, places = batch.sum_by_document(batch.segments.lengths), places_of(batch.origins)
         # A limit may have stopped the build within the batch, and bad records counted towards it.
