@@ -13,8 +13,7 @@ TEST_EXTRAS := dev,s3,curate,classifier,html,trafilatura
 ALL_EXTRAS := train,hf,$(TEST_EXTRAS)
 HF_EXTRAS := hf,curate,html,trafilatura,s3,gcs
 RAY_TESTS := tests/builder/test_executor.py tests/builder/test_gpu_tasks.py \
-  tests/operations/test_cluster.py \
-  tests/operations/test_private_ray.py
+  tests/operations/test_cluster.py tests/operations/test_private_ray.py
 
 # $(call install,FOLDER,PIP ARGUMENTS) makes the environment if need be, and stamps the target.
 define install

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
@@ -49,7 +50,15 @@ def snapshot(
 def matching_files(repo: str, commit: str, patterns: Sequence[str]) -> Path:
     """A folder with those of a model's files that match, from the top of its repository."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
+    silence = not (sys.stderr.isatty() or are_progress_bars_disabled())
+    if silence:  # A log would get a bar from every worker, even for files that are here already.
+        disable_progress_bars()
     try:
         return Path(
             snapshot_download(
@@ -58,6 +67,9 @@ def matching_files(repo: str, commit: str, patterns: Sequence[str]) -> Path:
         )
     except Exception as error:
         raise _translate_error(error, "model", repo, commit) from error
+    finally:
+        if silence:
+            enable_progress_bars()
 
 
 def _cached(repo: str, revision: str) -> Path | None:

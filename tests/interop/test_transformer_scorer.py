@@ -172,3 +172,11 @@ def test_a_dataset_stays_with_the_commit_that_it_first_used(tmp_path, monkeypatc
         write_jsonl(tmp_path / "in/a.jsonl", TEXTS[:15])
         assert built("two") == (5, like(0, 15))
         assert built("two", "--set", f'score.edu.revision="{newer}"') == (15, like(1, 15))
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_kernel_that_the_config_names_is_not_fetched(key, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    plain = scores(load(save(tmp_path, num_labels=1)))
+    edit_config(tmp_path, **{key: "lab/kernel"})
+    assert scores(load(tmp_path)) == plain
