@@ -346,7 +346,12 @@ class UnitStage:
     def _prepared(self, text_bytes: int) -> UnitContext:
         """With the slow set-up done that only a build with units to run has to wait for."""
         self._context.curator.prepare()
-        return replace(self._context, tokenizer=self.tokenizer_for(text_bytes))
+        context = replace(self._context, tokenizer=self.tokenizer_for(text_bytes))
+        if self._recipe.clean.dedup_paragraphs:
+            from prep.steps.kernels.decoding import compiled_decoder  # Late: it loads numba.
+
+            return replace(context, decoder=compiled_decoder(context.tokenizer.decoder))
+        return context
 
     def tokenizer_for(self, text_bytes: int) -> tokenization.Tokenizer:
         """With the fast engine, if that is trusted and worth its set-up for so much text."""

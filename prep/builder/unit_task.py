@@ -27,7 +27,7 @@ from prep.core.errors import DataError
 from prep.core.ragged import Mask
 from prep.dataset.index import DOCS, DTYPES, ShardFormat
 from prep.dataset.manifest import Shard
-from prep.dataset.text import with_kept_text
+from prep.dataset.text import Decoder, with_kept_text
 from prep.readers import BadRecord, bad_records
 from prep.recipe.loading import Recipe
 from prep.select.decisions import DropWriter
@@ -58,6 +58,7 @@ class UnitContext:
     excluded: Hashes  # The marks of the documents that were taken down.
     most_bad: float
     keeps_text: bool = False
+    decoder: Decoder | None = None  # A faster one than the tokenizer's own.
 
     @classmethod
     def of(
@@ -169,7 +170,7 @@ def _split(documents: Documents, context: UnitContext, val_fraction: float) -> _
     if excluded:
         documents, docs = documents.drop(listed, REASON), docs[~listed]
     if context.keeps_text:
-        documents = with_kept_text(documents, tokenizer.decoder)
+        documents = with_kept_text(documents, context.decoder or tokenizer.decoder)
 
     def rows(keep: Mask) -> Rows:
         assert documents.ids is not None

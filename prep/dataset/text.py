@@ -83,9 +83,12 @@ class Decoder:
             inner[sequences.offsets[1:] - 1] = False
         return Ragged.from_lengths(sequences.values[inner], sequences.lengths - has_bos - has_eos)
 
+    def spell(self, ids: Ragged) -> Texts:
+        return _spellings(self.definition, self.info.vocab_size).spell(ids)
+
     def segments(self, ids: Ragged, text_bytes: NDArray[Any]) -> Texts:
         """What ids without markers stand for. `text_bytes` has each document's true size."""
-        texts = _spellings(self.definition, self.info.vocab_size).spell(ids)
+        texts = self.spell(ids)
         each = len(ids) // len(text_bytes)
         # SentencePiece and WordPiece put a space before each text, which the size gives away.
         spaced = texts.lengths.reshape(-1, each).sum(axis=1) == text_bytes + each

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.columns import TEXT, decode
-from prep.core.errors import ShardmillError
+from prep.core.errors import DataError, ShardmillError
 from prep.core.printable import one_line
 from prep.core.ragged import Ragged
 from prep.core.tables import Table, count, size
@@ -35,7 +35,10 @@ def most_repeated(dataset: Dataset) -> list[OftenCut]:
     """The most often cut first. A copy of the folder has no record of drops, and so gives none."""
     if not any(row["step"] == "paragraphs" for row in dataset.manifest.records.funnel):
         return []
-    drops, found = VersionDrops(dataset.store, dataset.manifest), []
+    try:
+        drops, found = VersionDrops(dataset.store, dataset.manifest), []
+    except DataError:  # A server may deny what it does not have.
+        return []
     for stage in drops.log.stages:
         for line in stage.repeated:
             shard = stage.inputs[line.shard]

@@ -16,7 +16,7 @@ from prep.core.documents import Documents
 from prep.core.ragged import Mask, Ragged, Texts
 from prep.dataset.index import DTYPES, ShardFormat
 from prep.dataset.manifest import Shard
-from prep.dataset.text import TextNotKept, restore, with_kept_text
+from prep.dataset.text import Decoder, TextNotKept, restore, with_kept_text
 from prep.select.decisions import Decisions, Table
 from prep.select.repeated_lines import read_lines
 from prep.select.rewrite import read_rows
@@ -24,7 +24,7 @@ from prep.steps import markers
 from prep.steps.plain import is_blank
 from prep.steps.stored_markers import places_left
 from prep.store import Mismatch, Store
-from prep.tasks.cache import Job
+from prep.tasks.cache import CachedTasks, Job
 from prep.tasks.results import TaskResult
 from prep.tasks.shard_writer import Rows, ShardWriter
 
@@ -38,6 +38,14 @@ class CutContext:
     store: Store
     shard_format: ShardFormat
     tokenizer: tokenization.Tokenizer
+    decoder: Decoder
+
+    @classmethod
+    def of(cls, tasks: CachedTasks, tokenizer: tokenization.Tokenizer) -> "CutContext":
+        from prep.steps.kernels.decoding import compiled_decoder  # Late: it loads numba.
+
+        decoder = compiled_decoder(tokenizer.decoder)
+        return cls(tasks.cache.store, tasks.shard_format, tokenizer, decoder)
 
 
 def cut_shard(context: CutContext, job: Job[tuple[Shard, str]]) -> TaskResult:
@@ -76,14 +84,15 @@ def _cut_rows(
     columns = dict(rows.columns)
     # A takedown follows this from the hash of a cut text to the whole document, and back.
     columns.setdefault(READ_HASH, Numbers(rows.docs["hash"].copy()))
-    kept_text = columns.setdefault(TEXT, Strings.of([None] * len(docs)))
+    no_texts = Texts(np.empty(0, np.uint8), np.zeros(len(docs) + 1, np.int64))
+    kept_text = columns.setdefault(TEXT, Strings(no_texts, np.ones(len(docs), bool)))
     if changed.any():
         stored = sequences.select(changed), docs[changed], kept_text.select(changed)
-        whole = restore(tokenizer.decoder, *stored, are_chats=False)
+        whole = restore(context.decoder, *stored, are_chats=False)
         whole = whole.with_column(_ROW, Numbers(np.flatnonzero(changed)))
         its = cuts[changed[owners]]
         its["document"] = (np.cumsum(changed) - 1)[its["document"]]
-        new = _tokenized_without(its, whole, tokenizer, threads)
+        new = with_kept_text(_tokenized_without(its, whole, tokenizer, threads), context.decoder)
         assert new.ids is not None
         numbers, dtype = new.columns[_ROW].values, DTYPES[tokenizer.dtype]
         ids = new.ids.wrapped(tokenizer.prefix, tokenizer.suffix, dtype, np.ones(len(new), bool))
@@ -109,5 +118,4 @@ def _tokenized_without(
     encoder = tokenization.encoder(tokenizer)
     own = places_left(whole, cuts, tokenizer, encoder)
     new = markers.with_own(replace(whole.with_texts(texts), ids=None), own)
-    new = markers.encode(new.select(~is_blank(texts)), tokenizer, encoder, threads)
-    return with_kept_text(new, tokenizer.decoder)
+    return markers.encode(new.select(~is_blank(texts)), tokenizer, encoder, threads)

@@ -50,7 +50,7 @@ def cut_repeats(
         for n, cuts in repeats.files.items()
     }
     missing = sum(job.work for job in jobs.values() if not tasks.find(job))
-    context = missing and CutContext(cache.store, tasks.shard_format, tokenizer_for(missing))
+    context = CutContext.of(tasks, tokenizer_for(missing)) if missing else None
     copies = dict(zip(jobs, tasks.run(cut_shard, context, [*jobs.values()]), strict=True))
 
     left, amounts = _replaced(splits, copies), added_up(each.amounts for each in copies.values())

@@ -35,10 +35,11 @@ def list_lines(shards: Sequence[Shard], decoder: Decoder, tasks: CachedTasks) ->
     jobs = [Job(shard, keys.long_lines(shard), shard.text_bytes) for shard in shards]
     store = tasks.cache.store
     if not all(map(tasks.find, jobs)):
-        from prep.steps.kernels.lines import compile_kernel  # Late, since numba is slow to load.
+        from prep.steps.kernels import decoding, lines  # Late, since numba is slow to load.
 
-        compile_kernel()
-    results = tasks.run(_list_lines, (store, decoder), jobs, slow=True)
+        lines.compile_kernel()
+        decoder = decoding.compiled_decoder(decoder)
+    results = tasks.run(_list_lines, (store, decoder), jobs)
     listed = [
         replace(shard, documents=result.read, columns={_LINES: result.files[0]})
         for shard, result in zip(shards, results, strict=True)

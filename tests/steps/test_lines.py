@@ -1,7 +1,13 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.core.ragged import Texts
+from prep.core.ragged import Ragged, Texts
+from prep.dataset.text import Decoder
+from prep.steps.kernels.decoding import compiled_decoder
 from prep.steps.kernels.lines import long_lines
 from tests.support.plain_ngrams import any_text
 from tests.support.plain_paragraphs import is_long, lines_of, said
@@ -45,3 +51,21 @@ def test_a_short_phrase_stays_in_any_script():
         "このサイトの文章を無断で転載することを固く禁止しています",
     )
     assert len(hashes(f"{TWELVE} thirteen", *long)) == 3
+
+
+def test_a_line_of_any_length_is_hashed_whole():
+    words = [f"w{n}ﷺ" for n in range(5000)]
+    others = ([*words[:n], "other", *words[n + 1 :]] for n in (0, 511, 512, 4999))
+    found = hashes(", ".join(words).upper(), *map(" ".join, [words, *others]))
+    assert found[0] == found[1] and len(set(found)) == 5
+
+
+def test_the_compiled_decoder_spells_any_ids():
+    tokens = ["a", "bc", "é" * 8, "x" * 17, "y" * 70]
+    model = {"vocab": {token: n for n, token in enumerate(tokens)}}
+    definition = {"model": model, "added_tokens": [], "pre_tokenizer": None, "normalizer": None}
+    info = SimpleNamespace(vocab_size=len(tokens))
+    decoder = compiled_decoder(Decoder(info, "uint16", json.dumps(definition).encode()))
+    rows = [[], [4, 0, 3, 2, 1], [99], [0, 4]]
+    spelled = decoder.spell(Ragged.from_rows([np.array(row) for row in rows]))
+    assert [*spelled] == ["".join(tokens[n] for n in row if n < 5).encode() for row in rows]

@@ -5,6 +5,7 @@ So case, accents, spacing and a bullet make no difference, while `a + b` is not 
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,85 +14,104 @@ from prep.core.ragged import Texts
 from prep.dataset.index import LINE
 from prep.steps.kernels.characters import byte_at, find_byte, read_char
 from prep.steps.kernels.compiling import Kernel, Offsets, Records, Text, compiled, inlined
-from prep.steps.kernels.hashing import NEWLINE, Hash
-from prep.steps.kernels.ngrams import BREAK, SEED, Folding, fold, folding, mix, scramble
+from prep.steps.kernels.hashing import NEWLINE, Hash, Hashes
+from prep.steps.kernels.ngrams import (
+    BREAK,
+    MAX_FOLDED,
+    SEED,
+    WORDS_AT_ONCE,
+    Folding,
+    add_to_word,
+    fold,
+    folding,
+    mix,
+    scramble,
+)
 
 MIN_WORDS = 13
 # A script without spaces has each letter as a word. That is near the truth for Han, but kana, Thai
 # and the like spell sounds, so their letters count half.
-_WORD, _HALF_WORD = 2, 1
 _FIRST_HAN = 0x3400
 
 _OPERATORS = "+*/^%=<>\xb1\xd7\xf7" + "".join(map(chr, range(0x2200, 0x2300)))
 _MINUS, _ZERO, _NINE = map(ord, "-09")
-_OTHER_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
+_SPECIAL = -1
+_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
 
 Flags = NDArray[np.bool_]
 
 
+class LineReader(NamedTuple):
+    folding: Folding
+    operators: Flags  # By code point. The last stands for all that follow.
+    plain: NDArray[np.int32]  # By byte: the code of ASCII that is no operator, and else `_SPECIAL`.
+    words: Hashes  # Scratch.
+
+
 @cache
-def _operators() -> Flags:
-    """By code point. The last stands for all that follow."""
-    flags = np.zeros(ord(max(_OPERATORS)) + 2, np.bool_)
-    flags[[*map(ord, _OPERATORS)]] = True
-    return flags
+def _tables() -> tuple[Folding, Flags, NDArray[np.int32]]:
+    operators, plain = (
+        np.zeros(ord(max(_OPERATORS)) + 2, np.bool_),
+        np.full(256, _SPECIAL, np.int32),
+    )
+    operators[[*map(ord, _OPERATORS)]] = True
+    plain[:128] = np.where(operators[:128], _SPECIAL, folding().ascii)
+    plain[_MINUS] = _SPECIAL
+    return folding(), operators, plain
 
 
 @inlined
-def _is_minus_sign(line: Text, position: int) -> bool:
-    """A hyphen is an operator only before a digit."""
-    return position + 1 < len(line) and _ZERO <= byte_at(line, position + 1) <= _NINE
-
-
-@inlined
-def _mix_both(first: Hash, second: Hash, code: int) -> tuple[Hash, Hash]:
-    """128 bits in two halves, since a corpus may have so many lines that 64 would collide."""
-    second = (second + np.uint64(code)) * _OTHER_MULTIPLIER
-    return mix(first, code), second ^ second >> np.uint64(29)
+def _is_operator(character: int, line: Text, following: int, reader: LineReader) -> bool:
+    if character == _MINUS:  # Only before a digit, since it is also the hyphen.
+        return following < len(line) and _ZERO <= byte_at(line, following) <= _NINE
+    return bool(reader.operators[np.uint64(min(character, len(reader.operators) - 1))])
 
 
 @compiled
-def _hash_line(line: Text, table: Folding, operators: Flags) -> tuple[Hash, Hash, int]:
-    """Its hash, and its length in half words."""
-    first, second, length, position = SEED, SEED, 0, 0
-    in_word, signs = False, 0  # `signs` stands for the operators since the last word.
+def _hash_line(line: Text, reader: LineReader) -> tuple[Hash, Hash, int]:
+    """Its hash in two halves, since 64 bits would collide in a large corpus, and its half words."""
+    words, word, position = reader.words, SEED, 0
+    first, second, count, done, halves = SEED, SEED, 0, 0, 0
+    # Operators are added up with their places, and count only once a word has followed them.
+    signs, pending, pending_at = np.uint64(0), np.uint64(0), 0
     while position < len(line):
-        character = byte_at(line, position)
-        if character < 0x80:
-            start, stop, following = character, character + 1, position + 1
-        else:
-            character, _, following = read_char(line, position)
-            folded = fold(character, table)
-            start, stop = folded.start, folded.stop
-        for place in range(start, stop):
-            code = table.codes[np.uint64(place)]
-            if code == BREAK:
-                in_word = False
-                is_operator = operators[np.uint64(min(character, len(operators) - 1))]
-                if length and (
-                    is_operator or (character == _MINUS and _is_minus_sign(line, position))
-                ):
-                    signs = int(np.int64(mix(np.uint64(signs), character)))
+        while position < len(line) and count < WORDS_AT_ONCE:
+            code = reader.plain[np.uint64(byte_at(line, position))]
+            if code != _SPECIAL:
+                word, count = add_to_word(code, word, words, count)
+                position += 1
                 continue
-            starts_word = (not in_word) | (code < 0)
-            length += starts_word * (_HALF_WORD if -_FIRST_HAN < code < 0 else _WORD)
-            first, second = _mix_both(first, second, 2 * code + starts_word + signs)
-            in_word, signs = code > 0, 0
-        position = following
-    return scramble(first), scramble(second), length
+            character, _, position = read_char(line, position)
+            for code in reader.folding.codes[fold(character, reader.folding)]:
+                if code < 0:
+                    word, count = add_to_word(BREAK, word, words, count)
+                    halves += code > -_FIRST_HAN
+                    word, code = mix(word, -code), BREAK
+                word, count = add_to_word(code, word, words, count)
+            if _is_operator(character, line, position, reader) and done + count:
+                if pending_at != done + count:
+                    signs, pending, pending_at = signs + pending, np.uint64(0), done + count
+                pending = scramble(mix(mix(pending, character), pending_at))
+        if position == len(line):
+            count = add_to_word(BREAK, word, words, count)[1]
+        for each in words[:count]:
+            first, second = scramble(first ^ each), scramble(second * _MULTIPLIER + each)
+        count, done = 0, done + count
+    signs += pending if pending_at < done else np.uint64(0)
+    return first ^ signs, second + signs, 2 * done - halves
 
 
 @Kernel
 def _list_lines(
-    values: Text, offsets: Offsets, table: Folding, operators: Flags, lines: Records, count: Offsets
+    values: Text, offsets: Offsets, reader: LineReader, lines: Records, count: Offsets
 ) -> None:
     for document in range(len(offsets) - 1):
         text, start = values[offsets[document] : offsets[document + 1]], 0
         while start < len(text):
             end = min(find_byte(text, start, NEWLINE) + 1, len(text))
             if end - start >= MIN_WORDS:
-                first, second, length = _hash_line(text[start:end], table, operators)
-                if length >= MIN_WORDS * _WORD:
+                first, second, length = _hash_line(text[start:end], reader)
+                if length >= 2 * MIN_WORDS:
                     line = lines[count[0]]
                     line.hash[0], line.hash[1] = first, second
                     line.document, line.start, line.end = document, start, end
@@ -102,7 +122,8 @@ def _list_lines(
 def long_lines(texts: Texts) -> Records:
     """A `LINE` for each line of `MIN_WORDS` or more, in order."""
     lines, count = np.empty(len(texts.values) // MIN_WORDS, LINE), np.zeros(1, np.int64)
-    _list_lines(texts, folding(), _operators(), lines, count)
+    words = np.empty(WORDS_AT_ONCE + 2 * MAX_FOLDED + 1, np.uint64)
+    _list_lines(texts, LineReader(*_tables(), words), lines, count)
     return lines[: count[0]].copy()
 
 

@@ -156,20 +156,20 @@ def _read_words(text: Text, position: int, count: int, reader: NgramReader) -> t
     while position < len(text) and count < enough:
         byte = byte_at(text, position)
         if byte < 0x80:
-            word, count = _add(reader.folding.ascii[byte], word, words, count)
+            word, count = add_to_word(reader.folding.ascii[byte], word, words, count)
             position += 1
             continue
         character, _, position = read_char(text, position)
         for code in reader.folding.codes[fold(character, reader.folding)]:
             if code < 0:
-                word, count = _add(BREAK, word, words, count)
+                word, count = add_to_word(BREAK, word, words, count)
                 word, code = mix(word, -code), BREAK
-            word, count = _add(code, word, words, count)
-    return _add(BREAK, word, words, count)[1], position
+            word, count = add_to_word(code, word, words, count)
+    return add_to_word(BREAK, word, words, count)[1], position
 
 
 @inlined
-def _add(code: int, word: Hash, words: Hashes, count: int) -> tuple[Hash, int]:
+def add_to_word(code: int, word: Hash, words: Hashes, count: int) -> tuple[Hash, int]:
     """Lengthen the word, or end it. This has no branch, since word ends cannot be predicted."""
     words[np.uint64(count)] = word
     count += (code == BREAK) & (word != SEED)
