@@ -106,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("corpora", nargs="*")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has dolma")
-    parser.add_argument("--megabytes", type=float, default=150)
+    parser.add_argument("--megabytes", type=float, default=300)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--millions", type=float, help="of generated documents")
     args = parser.parse_args()
