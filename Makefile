@@ -93,6 +93,7 @@ else
 	$(BIN)/python -m benchmarks.text_export "$$CORPUS"
 	$(BIN)/python -m benchmarks.near_dedup "$$CORPUS" --peers $(BENCH)/bin/python
 	$(BIN)/python -m benchmarks.duplicates --millions 20 --dedup near
+	$(BIN)/python -m benchmarks.paragraphs "$$CORPUS" --peers $(BENCH)/bin/python --millions 20
 endif
 
 bench-gpu: ## on one GPU: the CUDA tests, then the trainer's speed and memory [ARGS=--dry-run]
@@ -119,5 +120,9 @@ $(HF)/.ready: $(PINS)
 	@mkdir -p $(HF) && grep -v '^tokenizers==' constraints.txt > $(HF)/constraints.txt
 	$(call install,$(HF),-c $(HF)/constraints.txt -e '.[$(HF_EXTRAS)]')
 
-$(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
+$(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt $(BENCH)/.dolma
 	$(call install,$(BENCH),-r benchmarks/requirements.txt -e .)
+
+# Only its Rust extension is used, and its dependencies conflict with the other tools'.
+$(BENCH)/.dolma:
+	$(call install,$(BENCH),--no-deps dolma==1.2.1)
