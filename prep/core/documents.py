@@ -20,7 +20,7 @@ from prep.core.ragged import Mask, Ragged, Texts
 # A step that asks for this field gets each whole record, as a dict.
 WHOLE_RECORD = "*"
 PATH = "path"  # A field of a record that is a whole file.
-UNTYPED = "*untyped"  # A field that is True where a record's values are all text, as in CSV.
+UNTYPED = "*untyped"  # A field of CSV records, whose values are all text. It is the delimiter.
 MISSING = object()  # In place of a field that a record lacks, as opposed to a null.
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.

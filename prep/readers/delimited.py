@@ -164,7 +164,7 @@ def _documents(rows: list[_Row], options: ReadOptions, fields: Sequence[str]) ->
     else:
         documents = records.finish(fields, record_at)
     if UNTYPED in fields:
-        documents.fields[UNTYPED][:] = True
+        documents.fields[UNTYPED][:] = options.delimiter
     return documents
 
 

@@ -27,6 +27,8 @@ Kinds = set[tuple[str, str]]  # A column's name, and a kind of value that it hol
 _ADDED_BY_STEPS = {"language": FOUND_LANGUAGE}
 # With a leading zero or a plus it is a code, such as a postcode or a telephone number.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)((?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?)")
+# Semicolons part the cells where 1.200 may mean twelve hundred.
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _LONGEST_INT64 = 20  # Characters.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -64,11 +66,12 @@ class KeptFields:
         return documents, kinds
 
 
-def _spell(value: Any, untyped: object = False) -> tuple[str, str | None]:
+def _spell(value: Any, delimiter: object = MISSING) -> tuple[str, str | None]:
     """A value's kind, and a text from which `parse` gets it back. None stands for a null."""
     match value:
         case str():
-            return _spell_cell(value) if untyped is True else ("text", value)
+            in_doubt = delimiter == ";" and _MAYBE_THOUSANDS.fullmatch(value)
+            return ("text", value) if delimiter is MISSING or in_doubt else _spell_cell(value)
         case None:
             return "null", None
         case bool():
@@ -90,7 +93,7 @@ def _spell(value: Any, untyped: object = False) -> tuple[str, str | None]:
 
 def _spell_cell(cell: str) -> tuple[str, str | None]:
     """For CSV, in which only its spelling tells a value's kind."""
-    if cell in ("", "NaN", "nan"):
+    if cell in ("", "NaN", "nan", "inf", "-inf"):
         return ("null", None) if not cell else ("float", cell)
     if cell.lower() in ("true", "false"):
         return "bool", cell

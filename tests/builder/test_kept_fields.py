@@ -75,6 +75,12 @@ def test_every_reader_gives_its_fields_and_a_file_without_one_gives_nulls(tmp_pa
     ]
 
 
+def test_a_cell_that_could_be_either_of_two_numbers_stays_text(tmp_path):
+    (tmp_path / "a.csv").write_text("text;n;x\nOne;1.200;0.125\nTwo;7;inf\n")
+    table = kept(tmp_path / "a.csv", "n,x").to_pydict()
+    assert (table["n"], table["x"]) == (["1.200", "7"], [0.125, float("inf")])
+
+
 def test_the_language_is_the_one_that_the_step_found(tmp_path):
     texts = [
         "The boats came home one by one, and the kettle was singing in the kitchen.",
