@@ -47,19 +47,17 @@ def spooled(recipe: InMemory, curator: Curator, store: Store) -> Iterator[Listin
 def _chooser(source: SourceSettings, curator: Curator) -> Choose:
     """Only the fields in use are written, so no other one costs time or causes a rebuild."""
 
-    def spellings(name: str) -> set[str]:
-        return {fold(name), fold(name.partition(".")[0])}
-
-    texts = [spellings(name) for _, name in source.fields]
-    wanted = set().union(*texts, *map(spellings, [*curator.fields, *source.kept_columns.values()]))
+    used = [*(name for _, name in source.fields), *curator.fields, *source.kept_columns.values()]
+    spellings = [{fold(name), fold(name.partition(".")[0])} for name in used]
 
     @functools.lru_cache(maxsize=1024)
     def choose(names: tuple[Any, ...]) -> list[Any]:
         folded = [fold(str(name)) for name in names]
-        # If the text is missing, the error suggests one of the other fields.
-        lacks_text = any(text.isdisjoint(folded) for text in texts)
-        if lacks_text or source.holds_chats or WHOLE_RECORD in wanted:
+        # If one is missing, an error may have to list the fields that are there.
+        lacks_one = any(each.isdisjoint(folded) for each in spellings)
+        if lacks_one or source.holds_chats or WHOLE_RECORD in used:
             return list(names)
+        wanted = set().union(*spellings)
         return [name for name, its in zip(names, folded, strict=True) if its in wanted]
 
     return choose
