@@ -4,7 +4,7 @@
 
 The model has word bigrams, 2 million buckets, 100 dimensions and random weights. Its vocabulary is
 every word of the pages that occurs twice, and made-up words up to `--words`: by default the file is
-2.4 GB, as DCLM's is. Each entrant runs in a new process, and loading is not in its speed.
+about 2.4 GB. Each entrant runs in a new process, and loading is not in its speed.
 """
 
 import argparse
