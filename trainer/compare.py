@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import trainer.threads  # noqa: F401
@@ -24,7 +25,7 @@ from trainer.comparison import fairness
 from trainer.comparison.plan import Arm, Data, Flags, plan_arms
 from trainer.comparison.report import Outcome, draw
 from trainer.comparison.trial import Trial
-from trainer.comparison.workers import run_trials, worker_gpus
+from trainer.comparison.workers import count_jobs, run_trials
 from trainer.evaluation import items
 from trainer.evaluation.table import format_table
 from trainer.run import stores
@@ -47,7 +48,7 @@ def _main(argv: Sequence[str] | None) -> int:
     first_seed = given.pop("seed", 0)
     seeds = range(first_seed, first_seed + args.seeds)
     device = hardware.select_device(options.device)
-    gpus = worker_gpus(device, args.jobs)
+    options, jobs = replace(options, device=device.type), count_jobs(device, args.jobs)
     urls = typed_urls([*args.datasets, *args.on])
 
     with stores.using(stores.Stores(options.cache_dir, options.cache_gb, urls)):
@@ -68,7 +69,7 @@ def _main(argv: Sequence[str] | None) -> int:
             log.info(f"{_describe(arms[0], seeds)} Runs to do: {len(to_do)} of {len(trials)}.")
             for note in notes:
                 log.warning(note)
-            if to_do and (caught := run_trials(to_do, options, sets, gpus)):
+            if to_do and (caught := run_trials(to_do, options, sets, jobs)):
                 log.info("Stopped. The same command resumes the comparison.")
                 return 128 + caught
 

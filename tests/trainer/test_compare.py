@@ -21,7 +21,6 @@ from trainer import compare, evaluate
 from trainer.comparison.interval import critical_t, difference
 from trainer.comparison.overlap import seen_in_training
 from trainer.comparison.plan import Data, choose_model, plan_arms
-from trainer.comparison.workers import worker_gpus
 from trainer.evaluation.items import Item
 
 CPU = torch.device("cpu")
@@ -122,7 +121,7 @@ def test_an_unfair_comparison_is_refused_before_any_training(work, tmp_path):
     good, on = work / "good", ["--on", work / "held.jsonl"]
     leaky = build(tmp_path / "leaky", [*sentences(50, 4), sentences(20, 3)[6].upper()])
     assert "leaky has 1 of the 20 documents" in (said := refusal(good, leaky, *on))
-    assert "(line 7)" in said
+    assert "at line 7." in said
     assert "rows of 48 tokens" in refusal(good, work / "few", *on)
     other = build(tmp_path / "other", sentences(50, 5), **{"tokenizer.train.vocab_size": 300})
     assert "another tokenizer" in refusal(good, other, *on)
@@ -149,12 +148,15 @@ def test_the_default_model_needs_both_the_data_and_the_compute():
     assert choose_model(10e9, 1e16, 50_257) == choose_model(50e6, 1e19, 50_257) == "tiny"
 
 
-def test_each_visible_gpu_gets_a_run(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    assert worker_gpus(torch.device("cuda"), None) == ["5", "3"]
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert worker_gpus(torch.device("cuda"), 1) == ["0"]
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_comparison_on_cuda(work, tmp_path):
+    argv = command(work, "good junk", tmp_path, "--device", "cuda", "--no-compile", "--json")
+    good, junk = results(call(compare.main, *argv))
+    assert good["bits_per_byte"] + 1 < junk["bits_per_byte"]
+    on = ["--on", work / "held.jsonl", "--device", "cpu", "--json"]
+    (on_cpu,) = results(call(evaluate.main, good["runs"][0], *on))
+    assert good["by_seed"][0] == pytest.approx(on_cpu["bits_per_byte"], rel=1e-4)
 
 
 def test_held_out_text_is_found_after_edits_and_inside_other_text(tmp_path):

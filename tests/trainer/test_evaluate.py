@@ -11,7 +11,7 @@ from tests.support.evaluation import SMALL_RUN, sentences, write_lines, write_te
 from tests.support.training import call, train
 from trainer import evaluate
 from trainer.evaluation.items import EvalSet, Item
-from trainer.evaluation.models import LanguageModel, Tokenizer
+from trainer.evaluation.models import LanguageModel, Tokenizer, open_model
 from trainer.evaluation.scoring import score
 from trainer.model.base import Model
 
@@ -103,3 +103,23 @@ def test_a_tokenizer_that_drops_text_is_noticed():
     whole, lines = (EvalSet("on", [Item("", (text,), 0, "")]) for text in ("one two", "one\nfour"))
     assert tokenizer.describe_loss(whole) is None
     assert 'loses 12.5% of the bytes in on, such as "\\n"' in tokenizer.describe_loss(lines)
+
+
+def test_a_chat_model_starts_a_text_with_the_bos_that_its_template_prints(tmp_path):
+    (tmp_path / "chat.jinja").write_text(
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    texts = write_texts(tmp_path / "texts.jsonl", sentences(50, 0))
+    prep.build(texts, tmp_path / "text", set={"tokenizer.train.vocab_size": 300})
+    turns = [[("user", text), ("assistant", "yes")] for text in sentences(30, 1, words=3)]
+    chats = [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns]
+    settings = {
+        "tokenizer.name": str(tmp_path / "text" / "tokenizer.model"),
+        "tokenizer.chat_template": str(tmp_path / "chat.jinja"),
+        "source.messages_field": "messages",
+    }
+    prep.build(write_lines(tmp_path / "chats.jsonl", chats), tmp_path / "chats", set=settings)
+    train("--shards", tmp_path / "chats", *SMALL_RUN, "--seq-len", 64, "--out", tmp_path / "run")
+    first_id = prep.open_dataset(tmp_path / "chats")["train"][0][0]
+    assert open_model(str(tmp_path / "run"), torch.device("cpu")).start_id == first_id

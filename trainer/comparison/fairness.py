@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from prep.core.errors import UsageError
-from prep.core.printable import some_of
 from prep.core.ragged import Mask
+from trainer.cli import display_path
 from trainer.comparison.arrays import kept_array
 from trainer.comparison.overlap import seen_in_training
 from trainer.comparison.plan import Arm
@@ -31,12 +31,12 @@ def unseen_items(
         for on, keep, *found in zip(sets, unseen, *by_source, strict=True):
             seen = np.any(found, axis=0)
             if seen.any() and not skip_seen:
-                places = some_of([on.items[row].place for row in np.flatnonzero(seen)], 3)
+                first = on.items[seen.argmax()].place
                 raise UsageError(
                     f"The training split of {arm.data.name} has {seen.sum():,} of the "
-                    f"{len(seen):,} {on.kind} in {on.name}, or much of their text ({places}), "
-                    "which would favour it. Pass --skip-seen to leave those out for every dataset, "
-                    "or evaluate on other text."
+                    f"{len(seen):,} {on.kind} in {on.name}, or much of their text, which would "
+                    f"favour it. The first is at {first}. Pass --skip-seen to leave them out for "
+                    "every dataset, or evaluate on other text."
                 )
             keep &= ~seen
     for on, keep in zip(sets, unseen, strict=True):
@@ -57,7 +57,7 @@ def _seen(ref: DatasetRef, sets: Sequence[EvalSet], out: Path) -> list[Mask]:
     """One search serves all the sets, and its answer is kept for the next command."""
 
     def search() -> Mask:
-        log.info(f"Looking for the held-out text in {ref}.")
+        log.info(f"Looking for the held-out text in {display_path(ref.path)}.")
         return seen_in_training([item for on in sets for item in on.items], ref.open())
 
     seen = kept_array(out / "seen", [ref.version, *(on.digest for on in sets)], search)

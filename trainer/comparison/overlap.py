@@ -104,7 +104,7 @@ class _HashSet:
     """Sorted hashes, behind a table of their first bits that turns most look-ups away."""
 
     def __init__(self, hashes: Hashes) -> None:
-        self.hashes = np.unique(hashes)
+        self.hashes = np.sort(hashes)
         self._sieve = np.zeros(1 << _SIEVE_BITS, bool)
         self._sieve[self._first_bits(self.hashes)] = True
 

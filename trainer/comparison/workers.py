@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 
 import torch
@@ -25,44 +26,38 @@ from trainer.run.metrics import read_metrics
 
 log = logging.getLogger(__name__)
 
-# Workers are forked from a server that has imported these, which saves seconds for each run.
 _PRELOADED = [__name__, "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure"]
 _POLL_SECONDS = 1.0
 _STEPS_TO_TIME = 10
 
 
-def worker_gpus(device: torch.device, jobs: int | None) -> list[str | None]:
-    """For each trial that may run at one time, its `CUDA_VISIBLE_DEVICES`. None is the CPU."""
+def count_jobs(device: torch.device, jobs: int | None) -> int:
+    """How many trials run at one time. `jobs` is the flag."""
     if device.type == "cpu":  # A small model gains little from more than two threads.
-        return [None] * (jobs or max(1, usable_cpus() // 2))
-    count = torch.cuda.device_count()
-    if jobs and jobs > count:
-        raise UsageError(f"Each run needs a GPU, and torch sees {count}. Lower --jobs.")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else map(str, range(count))
-    return [*names][: jobs or count]
+        return jobs or max(1, usable_cpus() // 2)
+    gpus = torch.cuda.device_count()
+    if jobs and jobs > gpus:
+        raise UsageError(f"Each run needs a GPU, and torch sees {gpus}. Lower --jobs.")
+    return jobs or gpus
 
 
 def run_trials(
-    trials: Sequence[Trial], options: Options, sets: Sequence[EvalSet], gpus: Sequence[str | None]
+    trials: Sequence[Trial], options: Options, sets: Sequence[EvalSet], jobs: int
 ) -> int:
     """Returns the signal that stopped them, or 0 once all are done."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    gpus, waiting = gpus[: len(trials)], list(trials)
-    threads = max(1, min(usable_cpus(), torch.get_num_threads()) // len(gpus))
-    running: dict[int, tuple[Trial, BaseProcess]] = {}  # By the index in `gpus`.
-    progress = _Progress(trials, sets, len(gpus))
+    context = _process_context(options)
+    jobs, waiting = min(jobs, len(trials)), list(trials)
+    threads = max(1, min(usable_cpus(), torch.get_num_threads()) // jobs)
+    running: dict[int, tuple[Trial, BaseProcess]] = {}  # By slot, which is the GPU's number.
+    progress = _Progress(trials, sets, jobs)
     with deferred_signals() as signals:
         try:
             while (waiting or running) and not signals:
-                for slot, gpu in enumerate(gpus):
+                for slot in range(jobs):
                     if waiting and slot not in running:
                         trial = waiting.pop(0)
-                        with translate_write_errors(trial.log):
-                            trial.log.parent.mkdir(parents=True, exist_ok=True)
-                            trial.log.write_bytes(b"")
-                        work = trial, options, sets, gpu, threads
+                        _empty_log(trial)
+                        work = trial, options, sets, slot, threads
                         process = context.Process(target=_work, args=work)
                         process.start()
                         running[slot] = trial, process
@@ -82,11 +77,23 @@ def run_trials(
     return max(signals, default=0)
 
 
-def _work(
-    trial: Trial, options: Options, sets: Sequence[EvalSet], gpu: str | None, threads: int
-) -> None:
-    if gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+def _process_context(options: Options) -> SpawnContext | ForkServerContext:
+    """Forking saves seconds for each run, but is not safe with CUDA or on macOS."""
+    if options.device != "cpu" or sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def _empty_log(trial: Trial) -> None:
+    with translate_write_errors(trial.log):
+        trial.log.parent.mkdir(parents=True, exist_ok=True)
+        trial.log.write_bytes(b"")
+
+
+def _work(trial: Trial, options: Options, sets: Sequence[EvalSet], slot: int, threads: int) -> None:
+    os.environ["LOCAL_RANK"] = str(slot)  # The trainer takes that GPU, as it does under torchrun.
     torch.set_num_threads(threads)
     with trial.log.open("ab") as file:
         for stream in (1, 2):
@@ -110,7 +117,7 @@ def _raise_if_failed(trial: Trial, code: int) -> None:
     kinds = {kind.exit_code: kind for kind in (UsageError, TryLater)}
     raise kinds.get(code, ShardmillError)(
         f"The run of {trial} failed. {message.strip() if found else cause}\n"
-        f"Its output is in {trial.log}. The same command goes on from the runs' last checkpoints."
+        f"Its output is in {trial.log}. The runs' checkpoints are kept."
     )
 
 
@@ -125,7 +132,7 @@ class _Progress:
             total=sum(trial.arm.settings.steps for trial in trials),
             initial=sum(self.steps.values()),
             unit="step",
-            smoothing=0,
+            smoothing=0.1,
             leave=False,
             disable=None,
         )
