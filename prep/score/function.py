@@ -102,6 +102,8 @@ def _as_list(result: Any) -> list[Any]:
 
 def _as_column(values: list[Any]) -> Column:
     """Every number becomes a float64, so that a column's type does not depend on the batch."""
+    if set(map(type, values)) <= {float, int, bool, type(None)}:  # The usual case, and quick.
+        return Numbers(np.array(values, np.float64))
     first_of_kind: dict[str, int] = {}
     for row, value in enumerate(values):
         if getattr(value, "ndim", None) == 0:
