@@ -65,17 +65,27 @@ def score_documents(
     if context.instance not in _models:
         _models.clear()
         _models[context.instance] = context.scorer.load()
-    model, saver = _models[context.instance], _Saver(context)
-    with closing(_batches(context, job.input)) as batches, ThreadPoolExecutor(1) as reader:
+    saver = _Saver(context)
+    try:
+        failed = yield from _run(_models[context.instance], _batches(context, job.input), saver)
+    except ShardmillError:
+        yield from saver.save()
+        raise
+    yield from saver.save()
+    return failed
+
+
+def _run(
+    model: Model, batches: Generator[_Batch, None, None], saver: "_Saver"
+) -> Generator[Progress, None, Failed | None]:
+    with closing(batches), ThreadPoolExecutor(1) as reader:
         ahead = reader.submit(next, batches, None)  # So that the model never waits for text.
         while batch := ahead.result():
             ahead = reader.submit(next, batches, None)
             for scored in _scored(model, *batch):
                 if isinstance(scored, Failed):
-                    yield from saver.save()
                     return scored
                 yield from saver.add(*scored)
-    yield from saver.save()
     return None
 
 

@@ -20,7 +20,7 @@ from prep.dataset.manifest import Shard
 from prep.select import threshold
 from prep.select.decisions import Decisions, Table
 from prep.select.drop_log import Cutoff
-from prep.select.rewrite import _copy_without
+from prep.select.rewrite import copy_without
 from prep.select.rules import REASONS, Placed, Rules, ShardColumns
 from prep.select.stages import StageDrops, added_up
 from prep.select.threshold import Rank, Ranked
@@ -136,5 +136,5 @@ def _select_in_shard(context: tuple[Store, ShardFormat, Rules], job: Job[Placed]
     name, amounts = table.save(store), table.amounts(columns.docs["text_bytes"])
     copied = {"copy": list[Shard]()}
     if len(table.rows) < shard.documents:
-        copied = _copy_without((store, shard_format), Job((shard, name), None, 0)).shards
+        copied = copy_without((store, shard_format), Job((shard, name), None, 0)).shards
     return TaskResult(copied, drops=name, amounts=amounts)

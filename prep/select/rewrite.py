@@ -221,11 +221,11 @@ def _make_copies(
         size = shard.tokens * DTYPES[tasks.shard_format.dtype].itemsize
         jobs.append(Job((shard, table.name), selection.copies[position], size))
     tasks.cache.mark_written(selection.paths())
-    tasks.run(_copy_without, (tasks.cache.store, tasks.shard_format), jobs)
+    tasks.run(copy_without, (tasks.cache.store, tasks.shard_format), jobs)
     return selection
 
 
-def _copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]]) -> TaskResult:
+def copy_without(context: tuple[Store, ShardFormat], job: Job[tuple[Shard, str]]) -> TaskResult:
     (store, shard_format), (shard, table) = context, job.input
     keep = np.ones(shard.documents, bool)
     keep[read_shard_table(store, table).rows["document"]] = False

@@ -94,10 +94,10 @@ def _check_dataset(version: Version, manifest: Manifest) -> VerifyResult:
 
 
 def _working_files(store: Store) -> dict[str, Checksum]:
-    """What the next deduplication will start from: the units' own shards, with their columns."""
+    """What the next deduplication or selection will start from: the units' own shards."""
     known, found = Cache(store).known, list[Checksum]()
-    for key in sorted(known.used & known.products.keys()) if known.selection else ():
-        product = known.products[key]
+    used = [known.products[key] for key in sorted(known.used & known.products.keys())]
+    for product in used if known.selection or any(each.amounts for each in used) else ():
         for shard in product.all_shards() if product.settings_key else ():
             found += (checksum_of(shard, name) for name in shard.paths())
     return {checksum.name: checksum for checksum in found}

@@ -1,5 +1,6 @@
 """The score stage, with the `function` scorer."""
 
+import json
 import shutil
 import signal
 from zlib import crc32
@@ -7,8 +8,9 @@ from zlib import crc32
 import pytest
 
 from tests.support.chats import chat
-from tests.support.commands import run_prep, spawn_prep
+from tests.support.commands import build, run_prep, spawn_prep
 from tests.support.corpus import files_holding, manifest_of, sentences, shrink_chunks
+from tests.support.paths import ROOT
 from tests.support.takedowns import hash_of
 
 WORDS = "score.word.function=mine.py:last_word"
@@ -168,6 +170,15 @@ def test_a_purge_removes_a_score_that_quotes_its_document(site):
     assert files_holding(site.out, secret.upper()) == files_holding(site.out, secret) == []
     done = site.build("clean.exclude=list")
     assert (done["scored"], done["units"]["built"]) == ({"quality": 0}, 0)
+
+
+def test_scores_and_drops_outlive_an_upgrade(tmp_path):
+    """The folder is frozen: never build it again to make this pass."""
+    folder = shutil.copytree(ROOT / "tests/upgrade/scored", tmp_path / "scored")
+    listed = run_prep("dropped", folder / "out", "--json").stdout.splitlines()
+    assert [json.loads(line)["reason"] for line in listed] == ["select.top"] * 2 + ["duplicate"]
+    done = build(folder / "recipe.toml", "--set", "select.top.length=0.75")
+    assert (done["scored"], done["cutoffs"]) == ({"length": 0}, {"length": 2})
 
 
 def test_gc_forgets_a_model_that_the_recipe_no_longer_names(site):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from prep.select import threshold
 from prep.tasks.executor import Executor
 from tests.support.commands import run_prep
-from tests.support.corpus import sentences, texts_of
+from tests.support.corpus import manifest_of, sentences, texts_of
 
 TIES = "score.quality.args.levels=5"
 
@@ -168,6 +168,16 @@ def test_after_gc_a_looser_selection_still_costs_nothing(site):
     assert (done["units"]["built"], done["scored"]) == (0, {"quality": 0})
     site.recipe.write_text(site.recipe.read_text() + "select = { top.quality = 0.1, tokens = 99 }")
     assert site.build("select=")["records"]["kept"] == 300
+
+
+def test_verify_finds_damage_to_a_shard_that_only_a_looser_selection_needs(site):
+    site.build()
+    whole = site.out / manifest_of(site.out)["splits"]["train"]["shards"][0]["bin"]
+    site.build("select.top.quality=0.1")
+    whole.write_bytes(bytes(whole.stat().st_size))
+    assert run_prep("verify", site.out).returncode == 1
+    done = site.build("select.top.quality=0.9")
+    assert (done["units"]["built"], done["scored"]) == (1, {"quality": 0})
 
 
 def test_a_copy_of_a_validation_document_never_returns_to_training(site):

@@ -1,0 +1,2 @@
+def length(texts):
+    return [len(text) for text in texts]
