@@ -305,10 +305,9 @@ def _starting_point(targets: Sequence[str]) -> tuple[str, str | None, dict[str, 
             f"{did_you_mean(first, shipped_recipes())} `prep recipes` lists the recipes."
         )
     name = _NOT_IN_OUT.sub("", named_input(first).rpartition("/")[2])
-    if "://" not in first and not os.path.exists(first):
-        name = re.sub(
-            r"@(?=[0-9a-f]+\Z)", "-", name
-        )  # A folder DIR@VERSION would hide that version.
+    folder, _, version = first.rpartition("@")
+    if os.path.isdir(folder) and re.fullmatch(r"[0-9a-f]+", version) and not os.path.exists(first):
+        name = f"{os.path.basename(os.path.abspath(folder))}-{version}"  # A dataset's version.
     return name or "corpus", None, {"source.train": list(targets)}
 
 

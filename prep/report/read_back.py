@@ -25,6 +25,8 @@ def read_back(store: Store, unit: LoggedUnit) -> Iterator[Documents]:
         raise DataError("a source is read back only for a dataset on a disk or S3.")
     ranges = tuple(FileRange(r.source_file(), "", r.options, r.start, r.end) for r in unit.ranges)
     for each in ranges:
+        if each.file.origins and not each.file.stored:
+            raise DataError("the dataset was built from data in memory.")
         if not is_unchanged(each.file):
             raise DataError(f"{each.file.shown} has changed or moved since the last build.")
     return UnitReader(Unit(ranges, 0), Curator()).batches()

@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from prep.core.errors import DataError, UsageError
 from prep.core.printable import one_line, some_of
-from prep.dataset.barred import BARRED
+from prep.dataset.barred import BARRED, why_barred
 from prep.dataset.manifest import Shard
 from prep.dataset.versions import read_optional
 from prep.select.drop_log import DropLog
@@ -34,7 +34,7 @@ from prep.steps import Curator
 from prep.store import Store
 from prep.tasks.cache import Cache
 from prep.tasks.results import TaskResult
-from prep.versions.exclusions import ExclusionRecord, damaged
+from prep.versions.exclusions import RECORD, ExclusionRecord, damaged
 from prep.versions.folder import current_id, source_folders
 from prep.versions.history import History
 from prep.versions.marks import HASH_BYTES, Hashes, MarkFiles, Marks, find_stored
@@ -168,6 +168,12 @@ class Takedowns:
         traced itself, such as ours, are traced through it here.
         """
         theirs = in_force(source)
+        if not theirs.marks and (finding := why_barred(source.store, source.id)):
+            raise DataError(
+                f"Version {source.id} of {source.store.url} {finding}, and this copy lacks the "
+                f"file `{RECORD}`, which tells all such documents. Upload that, or use a newer "
+                "version."
+            )
         self._inherited |= theirs.listed
         self.record = self.record.merged(theirs)
         searched = (ExclusionRecord.load(source.store) or ExclusionRecord()).marks

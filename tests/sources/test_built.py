@@ -8,7 +8,7 @@ import prep
 from tests.dataset.test_text import lossy  # noqa: F401 (a fixture)
 from tests.support.commands import run_prep
 from tests.support.corpus import files_holding, sentences, texts_of, write_jsonl
-from tests.support.served import serve
+from tests.support.served import files_of, serve
 from tests.support.takedowns import SECRET, hash_of
 
 TEXTS = [*sentences(100), SECRET, *sentences(100, 1)]
@@ -180,14 +180,29 @@ def test_a_takedown_here_holds_when_the_pool_cleans_its_text_in_another_way(pool
     assert sorted(all_texts(pool.out)) == sorted(f"> {t}" for t in TEXTS if t != SECRET)
 
 
+def test_a_barred_version_of_a_copy_without_its_takedowns_is_refused(pool):
+    old = pool.build().version
+    pool.build(pool.excluding(SECRET))
+    (pool.path / "exclusions").unlink()
+    with pytest.raises(prep.DataError, match="holds the excluded document"):
+        pool.derive(source=f"{pool.path}@{old}")
+
+
+def test_a_version_builds_into_a_folder_of_its_own_by_default(pool, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    version = pool.build().version
+    assert prep.build(f"pool@{version}").path == str(tmp_path / f"data/pool-{version}")
+
+
 def test_gc_of_the_pool_leaves_the_version_that_is_being_read(pool, tmp_path):
     old = pool.build()
     pool.build({"clean.lowercase": True})
+    gc = ["-m", "prep", "gc", str(pool.path), "--keep=1"]
     (tmp_path / "f.py").write_text(f"""import subprocess, sys
 done = []
 def f(text, record):
     if not done:
-        done.append(subprocess.run([sys.executable, "-m", "prep", "gc", {str(pool.path)!r}, "--keep=1"], check=True))
+        done.append(subprocess.run([sys.executable, *{gc}], check=True))
     return text""")
     pool.derive({"clean.function": f"{tmp_path}/f.py:f"}, f"{pool.path}@{old.version}")
     assert sorted(all_texts(pool.out)) == sorted(TEXTS)
@@ -201,6 +216,9 @@ def test_a_url_gives_the_same_version_and_a_lost_file_is_the_sources_fault(
 ):
     pool.build()
     assert pool.derive(keys, serve(hub, pool.path)).version == pool.derive(keys).version
+    hub.add("me/pools", {f"pool/{name}": data for name, data in files_of(pool.path).items()})
+    assert pool.derive(keys, "hf://datasets/me/pools/pool").units["built"] == 0
+    assert prep.build("hf://datasets/me/pools/pool", tmp_path / "hub", set=keys).units["built"]
     shard = pool.path / prep.open_dataset(pool.path)["train"].shards[1].bin
     shard.unlink(), shard.write_bytes(b"damaged!")
     with pytest.raises(prep.DataError, match=r"The source .*pool is damaged"):
