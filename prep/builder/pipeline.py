@@ -112,7 +112,7 @@ class Draft:
     selection_key: str
     is_same_selection: bool  # As the current version's.
     seconds: float
-    running: ExitStack  # The executor and the cache's attempt, which end before publishing.
+    running: ExitStack  # Scratch input, the executor and the cache's attempt end before publishing.
     locked: ExitStack
 
     def as_preceding(self, name: str, version: str) -> PrecedingSource:
@@ -166,7 +166,8 @@ def build_units(
         )
         if source.pass_on_takedowns(folder.takedowns):
             folder.takedowns.save()
-        listing = locked.enter_context(source.listing(curator, store))
+        running = locked.enter_context(ExitStack())
+        listing = running.enter_context(source.listing(curator, store))
         guard = checks.ShrinkGuard(None if options.allow_shrink else folder.current, store)
         guard.check_listing(listing)
         tokenizer = load_tokenizer(recipe, listing)
@@ -176,7 +177,6 @@ def build_units(
         if scoring:
             scoring.start(stage.tasks)
 
-        running = locked.enter_context(ExitStack())
         running.enter_context(executor.for_one_dataset())
         units = stage.build(listing, options.show_progress, folder.takedowns)
         running.enter_context(stage.cache.ending_attempt())

@@ -57,9 +57,11 @@ def test_only_the_train_split_of_a_dataset_dict_is_trained_on(tmp_path):
     assert (texts_of(tmp_path), texts_of(tmp_path, "val")) == (TEXTS[:200], TEXTS[200:250])
 
 
-def test_a_rebuild_costs_the_rows_that_changed(tmp_path):
+def test_a_rebuild_costs_the_rows_that_changed(tmp_path, caplog):
     first = build(RECORDS, tmp_path)
     assert first.units["built"] > 6
+    build([text * 20 for text in TEXTS], tmp_path.with_suffix(".few"), {"clean.max_chars": 900})
+    assert "Old versions" not in caplog.text  # The scratch files are none.
     assert (
         build([r | {"id": 0, "unused": object()} for r in RECORDS], tmp_path).status == "unchanged"
     )
