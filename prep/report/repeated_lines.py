@@ -74,7 +74,7 @@ def _text_of(dataset: Dataset, shard: Shard, document: int, entry: NDArray[Any])
 
 def repeated_lines_table(lines: Sequence[OftenCut]) -> Table:
     def shown(line: OftenCut) -> str:
-        text = line.text or f"(in {line.origin})"
+        text = " ".join((line.text or f"(in {line.origin})").split())
         return one_line(text[:_SHOWN_CHARS]) + "…" * (len(text) > _SHOWN_CHARS)
 
     rows = [[shown(line), count(line.times), size(line.times * line.bytes)] for line in lines]

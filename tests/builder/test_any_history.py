@@ -28,6 +28,7 @@ from tests.support.chats import chat, ids_and_masks
 from tests.support.commands import run_prep
 from tests.support.corpus import files_holding, jsonl, published, sentences, texts_of
 from tests.support.nightly import kept, rotate_logs
+from tests.support.plain_paragraphs import cut
 from tests.support.served import files_of
 
 pytestmark = pytest.mark.slow
@@ -360,9 +361,57 @@ class MixHistory(History):
         return files
 
 
+class ParagraphHistory(MixHistory):
+    """Each text follows one of a few long lines."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys["clean.dedup_paragraphs"] = True
+
+    @rule(cutting=st.booleans())
+    def cut_paragraphs(self, cutting):
+        self.keys["clean.dedup_paragraphs"] = cutting
+
+    @rule(number=st.sampled_from([3, 7, 19, 39]))
+    def take_down_as_it_is_cut(self, number):
+        """By the hash that a search of the current version prints."""
+        self._build(self.out)
+        done = run_prep("search", f"{self.out}@{kept(self.out)[-1]}", POOL[number], "--json")
+        if hashes := [json.loads(line)["hash"] for line in done.stdout.splitlines()]:
+            (self.root / "takedowns.txt").write_text("\n".join(hashes))
+            self._build(self.out)
+            assert run_prep("gc", self.out, "--purge").returncode == 0
+            assert run_prep("search", self.out, POOL[number]).stdout == ""
+            self.list_hashes([])
+            assert run_prep("restore", self.out, *hashes).returncode == 0
+        self.build()
+
+    @rule()
+    def build(self):
+        super().build()
+        splits = [(folder, split) for folder in self._datasets() for split in ("val", "train")]
+        texts = [text for each in splits for text in texts_of(*each)]
+        whole = [self._record(text) for each in splits for text in self._texts(*each)]
+        assert texts == (cut(whole) if self.keys["clean.dedup_paragraphs"] else whole)
+
+    def _record(self, text):
+        return f"{len(text.rstrip()) % 7} b c d e f g h i j k l m;\n{text}"
+
+    def _hashed(self, text):
+        return self._record(text).encode()
+
+    def _text(self, ids):
+        return super()._text(ids).rpartition(";\n")[2]
+
+    def _texts(self, folder, split):
+        return [text.rpartition(";\n")[2] for text in texts_of(folder, split)]
+
+
 TestAnyHistory = History.TestCase
 TestAnyHistory.settings = settings(max_examples=30, stateful_step_count=25)
 TestAnyHistoryOfChats = ChatHistory.TestCase
 TestAnyHistoryOfChats.settings = settings(max_examples=10, stateful_step_count=25)
 TestAnyHistoryOfAMix = MixHistory.TestCase
 TestAnyHistoryOfAMix.settings = settings(max_examples=10, stateful_step_count=25)
+TestAnyHistoryOfParagraphs = ParagraphHistory.TestCase
+TestAnyHistoryOfParagraphs.settings = settings(max_examples=5, stateful_step_count=20)
