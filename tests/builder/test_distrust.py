@@ -100,3 +100,15 @@ def test_distrust_outlives_a_kill_gc_and_the_text_that_showed_it(
     assert "the fast engine gave wrong ids" in pending["reason"]
     build(*dataset.arguments)
     assert dataset.is_exact()
+
+
+def test_wrong_ids_for_a_cut_text_are_not_published(dataset, monkeypatch):
+    line = "a b c d e f g h i j k l m\n"
+    write_jsonl(dataset.source / "b.jsonl", [line + text for text in FILES["b.jsonl"]])
+    dataset.texts = [line + FILES["b.jsonl"][0], *FILES["b.jsonl"][1:]]
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenization, "prepare", lambda given, _: given)
+        build(*dataset.arguments)
+    done = run_prep("build", *dataset.arguments, "--set", "clean.dedup_paragraphs=true")
+    assert done.returncode == 0 and "gigatoken gave other ids" in done.stderr
+    assert dataset.is_exact()
