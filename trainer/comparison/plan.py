@@ -36,7 +36,7 @@ from trainer.run.stages import places_after
 Flags = dict[str, Any]  # The settings that were given, as `config.parse` returns them.
 
 # The default budget of one run.
-_CPU_FLOPS = 1e13  # A minute or two on a laptop.
+_CPU_FLOPS = 1e13  # Some minutes on one core.
 _GPU_SECONDS, _GPU_UTILIZATION, _UNKNOWN_GPU_FLOPS = 900, 0.3, 5e13
 _MIN_STEPS = 100
 _FEWEST_TOKENS_PER_PARAMETER, _MOST_TOKENS_PER_PARAMETER = 10, 20
