@@ -1,6 +1,7 @@
 """What `prep.build` was given: paths or data, and a tokenizer's name or a loaded one."""
 
 import glob
+import io
 import logging
 import os
 import re
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import UsageError
-from prep.core.formats import has_corpus_suffix
 from prep.core.printable import one_line, some_of
 from prep.readers.in_memory import is_instance, is_table
 from prep.recipe.loading import Recipe, is_recipe, recipe_for_data
@@ -23,7 +23,9 @@ from prep.store import is_url
 log = logging.getLogger(__name__)
 
 _SAMPLE = 100
-_PROSE = re.compile(r"\n|([^\s/]+ +){3}[^/]+\Z")  # Several lines, or four words at its end.
+_PROSE = re.compile(r"\n|([^\s/]+ +){3}[^/]+\Z|[^/]{256}")  # Lines, four words, or too long.
+# It starts as a path or a URL does, has a slash and no space, or ends in a suffix or a slash.
+_LIKE_PATH = re.compile(r"^[~.]*/|^\w+://|^[^\s/]*/\S*$|\.[A-Za-z]\w{0,7}$|/$")
 _FOR_TEXTS = 'If these are texts and not paths, give them as records: [{"text": ...}, ...].'
 
 
@@ -32,9 +34,6 @@ def recipe_for(source: Any, overrides: Mapping[str, Any]) -> Recipe | MixRecipe:
     if not isinstance(given, list):
         with_val = overrides.get("source.val_fraction") is None
         return recipe_for_data(_splits_of(given, with_val), overrides)
-    if len(given) > 1:
-        for path in filter(_is_missing, given):
-            raise UsageError(f"{one_line(path[:200])} does not exist.\n{_FOR_TEXTS}")
     return load_any_recipe(given, overrides)
 
 
@@ -52,8 +51,14 @@ def _paths_or_data(source: Any) -> list[str] | Any:
         location = source.store.location
         folder = location.with_credentials().removesuffix(location.query)
         return [f"{folder}@{source.version}{location.query}"]
+    if is_instance(source, "pandas", "Series"):  # It may be a table's column of paths.
+        names = [each for each in source.head(_SAMPLE) if isinstance(each, str)]
+        is_of_paths = sum(map(_is_like_path, names)) > len(names) / 2
+        return _paths_or_data(list(source)) if is_of_paths else source
     if isinstance(source, Mapping) or is_table(source) or _is_from_datasets(source):
         return source
+    if isinstance(source, io.IOBase):  # Its lines may be JSON or CSV, and would pass for texts.
+        raise UsageError("Cannot build from an open file. Give its path, or its records.")
     if isinstance(source, bytes) or not isinstance(source, Iterable):
         raise UsageError(
             f"Cannot build from a {type(source).__name__}. Give a recipe, paths, a Dataset, a "
@@ -61,15 +66,21 @@ def _paths_or_data(source: Any) -> list[str] | Any:
         )
     items = iter(source)
     start = list(islice(items, _SAMPLE))
-    items, is_list = chain(start, items), isinstance(source, list | tuple)
-    if start and all(isinstance(item, str | os.PathLike) for item in start):
-        has_paths = any(isinstance(item, os.PathLike) for item in start)
-        are_paths = has_paths or sum(map(_is_like_path, start)) >= len(start) / 2
-        if are_paths or (is_list and not _are_texts(start)):
-            return list(map(os.fspath, items))
+    items = chain(start, items)
+    strings = [item for item in start if isinstance(item, str | os.PathLike)]
+    gaps = sum(item is None or isinstance(item, float) for item in start)  # pandas has NaN.
+    if strings and len(strings) + gaps == len(start) and not _are_texts(strings):
+        # Only these are checked, since `items` may have no end. A single one may be a Hub id.
+        for path in filter(_is_missing, map(_as_path, start)) if len(start) > 1 else ():
+            raise UsageError(f"{one_line(path[:200])} does not exist.\n{_FOR_TEXTS}")
+        return list(map(_as_path, items))
     if isinstance(source, set | frozenset):
         raise UsageError("A set has another order in every run. Give sorted(...) of it.")
     return items
+
+
+def _as_path(item: object) -> str:
+    return os.fspath(item) if isinstance(item, os.PathLike) else str(item)
 
 
 def _is_from_datasets(source: Any) -> bool:
@@ -77,15 +88,18 @@ def _is_from_datasets(source: Any) -> bool:
 
 
 def _is_like_path(text: str) -> bool:
-    if "\n" in text or "\0" in text:
+    text = text.strip()
+    is_one_line = "\n" not in text and "\0" not in text
+    return is_one_line and bool(_LIKE_PATH.search(text) or os.path.exists(text))
+
+
+def _are_texts(strings: list[Any]) -> bool:
+    """Strings name paths, unless they plainly cannot. A typo must not become a corpus."""
+    if not all(isinstance(each, str) for each in strings):
         return False
-    is_named = has_corpus_suffix(text) and not _PROSE.search(text)
-    return is_named or ("/" in text and " " not in text) or os.path.exists(text)
-
-
-def _are_texts(strings: list[str]) -> bool:
-    """A list of strings names paths, unless it plainly cannot. A typo must not become a corpus."""
-    return sum(bool(_PROSE.search(text)) and not _is_like_path(text) for text in strings) > 1
+    others = [each for each in strings if not _is_like_path(each)]
+    prose = sum(bool(_PROSE.search(each.strip()[-1000:])) for each in others)
+    return prose > max(1, len(strings) - len(others))
 
 
 def _splits_of(data: Any, with_val: bool) -> dict[str, Any]:
@@ -102,8 +116,9 @@ def _splits_of(data: Any, with_val: bool) -> dict[str, Any]:
     if left_out := [str(name) for name in data if name not in ("train", *val)]:
         log.info("Of the data's splits, these are not read: %s.", some_of(left_out))
     splits = {"train": data["train"]} | ({"val": data[val[0]]} if val else {})
+    splits = {name: _paths_or_data(each) for name, each in splits.items()}
     for name, each in splits.items():
-        if not isinstance(each, Iterator) and isinstance(_paths_or_data(each), list):
+        if isinstance(each, list):
             raise UsageError(
                 f"The data's split {name} must hold records. To read files, give their paths as "
                 f"the source, and as source.val. {_FOR_TEXTS}"

@@ -79,7 +79,11 @@ def _has_plain_arrow_rows(data: Any) -> bool:
 
 def _of_iterable(items: Iterable[Any], choose: Choose, are_chats: bool) -> Iterator[Any]:
     for item in items:
-        if not isinstance(item, dict | str) and is_table(item):  # As `read_csv` gives in chunks.
+        if isinstance(item, dict | str):
+            yield item
+        elif is_instance(item, "pandas", "Series"):  # A row, as `iterrows` gives it.
+            yield item.to_dict()
+        elif is_table(item):  # As `read_csv` gives in chunks.
             yield from _items(item, choose, are_chats)
         else:
             yield item
@@ -128,12 +132,16 @@ def _plain(value: Any) -> Any:
     """What stands for a value in JSON."""
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="surrogateescape")  # The line gets the same bytes back.
+    if type(value).__name__ in ("NAType", "NaTType"):  # The missing values of pandas.
+        return None
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, np.datetime64):  # `tolist` gives a number for nanoseconds.
+        return value.astype("M8[us]").tolist()
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Decimal):
-        return float(value)
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, UUID | PurePath):

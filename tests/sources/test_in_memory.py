@@ -1,11 +1,14 @@
 """`prep.build` on Python objects, and with a loaded tokenizer."""
 
+import io
 import itertools
 import subprocess
 import sys
 import tracemalloc
+from decimal import Decimal
 
 import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -34,6 +37,7 @@ def test_every_kind_of_object_gives_the_same_version(tmp_path):
         *(table, table.to_reader(7), table["text"], table.to_batches(50)),
         pa.table({"text": pa.array(TEXTS).cast(pa.binary()).dictionary_encode()}),
         *(frame, frame["text"], frame.set_index("id"), frame.itertuples()),
+        (row for _, row in frame.iterrows()),
     ]
     versions = {build(data, tmp_path / str(n)).version for n, data in enumerate(kinds)}
     assert len(versions) == 1 and texts_of(tmp_path / "0") == TEXTS
@@ -86,6 +90,16 @@ def test_fields_reach_steps_and_missing_or_bad_values_are_accounted_for(tmp_path
         build(frame, tmp_path)
 
 
+def test_values_of_numpy_and_pandas_are_kept_as_they_are(tmp_path):
+    rows = [
+        {"text": "a", "at": np.datetime64("2020-01-02T03:04:05", "ns"), "n": Decimal(2**60 + 1)},
+        {"text": "b", "at": pd.NaT, "n": pd.NA},
+    ]
+    build(rows, tmp_path, {"source.keep_fields": ["at", "n"]})
+    table = prep.open_dataset(tmp_path)["train"].table().to_pydict()
+    assert (table["at"], table["n"]) == (["2020-01-02T03:04:05", None], [2**60 + 1, None])
+
+
 def test_conversations_in_a_table_are_read_as_in_its_parquet_file(tmp_path):
     def chat(**arguments):
         call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
@@ -129,10 +143,13 @@ prep.build(texts(), {str(tmp_path)!r}, tokenizer="bytes", set={SMALL})"""
 
 def test_paths_are_never_taken_for_texts(tmp_path):
     files = [write_jsonl(tmp_path / f"in/part {n}.jsonl", [TEXTS[n]]) for n in range(2)]
-    for n, paths in enumerate([files, iter(files), map(str, files)]):
+    for n, paths in enumerate([files, iter(files), map(str, files), pd.Series(map(str, files))]):
         build(paths, tmp_path / str(n))
         assert texts_of(tmp_path / str(n)) == TEXTS[:2]
-    for missing in ["my corpus", "my other corpus"], iter(["/gone/a", "/gone/b"]):
+    titles = ["The Lord of the Rings.txt", "/gone/all the books there are"] * 2
+    lines = [f"{file}\n" for file in files]
+    endless, with_gap = itertools.cycle(["web", "books"]), [str(files[0]), None]
+    for missing in titles, lines, endless, with_gap, {"train": iter(titles)}:
         with pytest.raises(prep.UsageError, match=r"(?s)does not exist.*as records"):
             build(missing, tmp_path / "out")
 
@@ -143,6 +160,7 @@ def test_paths_are_never_taken_for_texts(tmp_path):
         (RECORDS, None, {}, "needs `out`"),
         ({"text": TEXTS}, "out", {}, 'no split "train"'),
         ({"train": "a.jsonl"}, "out", {}, "must hold records"),
+        (io.StringIO('{"text": "one of two lines"}\n' * 2), "out", {}, "an open file"),
         (set(TEXTS), "out", {}, "another order"),
         (iter([]), "out", {}, "used up"),
         ([{"text": object()}], "out", {}, "Row 1 of the data"),
