@@ -28,11 +28,16 @@ _LONE_CHARACTER = re.compile(rf">\s*+({_NO_ICON}|&(?!nbsp)#?\w++;)(?=\s*+<)", re
 _MARKED_AS_METADATA = (
     "p :is([rel=tag], [rel=author], [itemprop=author], [itemprop=url], [aria-expanded=false])"
 )
-_LISTS = "p + ul, body > ul, body > * > ul, body > * > * > ul"
-_CANDIDATES = f"rt, rp, sup, sub, time, button, label, figure, {_LISTS}, {_MARKED_AS_METADATA}"
+_LISTS = "p + ul, p + * + ul, body > ul, body > * > ul, body > * > * > ul"
+_CANDIDATES = (
+    f"rt, rp, sup, sub, msup, mfrac, time, button, label, figure, {_LISTS}, {_MARKED_AS_METADATA}"
+)
 _HIDING_ATTRIBUTES = ("class", "id", "style", "hidden", "aria-hidden")
-_INLINE = frozenset(["a", "b", "code", "em", "font", "i", "kbd", "mark", "span", "strong", "u"])
-_MOST_INLINE_STEPS = 4
+_INLINE = frozenset(
+    """a abbr acronym b bdi big cite code data del dfn em font i ins kbd mark nobr q ruby s samp
+    small span strong sub sup time tt u var wbr""".split()  # noqa: SIM905
+)
+_MOST_INLINE_STEPS = 6
 
 _EXPONENT = re.compile(r"[-+−–]?(?:\d+(?:[.,]\d+)?|\w)|(\(.*\))|([-+−–]?\w.*)", re.S)
 _ABBREVIATION = re.compile(r"[^\W\d_]{2,}\.?|[ºª]")  # As in 1st, Mme and TM.
@@ -41,6 +46,7 @@ _LONGER_THAN_A_BYLINE = 40  # Characters.
 
 _SHALLOW = "body > *, body > * > *, body > * > * > *"
 _IN_ARTICLE = "article *, main *, h1 + *, h2 + *, h3 + *, h4 + *, pre + *, body > :only-child"
+_AFTER_PROSE = "p + *, p + :is(h2, h3, h4) + *"
 _MOST_LINKED = 0.5  # Of the text of a list in an article.
 
 
@@ -78,7 +84,9 @@ def _beside(node: Node, side: str) -> str:
         if (sibling := getattr(node, side)) is None:
             if (node := node.parent).tag not in _INLINE:
                 break
-        elif (node := sibling).tag not in _INLINE and node.tag not in ("#text", "time"):
+        elif (node := sibling).tag == "#comment":  # React puts one beside each value.
+            continue
+        elif node.tag not in _INLINE and node.tag != "#text":
             break
         elif (text := _text(node)).strip():
             return text
@@ -97,14 +105,17 @@ def _rename(tree: HTMLTree, element: Node, tag: str) -> None:
 
 def _keep_in_sentence(tree: HTMLTree, element: Node) -> None:
     """The date of a byline, or a button after the last full stop, is still left out."""
-    before, after = _beside(element, "prev").strip(), _beside(element, "next").strip()
+    before, after = (" ".join(_beside(element, side).split()) for side in ("prev", "next"))
     if element.tag == "time":
-        keep = element.parent.tag in ("td", "th") or _is_in_prose(element, before, after)
+        is_entry = element.parent.tag in ("td", "th", "dd", "dt") or after.startswith(":")
+        in_heading = bool(before or after) and element.parent.tag in ("h1", "h2", "h3")
+        keep = is_entry or in_heading or _is_in_prose(element, before, after)
     elif element.tag in ("button", "label"):
         is_afterthought = not after and before.endswith(_SENTENCE_END)
         keep = not is_afterthought and _is_in_prose(element, before, after)
     else:
-        keep = before[-1:].isalnum() and after[:1].isalnum()
+        runs_on = after.lstrip(", ")[:1].islower() or len(before + after) >= _LONGER_THAN_A_BYLINE
+        keep = runs_on or (before[-1:].isalnum() and after[:1].isalnum())
     if keep:
         _rename(tree, element, "span")
 
@@ -144,6 +155,17 @@ def _mark_subscript(tree: HTMLTree, element: Node) -> None:
         _enclose(tree, element, "_")
 
 
+def _mark_operator(tree: HTMLTree, element: Node) -> None:
+    """A power or a fraction in MathML."""
+    first = element.first_element_child
+    if first is None or (second := first.next_element) is None:
+        return
+    second.before(tree.create_text_node("^" if element.tag == "msup" else "/"))
+    for part in (second,) if element.tag == "msup" else (first, second):
+        if part.query_selector("* + *"):
+            _enclose(tree, part, "(", ")")
+
+
 def _enclose(tree: HTMLTree, element: Node, opening: str, closing: str = "") -> None:
     element.prepend(tree.create_text_node(opening))
     if closing:
@@ -159,7 +181,8 @@ def _keep_figure_of_text(tree: HTMLTree, element: Node) -> None:
 
 def _keep_plain_list(tree: HTMLTree, element: Node) -> None:
     """Resiliparse takes a list for a menu if it is near the top of the tree, or a fifth links."""
-    if not element.matches("p + *") and (element.query_selector("a") or not _is_amid_text(element)):
+    is_plain = not element.query_selector("a")
+    if not (element.matches(_AFTER_PROSE) or (is_plain and _is_amid_text(element))):
         return
     links = element.query_selector_all("a").values()
     if sum(map(_letters, links)) > _MOST_LINKED * _letters(element):
@@ -186,6 +209,8 @@ _MENDERS = {
     "rp": _drop_reading,
     "sup": _mark_superscript,
     "sub": _mark_subscript,
+    "msup": _mark_operator,
+    "mfrac": _mark_operator,
     "figure": _keep_figure_of_text,
     "ul": _keep_plain_list,
 }

@@ -291,7 +291,9 @@ def _text(payload: bytes, content_type: bytes, is_html: bool, extractor: str) ->
 
     from prep.readers.main_text import main_text
 
-    _, page = html_to_unicode(content_type.decode("latin-1"), payload)
+    charset, page = html_to_unicode(content_type.decode("latin-1"), payload)
+    if is_html and charset.startswith("utf-16") and payload and b"\0" not in payload:
+        return NoText.GARBLED  # Its header is wrong, and any two bytes would give some character.
     if page.startswith(_OTHER_DOCUMENTS) or len(_CONTROL.findall(page, 0, 1024)) > _MOST_CONTROLS:
         return NoText.NOT_TEXT
     if is_html and is_too_costly(page):

@@ -34,6 +34,10 @@ SENTENCES = {
     "<b>北京</b>和<b>上海</b>&#12290;": "北京和上海。",
     "It holds 10<sup>6</sup> or 2<sup>n+1</sup> m<sup>3</sup>.": "It holds 10^6 or 2^(n+1) m^3.",
     "H<sub>2</sub>O is 101<sub>2</sub> on the 1<sup>st</sup>.": "H2O is 101_2 on the 1st.",
+    "So <var>y</var><sub>1</sub><sup>2</sup> is 10<!-- --><sup>7</sup>.": "So y1^2 is 10^7.",
+    "It left <!-- --><small><time>today</time></small><!-- --> in fog.": "It left today in fog.",
+    "<time>1914</time>: War begins": "1914: War begins",
+    "We met <a rel=author href=/a>Ada</a>, who rows.": "We met Ada, who rows.",
     "It sank in 1912<sup><a href=#n>3</a></sup>.": "It sank in 1912[3].",
 }
 
@@ -47,12 +51,22 @@ def test_a_sentence_keeps_its_words(tmp_path, html, extractor):
     assert SENTENCES[html] in text.splitlines()
 
 
+def test_powers_and_fractions_in_mathml_keep_their_meaning(tmp_path):
+    power = "<msup><mn>10</mn><mn>6</mn></msup>"
+    fraction = "<mfrac><mrow><mi>a</mi><mo>+</mo><mn>1</mn></mrow><mn>2</mn></mfrac>"
+    (text,) = read(tmp_path, article(f"<p>So <math>{power}<mo>=</mo>{fraction}</math>.</p>")).texts
+    assert "So 10^6=(a+1)/2." in text
+
+
 @pytest.mark.parametrize(
     "html",
     [
         "<ul><li>Two eggs</li><li>Milk</li></ul>",
         "<h2>You need</h2><ul><li>Two eggs</li></ul>",
         "<ul><li>Two eggs and <a href=/m>milk</a></li></ul>",
+        "<h2>You need</h2><ul><li>Two eggs and <a href=/m>milk</a></li></ul>",
+        "<h2>Since <time>Two eggs</time></h2>",
+        "<dl><dt>Born</dt><dd><time>Two eggs</time></dd></dl>",
         "<figure><table><tr><td>Two eggs</td></tr></table></figure>",
         "<figure><pre>Two eggs</pre></figure>",
     ],
@@ -108,6 +122,12 @@ def test_a_meta_tag_that_can_be_read_is_not_in_utf16(tmp_path):
 )
 def test_what_cannot_be_decoded_is_dropped(tmp_path, body, reason):
     assert read(tmp_path, body, "text/html; charset=utf-8").dropped == {1: f"warc.{reason}"}
+
+
+def test_a_page_whose_header_wrongly_claims_utf16_is_dropped(tmp_path):
+    claim = "text/html; charset=utf-16"
+    assert read(tmp_path, page(FIRST), claim).dropped == {1: "warc.garbled"}
+    assert read(tmp_path, page(FIRST).encode("utf-16-le"), claim).texts == [FIRST]
 
 
 def test_a_page_that_was_cut_in_its_last_character_is_kept(tmp_path):
