@@ -26,7 +26,8 @@ _LABEL = rb"(?:[0-9-]|%b){1,63}+" % _LETTER
 _DOMAIN = re.compile(rb"@(?:%b\.){1,8}(xn--[a-z0-9]{1,59}|%b{2,63})" % (_LABEL, _LETTER), re.I)
 # In JSON and in code, an escape such as \n or \u003c is no part of what follows it. One that stands
 # for a letter, as \u00e9 does, is.
-_REVERSED_ESCAPE = rb"(?:[nrtbf]|[0-9a-fA-F]{4}u|[0-9a-fA-F]{2}x)\\"
+_REVERSED_COLOUR = rb"m[0-9;]{1,12}\[(?:\x1b|(?i:b100u|b1x|330|e)\\)"  # As in a terminal's log.
+_REVERSED_ESCAPE = rb"(?:[nrtbf]|[0-9a-fA-F]{4}u|[0-9a-fA-F]{2}x)\\|" + _REVERSED_COLOUR
 _REVERSED_ESCAPED_LETTER = rb"(?i:[0-9a-f](?:[c-f]0|[0-9a-f][1-4])0)u\\"
 _REVERSED_MAILBOX = re.compile(
     rb"(?:[.%%+'-]{0,2}+(?<!\.\.)(?:%b|(?!%b)\w|%b%b))++"
@@ -41,11 +42,18 @@ _NO_TOP_LEVEL_DOMAIN = re.compile(
     | transpose|weights?|values|mT""",
     re.VERBOSE | re.I,
 )
-_MAIL_DOMAIN = re.compile(rb"\.(?:com|org|net|edu|gov|info|example|co\.|ac\.)", re.I)
+_MAIL_DOMAIN = re.compile(
+    rb"""\.(?: com|org|net|edu|gov|info|example|co(?=\.)|ac(?=\.)
+        | agency|app|biz|cloud|dev|digital|email|media|online|shop|site|studio|tech|xyz
+    )(?-i:(?![a-z_]))  # Not X@pca.components_""",
+    re.VERBOSE | re.I,
+)
 _OBJECT = re.compile(rb"@(?:self|cls|this|np|jnp|tf|torch)\.")
 _AS_A_VALUE = re.compile(rb"(?:= |return )\(*\Z")
 _IN_URL = re.compile(rb"""://(?:([^\s/?#@,;|"'<>\\]*):)?[^\s/?#@,;:|"'<>\\]*\Z""")
 _LOGGING_IN = re.compile(rb"\b(?:ssh|sftp|ssh-copy-id)(?: -\w+(?: [^\s-]\S*)?)* \Z")
+_COPYING = re.compile(rb"\b(?:scp|rsync) .*\Z")
+_AT_REVISION = re.compile(rb"(?:\bgit\+\w+://|\buses: |\bgo (?:get|install) )\S*/\Z")
 _REMOTE_PATH = re.compile(rb":(?:[/~]|[\w.-]+/[\w.-])")
 
 _NEIGHBOURHOOD = 48
@@ -144,17 +152,19 @@ def _is_login(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
     url = _IN_URL.search(before)
     is_mistake = url and not url[1] and after not in (b"/", b":") and b"http://" in before[-7:]
     is_git = text[start : domain.start()] == b"git" and (after == b":" or b"@git" in domain[0])
-    has_path = _REMOTE_PATH.match(text, domain.end())
+    has_path = _REMOTE_PATH.match(text, domain.end()) or (after == b":" and _COPYING.search(before))
     return bool((url and not is_mistake) or is_git or has_path or _LOGGING_IN.search(before))
 
 
 def _is_code(text: bytes, start: int, domain: re.Match[bytes]) -> bool:
-    """A file's name, or a product of matrices."""
+    """A file's name, a repository at some revision, or a product of matrices."""
     if _NO_TOP_LEVEL_DOMAIN.fullmatch(domain[1]) or domain[0] == b"@self.net":
         return True
     if _MAIL_DOMAIN.search(domain[0]):
         return False
     before, is_country = _before(text, start, _NEIGHBOURHOOD), len(domain[1]) == 2
+    if _AT_REVISION.search(_before(text, start, _MAILBOX_BYTES)):
+        return True
     is_one_letter = domain[0][2:3] == b"."
     goes_on = text[domain.end() : domain.end() + 1] in (b"(", b"[", b"_")
     is_value = _AS_A_VALUE.search(before) and not re.search(rb"(?i)mail|author|contact", before)

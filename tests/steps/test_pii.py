@@ -23,6 +23,8 @@ MARKED = Pii(email_replacement="<E>", ip_replacement="<IP>")
         ("http://a.io/?to=jo@b.io http://a.io,jo@b.io", "http://a.io/?to=<E> http://a.io,<E>"),
         ("http://jo@gmail.com jo@firma.de(Jo) ada@np.edu.sg", "http://<E> <E>(Jo) <E>"),
         ("email = jo@studio.photography, or jo@harbour.orgPhone", "email = <E>, or <E>"),
+        ("owner = jo@harbour.dev, or jo@harbour.media[1]", "owner = <E>, or <E>[1]"),
+        ("\x1b[1mjo@b.io \\033[0;32m8.8.8.8", "\x1b[1m<E> \\033[0;32m<IP>"),
         ("8.8.8.8", "<IP>"),
         ("From 93.184.216.34:443, or (1.1.1.1).", "From <IP>:443, or (<IP>)."),
         ("http://93.184.216.34/a ip=9.9.9.9 root@9.9.9.9", "http://<IP>/a ip=<IP> root@<IP>"),
@@ -54,6 +56,9 @@ def test_addresses_are_replaced(text, expected):
         "http://u:p@host.example.com/a postgres://ada:secret@db.example.com:5432/a",
         "q@k.transpose(-2, -1), hidden@self.weight, a@b.to(x), x@layer.weight_hh",
         "scores = query@keys.data",
+        "X@pca.components_ + x@layer.compute(y)",
+        "scp a me@host.example.org:. && rsync -a b me@host.example.org:backup",
+        "pip install git+https://example.org/a/b.git@release.candidate",
         r"import app\n@app.route and getty@tty1.service",
     ],
 )
