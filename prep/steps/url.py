@@ -23,8 +23,10 @@ from prep.steps.builtin import BuiltinStep, Name
 from prep.steps.step_file import StepFile
 
 _HOST = re.compile(r"\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?([^/?#:\s]*)", re.I)
-# A domain, which may be written as in a hosts file, with a wildcard, or for an ad blocker.
-_ENTRY = re.compile(r"(?:[\d.:]++\s++)?(?:\*?\.|\|\|)?([^\s/:*^|,]++)\^?")
+# A domain, which may be written with a wildcard, or for an ad blocker.
+_ENTRY = re.compile(r"(?:\*?\.|\|\|)?([^\s/:*^|,]++)\^?")
+# A line of a hosts file: an IP address, and then its names.
+_HOSTS_LINE = re.compile(r"(?:[\d.]++|[\da-fA-F]*+:[\w:.%]++)\s++(.+)")
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -97,7 +99,8 @@ class Url(BuiltinStep):
                 )
             return _hash(_normalized(found[1]))
 
-        return np.sort(np.fromiter(map(hash_of, self._entries("domains")), np.uint64))
+        names = (name for line in self._entries("domains") for name in _names_on(line))
+        return np.sort(np.fromiter(map(hash_of, names), np.uint64))
 
     @cached_property
     def _phrases(self) -> dict[int, set[tuple[str, ...]]]:
@@ -127,6 +130,10 @@ def _lines(file: StepFile) -> Iterator[str]:
         with readers.open_range(copy, options, 0, copy.size) as reader:
             for block in reader.blocks():
                 yield from block.decode(errors="replace").splitlines()
+
+
+def _names_on(line: str) -> list[str]:
+    return found[1].split() if (found := _HOSTS_LINE.fullmatch(line)) else [line]
 
 
 def host_of(url: str) -> str:

@@ -6,7 +6,8 @@ import pytest
 from tests.support.commands import build, run_prep
 from tests.support.reading import built_texts, write
 
-DOMAINS = "# Mine\r\nSpam.example\r\n0.0.0.0 ads.news.example\n*.junk.example\nbücher.example"
+HOSTS = "fe80::1%lo0 localhost\nff02::1 ip6-allnodes\n0.0.0.0 ads.example ads.news.example\n"
+DOMAINS = f"# Mine\r\nSpam.example\r\n{HOSTS}*.junk.example\nbücher.example"
 VERDICTS = {
     "http://spam.example": "domain",
     "https://me@WWW.spam.example.:8080/a": "domain",
