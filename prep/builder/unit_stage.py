@@ -320,7 +320,8 @@ class UnitStage:
         task, context = self._task_for(missing)
         jobs = list(missing)
         files = [job.input.ranges[0].file for job in jobs]
-        slow = not all(step.thread_safe for step in context.curator.steps)
+        has_slow_step = not all(step.thread_safe for step in context.curator.steps)
+        slow = has_slow_step or any(job.input.has_html for job in jobs)
         with (
             _showing_progress([job.input.size for job in jobs], shown) as advance,
             closing(self.tasks.execute(task, context, missing, advance, files, slow)) as ran,

@@ -17,7 +17,7 @@ import xxhash
 from prep import readers
 from prep.core import keys
 from prep.core.errors import DamagedFile, DataError, TryLater
-from prep.core.formats import ARCHIVE_FORMATS, FORMATS
+from prep.core.formats import ARCHIVE_FORMATS, FORMATS, suffix_of
 from prep.core.interrupts import thread_pool
 from prep.core.printable import one_line
 from prep.readers import RangeReader, ReadOptions, open_range
@@ -89,6 +89,11 @@ class Unit:
         """A guess at its size once it is decompressed."""
         first = self.ranges[0].options
         return self.size * (3 if first.compression or FORMATS[first.format].compressed else 1)
+
+    @property
+    def has_html(self) -> bool:
+        """Whether reading it means extracting the text of web pages, which only one thread does."""
+        return any(r.options.extractor or suffix_of(r.file.path) == "wacz" for r in self.ranges)
 
     @property
     def settled(self) -> bool:

@@ -4,12 +4,14 @@ import sys
 import zipfile
 import zlib
 from itertools import accumulate
+from unittest.mock import Mock
 
 import brotli
 import pytest
 
 import prep
 from prep.core.errors import DamagedFile, DataError
+from prep.tasks import executor
 from tests.support.commands import build, run_prep
 from tests.support.crawls import DATE, chunked, page, record, response, wet, wet_records
 from tests.support.reading import COMPRESS, built_texts, read_all, write
@@ -104,6 +106,13 @@ def test_a_folders_indexes_are_passed_over(tmp_path):
         write(folder / name, gzip.compress(b"crawl-data/a.warc.wet.gz\n"))
     build(folder, "--out", tmp_path / "out", *BYTES)
     assert built_texts(tmp_path / "out") == ["one"]
+
+
+@pytest.mark.parametrize(("data", "slow"), [(response(b"<p>a"), True), (wet(["a"]), False)])
+def test_pages_start_ray_sooner_than_text(tmp_path, monkeypatch, data, slow):
+    monkeypatch.setattr(executor, "needs_ray", asked := Mock(return_value=False))
+    build(write(tmp_path / "a.warc", data), "--out", tmp_path / "out", *BYTES)
+    assert asked.call_args_list[0].args[-1] is slow
 
 
 def test_a_wacz_file_gives_its_pages_and_not_their_list(tmp_path):
