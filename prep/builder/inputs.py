@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from prep.core.errors import UsageError
+from prep.dataset.columns import lacks_copies
 from prep.recipe.loading import InMemory, Recipe
 from prep.recipe.mix import MixRecipe, naming_source
 from prep.sources import BuiltDataset, Listing, list_built, list_sources
@@ -36,6 +37,12 @@ class Input(ExitStack):
     def columns(self) -> Mapping[str, str]:
         """Those that a built dataset gives, with their types."""
         return self._listing.columns
+
+    @property
+    def lacks_copies(self) -> bool:
+        """Whether it is a built dataset that has lost duplicates without counting them."""
+        dataset = self._listing.dataset
+        return bool(dataset and lacks_copies(dataset.manifest.records, self.columns))
 
     def pass_on_takedowns(self, takedowns: Takedowns) -> bool:
         """True if the source has any that are new to this folder. The caller saves them."""

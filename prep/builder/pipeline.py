@@ -231,7 +231,7 @@ def _scoring(source: Input, show_progress: bool = False) -> "Scoring | None":
         return None
     from prep.builder.scoring import Scoring  # Late, so that no other build waits.
 
-    return Scoring(source.recipe, show_progress, source.columns)
+    return Scoring(source, show_progress)
 
 
 def _dry_run(

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from prep.builder.assembly import files_by_unit
+from prep.builder.inputs import Input
 from prep.builder.unit_stage import Units
 from prep.core.columns import COPIES, RESERVED, TOKENS
 from prep.core.errors import UsageError
@@ -12,7 +13,6 @@ from prep.dataset import Origin
 from prep.dataset.columns import column_types
 from prep.dataset.manifest import Shard
 from prep.dataset.text import Decoder
-from prep.recipe.loading import Recipe
 from prep.score.kinds import parse_scorer
 from prep.score.stage import ScoreStage, Surroundings
 from prep.select.by_columns import select_by_columns
@@ -28,8 +28,9 @@ Splits = dict[str, list[Shard]]
 
 
 class Scoring:
-    def __init__(self, recipe: Recipe, show_progress: bool, given: Iterable[str]) -> None:
-        """Checks all that can be told before the source is read, which has the `given` columns."""
+    def __init__(self, source: Input, show_progress: bool) -> None:
+        """Checks all that can be told before the source is read."""
+        recipe = source.recipe
         self._recipe, self._rules, self._show_progress = recipe, Rules(recipe.select), show_progress
         # For the later sources of a mix, with the number of stages that these have passed.
         self.survivors: tuple[SourceShards, int] | None = None
@@ -38,7 +39,13 @@ class Scoring:
         fields = recipe.source.kept_columns
         _check_names(recipe.score, fields)
         self._counts = {TOKENS: "int64"} | ({COPIES: "int64"} if recipe.clean.dedup else {})
-        self._rules.check_names([*given, *fields, *recipe.score, *self._counts])
+        named = [*recipe.select.top, *(each.field for each in self._rules.conditions)]
+        if COPIES in named and source.lacks_copies:  # Counting now would give 1 for every document.
+            raise UsageError(
+                f"[select] needs `{COPIES}`, but the source dataset dropped its duplicates without "
+                "counting them. Build that dataset again with --set shard.keep_text=true."
+            )
+        self._rules.check_names([*source.columns, *fields, *recipe.score, *self._counts])
         for name, type in self._counts.items():
             self._rules.check_type(name, type, is_score=False)
         for scorer in self._scorers:

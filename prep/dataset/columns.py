@@ -1,19 +1,24 @@
 """The columns that a user sees: kept fields, scores, `copies`, and `tokens`."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from prep.core.columns import INTERNAL, TOKENS, Column, Numbers, Strings, decode, dtype_of
+from prep.core.columns import COPIES, INTERNAL, TOKENS, Column, Numbers, Strings, decode, dtype_of
 from prep.core.errors import DataError
 from prep.core.ragged import Texts
 from prep.dataset.files import read_checked
 from prep.dataset.index import decode_index
-from prep.dataset.manifest import Shard
+from prep.dataset.manifest import RecordCounts, Shard
 from prep.store import Store
+
+HOW_TO_COUNT_COPIES = (
+    f"Duplicates were dropped, but not counted in a column. To get `{COPIES}`, build the dataset "
+    "again with --set shard.keep_text=true."
+)
 
 
 def column_types(shards: Iterable[Shard]) -> dict[str, str]:
@@ -21,6 +26,11 @@ def column_types(shards: Iterable[Shard]) -> dict[str, str]:
     first = next(iter(shards), None)
     files = sorted((first.columns or {}).items()) if first else []
     return {name: type_of(file) for name, file in files if name not in INTERNAL} | {TOKENS: "int64"}
+
+
+def lacks_copies(records: RecordCounts, columns: Collection[str]) -> bool:
+    """Whether a dataset lost duplicates uncounted, as one with no other column does."""
+    return COPIES not in columns and any(map(records.dropped.get, ["duplicate", "near_duplicate"]))
 
 
 def type_of(file: str) -> str:

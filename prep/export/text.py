@@ -1,6 +1,7 @@
 """Text: each document's exact cleaned text and its columns, as Parquet."""
 
 import json
+import logging
 from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
@@ -15,13 +16,15 @@ from prep.core.errors import UsageError
 from prep.core.printable import one_line
 from prep.core.ragged import Texts
 from prep.dataset import Split
-from prep.dataset.columns import column_types
+from prep.dataset.columns import HOW_TO_COUNT_COPIES, column_types, lacks_copies
 from prep.dataset.files import check_files
 from prep.dataset.manifest import Manifest
 from prep.dataset.mapping import forget_maps
 from prep.dataset.packing.layout import Array
 from prep.export.job import Job, Run, by_shard, numbered_runs
 from prep.export.parquet import DEFAULT_TOKENS, file_name
+
+log = logging.getLogger(__name__)
 
 
 def text_columns(manifest: Manifest) -> list[str]:
@@ -31,7 +34,9 @@ def text_columns(manifest: Manifest) -> list[str]:
 
 def check(job: Job) -> None:
     manifest = job.dataset.manifest
-    for name in column_types(manifest.shards()):
+    if lacks_copies(manifest.records, columns := column_types(manifest.shards())):
+        log.info(HOW_TO_COUNT_COPIES)
+    for name in columns:
         if name.lower() in text_columns(manifest):
             raise UsageError(
                 f'{job.dataset.path} has a column "{name}", and the export needs that name for its '

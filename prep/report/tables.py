@@ -11,6 +11,7 @@ from prep.core.columns import TOKENS
 from prep.core.documents import FunnelRow
 from prep.core.printable import one_line, some_of
 from prep.core.tables import Table, aligned, count, funnel_table, percent, size
+from prep.dataset.columns import HOW_TO_COUNT_COPIES, lacks_copies
 from prep.report.repeated_lines import repeated_lines_table
 from prep.report.summary import Changes, Share, Summary
 
@@ -33,6 +34,8 @@ def describe_summary(summary: Summary) -> str:
         aligned(benchmarks_table(summary.records.funnel)),
         aligned(repeated_lines_table(summary.repeated_lines)),
     ]
+    if lacks_copies(summary.records, summary.columns):
+        parts.append(HOW_TO_COUNT_COPIES)
     if summary.skipped_files:
         parts.append(f"Skipped as damaged: {some_of(summary.skipped_files)}")
     parts += [aligned(layouts_table(summary)), too_long_note(summary)]

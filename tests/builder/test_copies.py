@@ -49,6 +49,20 @@ def test_a_selection_sees_them_and_a_second_deduplication_adds_them_up(tmp_path)
     assert copies_of(out) == {page(1): 2, page(2): 1}
 
 
+def test_whoever_asks_a_dataset_without_them_is_told_how_to_get_them(tmp_path):
+    source, pool = write_jsonl(tmp_path / "in.jsonl", ["one", "two", "one"]), tmp_path / "pool"
+    build_small(source, pool, *EXACT)
+    advice, rare = "--set shard.keep_text=true", {"select.where": [["copies", "<", 2]]}
+    assert advice in run_prep("inspect", pool).stdout
+    assert advice in run_prep("export", pool, "--format", "text", "--to", tmp_path / "to").stderr
+    for dedup in False, True:
+        with pytest.raises(prep.UsageError, match=advice):
+            prep.build(pool, tmp_path / "out", set=rare | {"clean.dedup": dedup})
+    build_small(source, pool, *EXACT, *advice.split())
+    prep.build(pool, tmp_path / "out", set=rare)
+    assert copies_of(tmp_path / "out") == {"two": 1}
+
+
 @pytest.mark.slow
 def test_near_copies_and_their_exact_copies_count_for_the_one_that_is_kept(tmp_path, monkeypatch):
     shrink_chunks(monkeypatch, 100)
