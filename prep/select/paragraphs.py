@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from prep.core import keys
+from prep.core.columns import COPIES
 from prep.dataset.manifest import Shard
 from prep.select.cutting import CutContext, cut_shard
 from prep.select.decisions import Decisions
@@ -76,11 +77,11 @@ def drop_new_copies(
     selectors: list[Selector] = [ExactDuplicates() if dedup else _CopiesAcrossSplits()]
     selectors += [ValidationCopies(later, after_dedup=True)] if later else []
     own = SourceShards(tasks.cache.store, shards, val_shards, border=None)
-    selection = select_again(Corpus(own, earlier), selectors, tasks)
-    copies = {n: tasks.cache.known.products[key] for n, key in selection.copies.items()}
+    counts = dedup and own.has_column(COPIES)  # A source of a mix that cuts nothing may lack it.
+    left, selection = select_again(Corpus(own, earlier), selectors, tasks, counts_copies=counts)
     step = "dedup" if dedup else "validation"
     drops = StageDrops(step, shards, val_shards, selection.lists, selection.amounts())
-    return _replaced(splits, copies), drops
+    return left, drops
 
 
 class _CopiesAcrossSplits(ExactDuplicates):

@@ -63,9 +63,8 @@ def select(
     cache, selectors = tasks.cache, _selectors(clean)
     if later or not clean.dedup:  # Deduplication finds the copies of all other validation texts.
         selectors.append(ValidationCopies(later, bool(clean.dedup)))
-    kept: dict[str, list[Shard]] = {"train": [], "val": []}
     if not own.shards:
-        return kept, None
+        return {"train": [], "val": []}, None
     splits = published_shards(units)
     shards = splits["val"] + splits["train"]
     signed = SKETCH if clean.dedup == "near" and clean.minhash.threshold else MINHASH
@@ -96,31 +95,49 @@ def select(
     finally:
         searches.release(own)
     if counts_copies and not selection.counts:
-        names = {position: name for position, (name, _) in selection.lists.items()}
-        selection = msgspec.structs.replace(selection, counts=count_copies(shards, names, cache))
+        selection = _with_counts(selection, shards, tasks)
     cache.add(Entries(selection=selection))
-    for position, shard in enumerate(shards):
-        copy = selection.copies.get(position)
-        left = cache.known.products[copy].shards["copy"] if copy else [shard]
-        split = "val" if position < own.val_shards else "train"
-        for each in left:
-            counts = {COPIES: selection.counts[position]} if counts_copies else {}
-            columns = dict(sorted({**(each.columns or {}), **counts}.items()))
-            kept[split].append(replace(each, unit=shard.unit, columns=columns or None))
-    return kept, selection
+    return _left(shards, own.val_shards, selection, counts_copies, tasks), selection
 
 
-def select_again(corpus: Corpus, selectors: Sequence[Selector], tasks: CachedTasks) -> Selection:
-    """For shards that a later stage has rewritten. Their copies are in the cache afterwards."""
+def select_again(
+    corpus: Corpus, selectors: Sequence[Selector], tasks: CachedTasks, *, counts_copies: bool
+) -> tuple[dict[str, list[Shard]], Selection]:
+    """As `select`, for shards that a later stage has rewritten. It adds to their `copies`."""
     own, parts = corpus.own, [part for selector in selectors for part in selector.key()]
     earlier = [(source.shards, source.val_shards, False) for source in corpus.earlier]
     key = keys.selection(own.shards, own.val_shards, tasks.shard_format, parts, True, earlier)
     known = tasks.cache.find(key, tasks.shard_format)
-    if known and known.selection and _is_whole(known.selection, tasks):
-        return known.selection
-    selection = _make_copies(key, own.shards, _decide(corpus, selectors, tasks.executor), tasks)
-    tasks.cache.commit(key, TaskResult({}, selection=selection), {})
-    return selection
+    selection = known.selection if known else None
+    if not (selection and _is_whole(selection, tasks)):
+        selection = _make_copies(key, own.shards, _decide(corpus, selectors, tasks.executor), tasks)
+        selection = _with_counts(selection, own.shards, tasks) if counts_copies else selection
+        tasks.cache.commit(key, TaskResult({}, selection=selection), {})
+    return _left(own.shards, own.val_shards, selection, counts_copies, tasks), selection
+
+
+def _with_counts(selection: Selection, shards: Sequence[Shard], tasks: CachedTasks) -> Selection:
+    names = {position: name for position, (name, _) in selection.lists.items()}
+    return msgspec.structs.replace(selection, counts=count_copies(shards, names, tasks.cache))
+
+
+def _left(
+    shards: Sequence[Shard],
+    val_shards: int,
+    selection: Selection,
+    counts_copies: bool,
+    tasks: CachedTasks,
+) -> dict[str, list[Shard]]:
+    kept: dict[str, list[Shard]] = {"train": [], "val": []}
+    for position, shard in enumerate(shards):
+        copy = selection.copies.get(position)
+        left = tasks.cache.known.products[copy].shards["copy"] if copy else [shard]
+        split = "val" if position < val_shards else "train"
+        for each in left:
+            counts = {COPIES: selection.counts[position]} if counts_copies else {}
+            columns = dict(sorted({**(each.columns or {}), **counts}.items()))
+            kept[split].append(replace(each, unit=shard.unit, columns=columns or None))
+    return kept
 
 
 def _selectors(clean: CleanSettings) -> list[Selector]:

@@ -63,6 +63,16 @@ def test_whoever_asks_a_dataset_without_them_is_told_how_to_get_them(tmp_path):
     assert copies_of(tmp_path / "out") == {"two": 1}
 
 
+def test_documents_that_a_cut_leaves_equal_are_counted(tmp_path):
+    one, two, body = "one " * 13 + "\n", "two " * 13 + "\n", "a short line\n" * 9
+    texts, out = [one + two, one + body, two + body, two + body], tmp_path / "out"
+    source = write_jsonl(tmp_path / "in.jsonl", texts)
+    for _ in "first", "from the cache":
+        build_small(source, out, *EXACT, "--set", "clean.dedup_paragraphs=true", "--keep", 1)
+        assert copies_of(out) == {one + two: 1, body: 3}
+    assert run_prep("verify", out).returncode == 0
+
+
 @pytest.mark.slow
 def test_near_copies_and_their_exact_copies_count_for_the_one_that_is_kept(tmp_path, monkeypatch):
     shrink_chunks(monkeypatch, 100)
