@@ -90,7 +90,9 @@ def added_to_a_build(corpus: Path, out: Path, args: argparse.Namespace) -> None:
 
 
 def one_percent_more(corpus: Path, held: bytes, out: Path) -> None:
-    print("\n| 1% more | First build, CPU s | The next | Share |\n|---|--:|--:|--:|")
+    """A small file has its whole group read again, which can be much of a small corpus."""
+    print("\n| 1% more | First build, CPU s | The next | Share | Share of the corpus read |")
+    print("|---" + "|--:" * 4 + "|")
     build(corpus, out, NEAR)  # Compiling, and vetting the tokenizer, happen once on a machine.
     shutil.rmtree(out)
     for place, name in ("Last", "999.jsonl"), ("First", "0.jsonl"):
@@ -100,7 +102,8 @@ def one_percent_more(corpus: Path, held: bytes, out: Path) -> None:
         shutil.rmtree(out)
         if result["version"] != build(corpus, out, NEAR)[1]["version"]:
             raise SystemExit("A clean build gave another version.")
-        print(f"| {place} | {first:.1f} | {again:.1f} | {again / first:.0%} |")
+        read = result["source_bytes"] / size_of(corpus)
+        print(f"| {place} | {first:.1f} | {again:.1f} | {again / first:.0%} | {read:.0%} |")
         shutil.rmtree(out)
         (corpus / name).unlink()
 
