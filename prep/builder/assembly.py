@@ -156,7 +156,9 @@ def make_drop_log(
     # The report page samples all the units for these steps, not just those that lost records.
     is_measured = any(step.replayable for step in curator.steps)
     for number, job in enumerate(units):
-        if job.result().drops or number in with_decisions or is_measured:
+        # The report heeds the takedowns of a dataset that is the source, so one unit must name it.
+        names_dataset = number == 0 and any(each.file.stored for each in job.input.ranges)
+        if job.result().drops or number in with_decisions or is_measured or names_dataset:
             ranges = [LoggedRange.of(r.file, r.options, r.start, r.end) for r in job.input.ranges]
             records = 0 if job.input.tail else job.result().read
             log.units[number] = LoggedUnit(ranges, job.result().drops, records)

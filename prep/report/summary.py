@@ -16,6 +16,7 @@ from prep.dataset.manifest import Manifest, RecordCounts, SplitInfo, TokenizerIn
 from prep.dataset.packing import PackSettings
 from prep.report.columns import describe_columns
 from prep.report.lengths import LayoutCost, Lengths, compare_layouts, count_longer, describe_lengths
+from prep.report.quotable import Quoting, drop_log
 from prep.report.repeated_lines import OftenCut, most_repeated
 from prep.store import Store, read_by_content
 from prep.versions.history import History
@@ -69,6 +70,13 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
     manifest = dataset.manifest
     seq_len = seq_len or PackSettings.recorded(manifest.pack).seq_len
     splits = {name: dataset[name] for name in dataset}
+    columns, lines = describe_columns(splits["train"]), most_repeated(dataset)
+    texts = [column for column in columns.values() if column["type"] == "text"]
+    if (texts or lines) and not Quoting.of(dataset, drop_log(dataset)).dataset:
+        log.info("This version is from before the last takedown, so none of its text is shown.")
+        lines = []
+        for column in texts:
+            column["commonest"] = None
     return Summary(
         name=dataset.name,
         version=dataset.version,
@@ -80,9 +88,9 @@ def summarize(dataset: Dataset, seq_len: int | None, global_batch: int | None) -
         seq_len=seq_len,
         global_batch=global_batch,
         splits={name: _summarize_split(splits[name], seq_len, global_batch) for name in splits},
-        columns=describe_columns(splits["train"]),
+        columns=columns,
         changes=find_changes(dataset),
-        repeated_lines=most_repeated(dataset),
+        repeated_lines=lines,
     )
 
 

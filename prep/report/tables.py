@@ -107,7 +107,8 @@ def numbers_table(summary: Summary) -> Table:
 
 def values_lines(summary: Summary) -> str:
     """The commonest values of the other columns."""
-    counted = {one_line(n): each for n, each in summary.columns.items() if "commonest" in each}
+    columns = summary.columns.items()
+    counted = {one_line(n): each for n, each in columns if each.get("commonest") is not None}
     lines = []
     for name, column in counted.items():
         estimated, commonest = column["estimated"], column["commonest"]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from prep.dataset import open_dataset
 from prep.report.page.cut_chart import Limit, cut_chart
 from prep.select.drop_log import DropLog
+from tests.support.commands import build, run_prep
 from tests.support.corpus import sentences
 from tests.support.fasttext_model import classifier
 from tests.support.pages import items, page_of, quotes, text_of
@@ -117,7 +118,19 @@ def test_the_most_repeated_lines_are_listed_until_a_takedown(built, tmp_path):
     data = built({"a.jsonl": texts}, "clean.dedup_paragraphs=true", f"clean.exclude={listed}")
     assert items(page_of(data), "repeated") == [[*footer.split(), "3"]]
     listed.write_text(hash_of(texts[0]))
-    assert "notice" not in text_of(page_of(data))
+    assert "notice" not in text_of(page_of(data)) + run_prep("inspect", data).stdout
+
+
+def test_a_takedown_hides_the_values_of_a_dataset_and_of_a_plain_copy(built, tmp_path):
+    (listed := tmp_path / "takedowns.txt").write_text("")
+    settings = f"clean.exclude={listed}", 'source.keep_fields=["again=text"]'
+    data, second = built({"a.jsonl": ["Jane", "Ann"]}, *settings), tmp_path / "second"
+    build(data, "--out", second, "--executor", "inline")
+    assert "Jane" in run_prep("inspect", second).stdout
+    listed.write_text(hash_of("Jane"))
+    shown = run_prep("inspect", data, "--json").stdout + run_prep("inspect", second).stdout
+    assert '"commonest": null' in shown and "second, version" in shown
+    assert "Jane" not in shown + text_of(page_of(second))
 
 
 def test_dropped_text_stays_text_and_is_masked_as_the_recipe_asks(built):

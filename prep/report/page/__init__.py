@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from prep.core.errors import DataError, ShardmillError
+from prep.core.errors import ShardmillError
 from prep.core.files import write_atomically
 from prep.core.printable import printable, some_of
 from prep.core.tables import count, percent, size
@@ -19,13 +19,12 @@ from prep.report.lengths import sorted_lengths
 from prep.report.page.files import shares_by_file
 from prep.report.page.funnel import funnel_bars
 from prep.report.page.length_chart import histogram
-from prep.report.page.quoting import Quoting
 from prep.report.page.rules import describe_rules
 from prep.report.page.scores import describe_scores
 from prep.report.page.tokens import count_tokens, sample_documents
 from prep.report.page.values import describe_values
+from prep.report.quotable import Quoting, drop_log
 from prep.report.summary import Summary
-from prep.select.drop_log import DropLog
 from prep.tokenization import load_codec
 
 
@@ -44,7 +43,7 @@ def write_page(dataset: Dataset, summary: Summary, path: Path) -> None:
 
 def render(dataset: Dataset, summary: Summary) -> str:
     train = dataset["train"]
-    log = _drop_log(dataset)
+    log = drop_log(dataset)
     quoting = Quoting.of(dataset, log)
     charts: dict[str, object] = {
         "scores": [],
@@ -81,13 +80,6 @@ def render(dataset: Dataset, summary: Summary) -> str:
     }
     page = environment.get_template("page.html").render(charts, summary=summary, tables=tables)
     return printable(page)
-
-
-def _drop_log(dataset: Dataset) -> DropLog:
-    try:
-        return DropLog.load(dataset.store, dataset.version)
-    except DataError:  # A copy has none, and a server may deny what it does not have.
-        return DropLog()
 
 
 def _visible(text: str) -> str:

@@ -20,8 +20,9 @@ from prep.core.ragged import Mask
 from prep.dataset import Dataset
 from prep.dataset.manifest import RecordCounts
 from prep.report.page.cut_chart import CutChart, Limit, cut_chart
-from prep.report.page.quoting import QUOTES_A_SIDE, Quote, Quoting, Side, beside, nearest
+from prep.report.page.quoting import QUOTES_A_SIDE, Quote, Side, beside, nearest
 from prep.report.page.source_sample import SourceSample, sample_source
+from prep.report.quotable import Quoting
 from prep.report.tables import number
 from prep.select.drop_log import DropLog, VersionDrops
 from prep.steps.minhash import MinHash

@@ -16,8 +16,9 @@ from prep.dataset.columns import column_types
 from prep.dataset.manifest import Manifest, SplitInfo
 from prep.report.columns import COUNTED_TYPES, is_known, sample_column
 from prep.report.page.cut_chart import CutChart, Limit, cut_chart
-from prep.report.page.quoting import Quote, Quoting, Side, beside, nearest
+from prep.report.page.quoting import Quote, Side, beside, nearest
 from prep.report.passages import read_document
+from prep.report.quotable import Quoting
 from prep.report.stored import open_beside
 from prep.report.tables import number
 from prep.select.decisions import read_shard_table
