@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 from prep.core.documents import FunnelRow
 
+# What a funnel's first row leaves, if it drops any. Those are the bad and the empty records, and
+# without `clean.steps` also the ones that the plain keys of [clean] dropped.
+USABLE = "usable"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -30,10 +34,10 @@ def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
     for stage in funnel:
         left = stage["bytes"]
         step = stage["step"]
-        if stage is funnel[0] and stage["dropped"]:  # Reading drops bad and empty records itself.
+        if stage is funnel[0] and stage["dropped"]:
             read = stage["documents"] + sum(each["documents"] for each in stage["dropped"].values())
             rows.append([step, count(read), "", ""])
-            step = left_after_reading(stage)
+            step = USABLE
         rows.append([step, count(stage["documents"]), size(left), percent(left / total)])
         dropped = sorted(stage["dropped"].items(), key=lambda item: -item[1]["documents"])
         for reason, amount in dropped:
@@ -46,11 +50,6 @@ def funnel_table(funnel: Sequence[FunnelRow]) -> Table:
             rows.append([f"  {how}", "", _change(left - before), ""])
         before = left
     return Table(["Left after", "documents", "text", "share"], rows)
-
-
-def left_after_reading(first: FunnelRow) -> str:
-    """Without `clean.steps`, the first row also counts what the plain keys of [clean] dropped."""
-    return "with text" if {"bad", "empty"}.issuperset(first["dropped"]) else "cleaned"
 
 
 def _change(number: int) -> str:

@@ -108,7 +108,7 @@ def test_plain_keys_keep_their_counts_in_a_funnel_that_has_no_row_for_them(built
     assert [text_of(rule.find("summary")) for rule in rules(page).values()] == [
         "too_short min_chars = 3 2"
     ]
-    assert [row[:2] for row in items(page, "funnel")] == [["cleaned", "2"], ["select", "1"]]
+    assert [row[:2] for row in items(page, "funnel")] == [["usable", "2"], ["select", "1"]]
 
 
 def test_the_most_repeated_lines_are_listed_until_a_takedown(built, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prep.core.documents import FunnelRow
-from prep.core.tables import left_after_reading
+from prep.core.tables import USABLE
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def funnel_bars(funnel: Sequence[FunnelRow]) -> list[FunnelBar]:
         parts = (part / widest for part in (left, dropped, max(0, before - dropped - left)))
         share = left / max(1, funnel[0]["bytes"])
         is_reading = stage is funnel[0] and stage["dropped"]
-        step = left_after_reading(stage) if is_reading else stage["step"]
+        step = USABLE if is_reading else stage["step"]
         bars.append(FunnelBar(step, stage["documents"], left, share, *parts))
         before = left
     return bars
