@@ -19,8 +19,11 @@ _MOST_DEPTH = 1000
 
 _SAME_TAGS_REOPENED = 3  # The standard's limit, for tags that have the same attributes too.
 _FORMATTING = "b|big|code|em|font|i|s|small|strike|strong|tt|u"
+_WITHOUT_TAGS = r"!(?=--).*?(?:--!?>|\Z)|" + "|".join(
+    rf"{name}(?=[\s>])[^<]*+(?:<(?!/{name})[^<]*+)*+" for name in ("script", "style", "textarea")
+)
 _MISNESTING = re.compile(
-    rf"<(?:!--.*?(?:-->|\Z)|(/?)({_FORMATTING}|table|td|th)(?=[\s/>])[^<>]*+)", re.I | re.S | re.A
+    rf"<(?:{_WITHOUT_TAGS}|(/?)({_FORMATTING}|table|td|th)(?=[\s/>])[^<>]*+)", re.I | re.S | re.A
 )
 _TAG_NAME = re.compile(r"<(/?[a-zA-Z][^\s/<>]*+)")
 _NEED_NO_END_TAG = frozenset(
@@ -96,6 +99,8 @@ def _reopens_too_many(html: str) -> bool:
                 if unclosed[index][0] == name:
                     del unclosed[index]
                     break
-        elif name and unclosed.count((name, found[0])) < _SAME_TAGS_REOPENED:
-            unclosed.append((name, found[0]))
+        elif name:
+            is_partial = found[0].count('"') % 2 or found[0].count("'") % 2  # A value holds < or >.
+            if is_partial or unclosed.count((name, found[0])) < _SAME_TAGS_REOPENED:
+                unclosed.append((name, found[0]))
     return reopened + len(unclosed) * html.count("<", position) > _MOST_REOPENED

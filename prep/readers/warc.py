@@ -150,6 +150,8 @@ def _records(reader: RangeReader) -> Iterator[tuple[int, bytes, bytes, Iterator[
         rest = stream.parts(size - most) if size > most else iter(())
         if size <= most and body.endswith(b"\r") and stream.peek(3) == b"\n\r\n":
             body = body[:-1]
+        elif size <= most and stream.peek(5)[1:] == b"\r\n\r\n":  # The length is one too small.
+            body += stream.read(1)
         yield reader.lines_read, headers, body, rest
         for _ in rest:
             pass
@@ -294,7 +296,8 @@ def _text(payload: bytes, content_type: bytes, is_html: bool, extractor: str) ->
     charset, page = html_to_unicode(content_type.decode("latin-1"), payload)
     if is_html and charset.startswith("utf-16") and payload and b"\0" not in payload:
         return NoText.GARBLED  # Its header is wrong, and any two bytes would give some character.
-    if page.startswith(_OTHER_DOCUMENTS) or len(_CONTROL.findall(page, 0, 1024)) > _MOST_CONTROLS:
+    start = page[:1024]
+    if start.lstrip().startswith(_OTHER_DOCUMENTS) or len(_CONTROL.findall(start)) > _MOST_CONTROLS:
         return NoText.NOT_TEXT
     if is_html and is_too_costly(page):
         return NoText.TOO_COSTLY

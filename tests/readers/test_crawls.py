@@ -72,7 +72,7 @@ def test_cut_or_corrupt_gzip_members_are_damage(tmp_path):
     assert read_all(write(tmp_path / "a.wet.gz", padded)).texts == ["one", filler, "two"]
 
 
-@pytest.mark.parametrize("length", [b"21", b"24", b"-22", b"", b"9" * 17, b"9" * 5000], ids=len)
+@pytest.mark.parametrize("length", [b"20", b"24", b"-22", b"", b"9" * 17, b"9" * 5000], ids=len)
 def test_a_wrong_length_is_damage(tmp_path, length):
     data = wet(["The ferry left at six.", "x"]).replace(b"Length: 22", b"Length: " + length)
     with pytest.raises(DamagedFile, match="WARC record 2 "):
@@ -113,6 +113,11 @@ def test_pages_start_ray_sooner_than_text(tmp_path, monkeypatch, data, slow):
     monkeypatch.setattr(executor, "needs_ray", asked := Mock(return_value=False))
     build(write(tmp_path / "a.warc", data), "--out", tmp_path / "out", *BYTES)
     assert asked.call_args_list[0].args[-1] is slow
+
+
+def test_a_length_that_is_one_too_small_loses_nothing(tmp_path):
+    data = wet(["ferry", "geese"]).replace(b"Length: 5", b"Length: 4")
+    assert read_all(write(tmp_path / "a.wet", data)).texts == ["ferry", "geese"]
 
 
 def test_a_wacz_file_gives_its_pages_and_not_their_list(tmp_path):

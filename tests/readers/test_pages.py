@@ -116,7 +116,7 @@ def test_a_meta_tag_that_can_be_read_is_not_in_utf16(tmp_path):
         (page("Паром ушёл в шесть.").encode("cp1251"), "garbled"),
         (page(f"{FIRST} Die Fähre fährt.").encode("cp1252"), "garbled"),
         (gzip.compress(page(FIRST).encode(), mtime=0), "not_text"),
-        (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "not_text"),
+        (b"\n%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "not_text"),
     ],
     ids=["Russian", "German", "gzip", "PDF"],
 )
@@ -138,6 +138,8 @@ def test_a_page_that_was_cut_in_its_last_character_is_kept(tmp_path):
 COSTLY = {
     "fonts": lambda: "".join(f"<p><font color={n}>a" for n in range(10_000)),
     "fonts closed too early": lambda: "".join(f"</b><p><i id={n}></p>" for n in range(10_000)),
+    "fonts after a script": lambda: "<script><!--</script>" + COSTLY["fonts"](),
+    "fonts with a > in a value": lambda: COSTLY["fonts"]().replace("color", "alt='>' color"),
     "options": lambda: "<select>" + "<option selected>a" * 20_000,
     "attributes": lambda: "<p " + " ".join(f"a{n}" for n in range(20_000)) + ">",
     "stray end tags": lambda: "<span>" * 40_000 + "</x>" * 40_000,
