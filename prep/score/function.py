@@ -30,6 +30,7 @@ class FunctionScorer(Scorer):
     batch_size: Annotated[int, between(1, 1_000_000)] = 1000
 
     task_bytes = 8_000_000
+    may_be_slow = True
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r".+\.py:\w+", self.function):

@@ -37,6 +37,7 @@ class Scorer(ABC):
     batch_bytes: ClassVar[int] = 1_000_000  # The model is called with about this much text,
     batch_documents: ClassVar[int] = 1_000  # and with no more documents than this.
     task_bytes: ClassVar[int] = 32_000_000  # The text that one worker is given at a time.
+    may_be_slow: ClassVar[bool] = False  # Whether only running it tells how long it takes.
 
     @property
     def where(self) -> str:

@@ -7,8 +7,9 @@ or is killed keeps what was done. remembered.py has the look-up, and task.py the
 """
 
 import hashlib
+import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,11 +26,12 @@ from prep.score.remembered import MixedKinds, Run, Unscored, look_up
 from prep.score.scorer import MIXED, Scorer, ValueKind
 from prep.store import Mismatch
 from prep.tasks.cache import Cache, CachedTasks, Job
-from prep.tasks.executor import Progress
+from prep.tasks.executor import RAY_FROM_BYTES, OnProgress, Progress
 from prep.tasks.progress import showing_progress
 from prep.tasks.results import Scores, TaskResult
 
 _LEAST_TASK_BYTES = 250_000
+_RAY_FROM_SECONDS = 30  # Of work that is left for this process alone.
 
 Products = dict[str, TaskResult]  # By their keys in the cache. Each has `scores`.
 
@@ -153,6 +155,7 @@ class ScoreStage:
     def _score(self, work: list[Unscored], around: Surroundings) -> Products:
         self._prepare()
         scorer, saved, total = self.scorer, Products(), sum(each.documents for each in work)
+        work = sorted(work, key=lambda each: -each.text_bytes)
         jobs = [Job(each, None, each.text_bytes) for each in work]
         context = task.Context(
             self._cache.store, around.decoder, scorer, self._key, uuid.uuid4().hex
@@ -189,22 +192,39 @@ class ScoreStage:
         sizes = [job.work for job in jobs]
         with (
             showing_progress(title, sizes, describe, around.show_progress) as advance,
-            closing(
-                self._tasks.execute(
-                    task.score_documents,
-                    context,
-                    jobs,
-                    on_progress,
-                    slow=True,
-                    gpus=scorer.local_gpus(),
-                )
-            ) as outcomes,
+            closing(self._outcomes(context, jobs, on_progress)) as outcomes,
         ):
             for position, failed in outcomes:
                 if failed:
                     raise fail(position, failed.entry, failed.problem)
         self.scored = total
         return saved
+
+    def _outcomes(
+        self, context: task.Context, jobs: list[Job[Unscored]], on_progress: OnProgress
+    ) -> Generator[tuple[int, task.Failed | None], None, None]:
+        """Too little text for Ray may still take a function hours. Its first job's time tells."""
+        executor, store, gpus = self._tasks.executor, self._cache.store, self.scorer.local_gpus()
+        sizes = [job.work for job in jobs]
+
+        def run(first: int, stop: int) -> Iterator[tuple[int, task.Failed | None]]:
+            def report(position: int, progress: Progress) -> None:
+                on_progress(first + position, progress)
+
+            outcomes = self._tasks.execute(
+                task.score_documents, context, jobs[first:stop], report, slow=True, gpus=gpus
+            )
+            with closing(outcomes):
+                yield from ((first + position, failed) for position, failed in outcomes)
+
+        executor.expect(sizes, store, slow=True, gpus=gpus)
+        timed = int(self.scorer.may_be_slow and executor.name == "inline")
+        if timed:
+            started = time.monotonic()
+            yield from run(0, 1)
+            if (time.monotonic() - started) * sum(sizes[1:]) > _RAY_FROM_SECONDS * sizes[0]:
+                executor.expect([RAY_FROM_BYTES] * len(sizes[1:]), store)
+        yield from run(timed, len(jobs))
 
     def _null_texts(self, shard: Shard) -> str:
         """For a shard with no value to tell its column's type by."""

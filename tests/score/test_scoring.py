@@ -158,6 +158,20 @@ def test_ray_gives_the_same_version_and_loads_once_a_worker(site):
     assert site.build(*settings, flags=["--out", "inline"])["version"] == on_ray["version"]
 
 
+@pytest.mark.parametrize("seconds, handed_over", [(0, True), (1e9, False)])
+def test_a_slow_function_moves_to_ray_after_its_first_task(site, monkeypatch, seconds, handed_over):
+    asked = []  # How many texts were scored whenever Ray would have started.
+
+    def connect(*_):
+        asked.append(len(site.scored()))
+
+    monkeypatch.setattr("prep.score.stage._RAY_FROM_SECONDS", seconds)
+    monkeypatch.setattr("prep.tasks.executor.Executor._connect", connect)
+    site.build(flags=["--workers", "2"])
+    assert bool(asked) == handed_over and all(0 < count < 100 for count in asked)
+    assert site.column() == quality_of(site.texts)
+
+
 def test_a_purge_removes_a_score_that_quotes_its_document(site):
     site.define("def quality(texts): return [text.upper() for text in texts]")
     secret, keys = site.texts[7], ["clean.exclude=list", "select.tokens=3000"]
