@@ -15,6 +15,7 @@ import numpy as np
 from prep.classifier.examples import Examples
 from prep.core.errors import MissingExtra
 from prep.core.files import write_atomically
+from prep.core.tables import size
 from prep.store import translate_os_errors
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def train(examples: Examples, out: Path) -> Report:
 
     texts, is_good = examples.texts, examples.is_good
     held = hold_out(texts, is_good)
-    log.info("Training on %s documents, %.0f MB.", f"{len(texts):,}", len(texts.values) / 1e6)
+    log.info("Training on %s documents, %s.", f"{len(texts):,}", size(len(texts.values)))
     logits = fit(texts.select(~held), is_good[~held]).logits(texts.select(held))
     with translate_os_errors(str(out)):
         write_atomically(out, fit(texts, is_good).encode())
