@@ -94,6 +94,8 @@ class FunctionScorer(Scorer):
 
 def _as_list(result: Any) -> list[Any]:
     """Takes a list, a generator, or an array of NumPy, pandas, Arrow or torch."""
+    if hasattr(result, "columns"):  # Going through it would give their names.
+        raise BadScores("it returned a table, not one of its columns")
     for method in "to_pylist", "tolist":
         result = getattr(result, method)() if hasattr(result, method) else result
     if isinstance(result, str | bytes | Mapping | set) or not hasattr(result, "__iter__"):
@@ -111,6 +113,8 @@ def _as_column(values: list[Any]) -> Column:
             value = values[row] = value.item()
         if isinstance(value, str):
             first_of_kind.setdefault("text", row)
+        elif type(value).__name__ == "NAType":  # pandas' missing value.
+            values[row] = None
         elif not isinstance(value, float | int | Real | Decimal | None):
             raise BadScores(f"it gave {type(value).__name__}, not a number, text or None", row)
         elif value is None or value != value:

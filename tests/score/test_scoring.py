@@ -86,6 +86,7 @@ def test_scores_follow_the_code_its_arguments_and_the_files_that_it_reads(site, 
         ("np.bool_(n % 2)", lambda n: n % 2),
         ("'é' * (n % 2) if n > 290 else None", lambda n: "é" * (n % 2) if n > 290 else None),
         ("None", lambda n: None),
+        ("n if n % 2 else __import__('pandas').NA", lambda n: n if n % 2 else None),
     ],
 )
 def test_a_missing_value_is_null_and_a_column_has_one_type(site, value, expected):
@@ -111,6 +112,12 @@ def test_a_bad_result_stops_the_build_with_its_origin(site, result, problem):
     done = site.run("source.val_fraction=0")
     assert done.returncode == 1 and not (site.out / "manifest.json").exists()
     assert "a.jsonl, line 205: score.quality failed" in done.stderr and problem in done.stderr
+
+
+def test_a_table_is_not_taken_for_the_names_of_its_columns(site):
+    site.define("import pandas\ndef quality(texts): return pandas.DataFrame({'score': [1]})")
+    done = site.run("score.quality.batch_size=1")
+    assert done.returncode == 1 and "it returned a table" in done.stderr
 
 
 def test_a_failed_build_keeps_its_scores_even_through_gc(site, monkeypatch):
