@@ -126,6 +126,8 @@ class ShardColumns:
 
     def _meets(self, condition: Condition) -> Mask:
         column, known = self._column(condition.field), ~self._nulls(condition.field)
+        if not known.any():  # A function that gave only nulls has not shown its type.
+            return known
         if isinstance(column, Strings):
             return _texts_meeting(condition, column, known)
         values, wanted = _widened(column.values), condition.wanted()

@@ -232,6 +232,12 @@ def test_a_mistake_is_found_before_any_long_work(site, setting, message, scored)
     assert len(site.scored()) <= scored and (scored or not list(site.out.glob("shards/*")))
 
 
+def test_a_score_of_nothing_but_nulls_meets_no_condition_on_text(site):
+    site.define("def quality(texts): return [None] * len(texts)")
+    done = site.run("select.where=[['quality', '>=', 'b']]")
+    assert done.returncode == 1 and "[select] leaves no documents" in done.stderr
+
+
 def test_a_selection_that_keeps_nothing_is_not_published(site):
     done = site.run("select.where=[['quality', '<', 0]]")
     assert done.returncode == 1 and "[select] leaves no documents" in done.stderr
