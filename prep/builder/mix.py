@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -32,7 +33,7 @@ from prep.store import Mismatch, Store, open_output
 from prep.tasks.cache import report_damage, reported_damage
 from prep.tasks.executor import Executor
 from prep.tasks.results import SourceShards
-from prep.versions.folder import check_writable
+from prep.versions.folder import check_writable, source_folders
 from prep.versions.pins import pin_for_mix
 from prep.versions.publishing import Publisher, logging_failure, publishing
 from prep.versions.takedowns import Takedowns
@@ -98,7 +99,8 @@ def _build(
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
             # It must not train on the validation documents that an earlier [select] dropped either.
             later += (stored[each] for each in results if recipe.sources[each].select)
-            others = OtherSources(earlier, later, _following(drafts, name), searches, paragraphs)
+            following, beside = _following(drafts, name), partial(_folders_beside, store, name)
+            others = OtherSources(earlier, later, following, searches, paragraphs, beside)
             read = [*stored.values(), *(paragraphs.stored() if paragraphs else ())]
             read += (each.stored for each in earlier)
             with naming_source(name), _reporting_damage(read):
@@ -125,6 +127,11 @@ def _build(
     facts = asdict(result) | {"sources": {member.name: member.version for member in members}}
     out.finish({name: fact for name, fact in facts.items() if fact})
     return result
+
+
+def _folders_beside(mix: Store, name: str) -> list[Store]:
+    """With those that have left the recipe, as when a source is renamed."""
+    return [folder for other, folder in source_folders(mix).items() if other != name]
 
 
 def _following(drafts: Mapping[str, Draft], name: str) -> Following:

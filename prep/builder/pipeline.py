@@ -8,7 +8,7 @@ the cache first, so a change redoes only its own part and what follows.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -91,6 +91,7 @@ class OtherSources(NamedTuple):
     following: Following = ()  # The next sources, which its search for duplicates may take in.
     searches: SharedSearches | None = None
     paragraphs: "Paragraphs | None" = None  # If it or any other source cuts repeated lines.
+    folders: Callable[[], list[Store]] = list  # Finds all the others, whose scores serve it too.
 
 
 @dataclass(frozen=True)
@@ -213,8 +214,7 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
             if others.paragraphs:
                 splits, stages = others.paragraphs.cut(draft, splits, earlier, others.later)
             if scoring := draft.scoring:
-                folders = [each.stored.store for each in others.earlier]
-                splits = scoring.score(splits, draft.units, draft.tokenizer.decoder, folders)
+                splits = scoring.score(splits, draft.units, draft.tokenizer.decoder, others.folders)
                 splits, stages = scoring.select(splits, stages)
             if others.paragraphs:
                 others.paragraphs.note_published(draft, splits)

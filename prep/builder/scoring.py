@@ -73,12 +73,13 @@ class Scoring:
         splits: Splits,
         units: Units,
         decoder: Decoder,
-        earlier: Sequence[Store],
+        other_folders: Callable[[], list[Store]],
     ) -> Splits:
-        """`earlier` are the folders of a mix's earlier sources, whose scores serve this one too."""
+        """`other_folders` finds a mix's other sources, whose scores serve this one too."""
         if not self._stages:
             return splits
-        distinct, caches = bool(self._recipe.clean.dedup), list(map(Cache, earlier))
+        distinct = bool(self._recipe.clean.dedup)
+        caches = cache(lambda: list(map(Cache, other_folders())))
         around = Surroundings(
             decoder, _origins(units), self._check_score, distinct, self._show_progress, caches
         )

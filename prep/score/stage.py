@@ -45,7 +45,7 @@ class Surroundings:
     check_kind: Callable[[str, ValueKind], None]  # Raises if [select] cannot use such a column.
     distinct: bool  # Whether it is known that no two documents have one text.
     show_progress: bool
-    other_caches: Sequence[Cache] = ()  # Those of the earlier sources of a mix.
+    other_caches: Callable[[], Sequence[Cache]]  # Loads those of the other sources of a mix.
 
 
 class ScoreStage:
@@ -73,7 +73,7 @@ class ScoreStage:
         except MixedKinds:
             raise self._mixed() from None
         except Mismatch as mismatch:
-            for other in around.other_caches:
+            for other in around.other_caches():
                 if any(mismatch.name in each.paths() for each in self._valid_in(other).values()):
                     other.mark_damaged(mismatch.name)
             raise
@@ -104,11 +104,9 @@ class ScoreStage:
             for key, product in remembered.items()
             if not (around.distinct and key in done)
         ]
-        known += (
-            (other, product)
-            for other in around.other_caches
-            for product in self._valid_in(other).values()
-        )
+        if by_docs.keys() - {_scores(product).docs for product in done.values()}:
+            for other in around.other_caches():
+                known += ((other, product) for product in self._valid_in(other).values())
 
         def fill() -> list[Unscored]:
             """Adds to `done` what it can, and gives what must be scored for the rest."""
