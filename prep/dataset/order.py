@@ -1,4 +1,4 @@
-"""The order of samples, which is computed and never stored. See docs/loading.md.
+"""The order of samples, which is computed and never stored. See docs/format.md.
 
 A sample's stage says which dataset gives it, and how many rows that dataset gave before: its draw.
 The dataset's own shuffle then turns the draw into a row. Neither half knows of the other.

@@ -14,7 +14,7 @@ Each epoch lines the shards up, and slides the window along the line, one shard 
 Neighbouring shards often hold one topic. So the split is cut into as many stretches as the window
 has places, and the line takes a shard from each stretch in turn. Every window spans the corpus.
 
-Checkpoints depend on these numbers, so they are part of the format. See docs/loading.md.
+Checkpoints depend on these numbers, so they are part of the format. See docs/format.md.
 """
 
 import hashlib

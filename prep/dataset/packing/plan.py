@@ -1,4 +1,4 @@
-"""The layouts that need a plan of which pieces each row of a shard holds. See docs/packing.md.
+"""The layouts that need a plan of which pieces each row of a shard holds. See docs/format.md.
 
 A piece is as much of one document as goes in one row. In `best_fit`, pieces share rows, placed by
 best-fit-decreasing. In `document`, with long ones split or covered by windows, each has its own.

@@ -85,7 +85,7 @@ def check_listeners(started: list[psutil.Process]) -> None:
 
 
 def save_time(stack: ExitStack) -> None:
-    """Each of these patches saves 0.2 s or more. docs/operations.md has the figures."""
+    """Each of these patches saves 0.2 s or more. docs/architecture.md has the figures."""
     import ray
 
     if ".".join(ray.__version__.split(".")[:2]) not in TESTED_RELEASES:
