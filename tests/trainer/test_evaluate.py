@@ -69,6 +69,11 @@ def test_a_dataset_stands_for_its_validation_split_and_a_checkpoint_for_its_step
     assert results(run, "--on", on[1], "--limit", 3)[0]["bytes"] == len("".join(texts[::3]))
 
 
+def test_windows_longer_than_a_run_ever_saw_are_refused(run):
+    done = call(evaluate.main, run, "--on", run.parent / "9.jsonl", "--seq-len", 33)
+    assert (done.returncode, done.stdout) == (2, "") and "Pass --seq-len 32" in done.stderr
+
+
 def test_questions_get_an_accuracy_and_the_table_shows_it(run, tmp_path):
     path = write_lines(tmp_path / "q.jsonl", [QUESTION] * 3 + [QUESTION | {"answer": 1}])
     (found,) = results(run, "--on", path)

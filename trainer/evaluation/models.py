@@ -69,7 +69,13 @@ def open_model(name: str, device: torch.device, seq_len: int | None = None) -> L
     if found := find_weights(Path(name)):
         folder, run = found
         model, tokenizer = load_model(folder, run), Tokenizer.in_folder(folder)
-        starts, seq_len = _start_ids(folder, run), seq_len or run.settings.seq_len
+        trained = run.settings.seq_len
+        starts, seq_len = _start_ids(folder, run), seq_len or trained
+        if seq_len > trained and not run.settings.init_from:
+            raise UsageError(
+                f"{name} was trained on rows of {trained:,} tokens, and would do worse on longer "
+                f"ones for that reason alone. Pass --seq-len {trained}, or leave it out."
+            )
     else:
         model = Pretrained(name)
         theirs = model.base_tokenizer
