@@ -125,6 +125,11 @@ def test_an_unfair_comparison_is_refused_before_any_training(work, tmp_path):
     assert "rows of 48 tokens" in refusal(good, work / "few", *on)
     other = build(tmp_path / "other", sentences(50, 5), **{"tokenizer.train.vocab_size": 300})
     assert "another tokenizer" in refusal(good, other, *on)
+    no_eos = build(tmp_path / "no_eos", sentences(50, 5), **{"tokenizer.eos": False})
+    assert "have no BOS and no EOS" in refusal(good, no_eos, *on)
+    short = build(tmp_path / "short", [f"{number:015}" for number in range(50)])
+    said = refusal(good, short, *on, "--pack", "document", "--seq-len", 64)
+    assert "are 0% padding" in said and "short are 75%" in said
     assert "--tokens" in refusal(good, good, *on, "--epochs", 1)
     one = write_lines(tmp_path / "one.jsonl", [{"text": "A single document."}])
     assert "two or more documents" in refusal(good, good, "--on", one)

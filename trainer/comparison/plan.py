@@ -11,11 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
 from prep.core.errors import UsageError
 from prep.core.frozen import to_table
+from prep.dataset import Rows
+from prep.dataset.manifest import TokenizerInfo
 from prep.store import Location, is_url
 from trainer import hardware
 from trainer.config import PRESETS, Options, Settings
@@ -40,6 +43,9 @@ _CPU_FLOPS = 1e13  # Some minutes on one core.
 _GPU_SECONDS, _GPU_UTILIZATION, _UNKNOWN_GPU_FLOPS = 900, 0.3, 5e13
 _MIN_STEPS = 100
 _FEWEST_TOKENS_PER_PARAMETER, _MOST_TOKENS_PER_PARAMETER = 10, 20
+
+_MOST_UNEVEN_FILL = 0.1  # How much more text one dataset's rows may hold than another's.
+_ROWS_TO_SAMPLE = 512
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,7 @@ class Arm:
     settings: Settings
     folder: Path  # It has a run for each seed.
     epochs: dict[str, float]  # By source.
+    fill: float  # The share of its tokens that are not padding.
 
     @property
     def tokens_per_step(self) -> int:
@@ -183,7 +190,16 @@ def _plan_arm(data: Data, given: Flags, budget: dict[str, Any], out: Path, memor
     rows = causal_rows(run.datasets, "train", settings.pack, settings.seq_len)
     epochs = {n: p.taken / len(r) for n, p, r in zip(stage.names, places, rows, strict=True)}
     name = f"{data.named.name}-{_digest(data.named.version, to_table(settings))}"
-    return Arm(data, flags, settings, out / "runs" / name, epochs)
+    fill = np.average(list(map(_fill, rows)), weights=[place.taken for place in places])
+    return Arm(data, flags, settings, out / "runs" / name, epochs, float(fill))
+
+
+def _fill(rows: Rows) -> float:
+    if rows.pack.mode in ("concat", "best_fit"):
+        return min(1.0, rows.split.tokens / (len(rows) * rows.pack.seq_len))
+    # The other layouts may truncate documents, so the split's size does not tell.
+    sample = range(0, len(rows), math.ceil(len(rows) / _ROWS_TO_SAMPLE))
+    return float(rows.batch(sample, positions=False)["attention_mask"].mean())
 
 
 def _check_same_tokenizer(datasets: Sequence[Data]) -> None:
@@ -196,6 +212,18 @@ def _check_same_tokenizer(datasets: Sequence[Data]) -> None:
                 "Build both with one tokenizer. If it is the tokenizers that you mean to compare, "
                 "pass --allow-different tokenizers."
             )
+        if _markers(tokenizer) != _markers(first):
+            raise UsageError(
+                f"The documents of {datasets[0].name} have {_markers(first)}, and those of "
+                f"{data.name} have {_markers(tokenizer)}, which would change the result by itself. "
+                "Build both with the same tokenizer.bos and tokenizer.eos. If it is these that you "
+                "mean to compare, pass --allow-different tokenizers."
+            )
+
+
+def _markers(tokenizer: TokenizerInfo) -> str:
+    ids = {"BOS": tokenizer.bos_id, "EOS": tokenizer.eos_id if tokenizer.appends_eos else None}
+    return " and ".join(f"no {k}" if id_ is None else f"{k} (id {id_})" for k, id_ in ids.items())
 
 
 def _check_same_rows(arms: Sequence[Arm]) -> None:
@@ -211,4 +239,11 @@ def _check_same_rows(arms: Sequence[Arm]) -> None:
                 "change the result by itself. Give all the same with --seq-len, --pack or "
                 "--document-mask. If it is the rows that you mean to compare, pass "
                 "--allow-different rows."
+            )
+        if not math.isclose(arm.fill, arms[0].fill, rel_tol=_MOST_UNEVEN_FILL):
+            raise UsageError(
+                f"The rows of {arms[0].data.name} are {1 - arms[0].fill:.0%} padding, and those of "
+                f"{arm.data.name} are {1 - arm.fill:.0%}, so one would train on more text than the "
+                "other. Pass --pack concat, which does not pad. To compare at the same cost "
+                "instead, pass --allow-different rows."
             )
