@@ -58,7 +58,7 @@ def _main(argv: Sequence[str] | None) -> int:
         sets = [items.read_eval_set(name, args.limit) for name in args.on]
         out = options.out or Path("runs", f"compare-{datasets[0].named.name}")
         with write_lock(out, extending=True):
-            arms = plan_arms(datasets, given, args.allow_different, out, device)
+            arms = plan_arms(datasets, given, args.allow_different, out, device, options.precision)
             fairness.check_tokenizers(arms, sets)
             unseen = fairness.unseen_items(arms, sets, args.skip_seen, out)
             notes = fairness.caveats(arms, sets)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import string
 import subprocess
@@ -145,6 +146,21 @@ def test_rows_of_other_lengths_still_get_the_same_tokens_and_the_budget_stays(wo
     (alone,) = plan_arms([large], {}, [], tmp_path, CPU)
     assert 0.98 < alone.epochs["large"] <= 1.01
     assert plan_arms([large, good], {}, [], tmp_path, CPU)[0] == alone
+
+
+def test_other_starting_weights_or_another_precision_never_reuse_a_run(work, tmp_path):
+    good, base = Data.open(str(work / "good")), tmp_path / "base"
+
+    def folder(precision=None):
+        given = {"init_from": str(base), "steps": 2}
+        return plan_arms([good], given, [], tmp_path / "out", CPU, precision)[0].folder
+
+    train("--shards", work / "junk", *SMALL_RUN, "--out", base)
+    first = folder()
+    assert folder() == first != folder("bf16")
+    shutil.rmtree(base)
+    train("--shards", work / "junk", *SMALL_RUN, "--seed", 1, "--out", base)
+    assert folder() != first
 
 
 def test_the_default_model_needs_both_the_data_and_the_compute():

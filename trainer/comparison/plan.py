@@ -1,9 +1,11 @@
 """What a comparison trains: the same model and budget for every dataset.
 
 A run's folder is named for its data and settings. So the same command finds its runs again, a
-further dataset adds only its own, and a rebuilt dataset or another flag never meets a stale one.
+further dataset adds only its own, and a rebuilt dataset, another flag or other starting weights
+never meet a stale one.
 """
 
+import hashlib
 import json
 import math
 from collections.abc import Collection, Sequence
@@ -22,6 +24,7 @@ from prep.dataset.manifest import TokenizerInfo
 from prep.store import Location, is_url
 from trainer import hardware
 from trainer.config import PRESETS, Options, Settings
+from trainer.run import checkpoint
 from trainer.run.datasets import (
     DatasetRef,
     as_named,
@@ -35,6 +38,7 @@ from trainer.run.defaults import complete_settings
 from trainer.run.folder import unreadable, write_text
 from trainer.run.plan import plan_new_run
 from trainer.run.stages import places_after
+from trainer.run.weights import find_weights
 
 Flags = dict[str, Any]  # The settings that were given, as `config.parse` returns them.
 
@@ -97,6 +101,7 @@ def plan_arms(
     allowed: Collection[str],
     out: Path,
     device: torch.device,
+    precision: str | None = None,
 ) -> list[Arm]:
     """`given` has no seed. `allowed` is `--allow-different`."""
     if "tokenizers" not in allowed:
@@ -106,7 +111,10 @@ def plan_arms(
     # or a further dataset does not make the finished runs useless.
     saved = out / "budgets" / f"{_digest(datasets[0].named.version, given)}.json"
     budget = _read_budget(saved) if saved.exists() else _choose_budget(datasets, given, device)
-    arms = [_plan_arm(data, given, budget, out, memory) for data in datasets]
+    if "init_from" in given and (found := find_weights(Path(given["init_from"]))):
+        given = given | {"init_from": str(found[0])}  # An unfinished run may go on meanwhile.
+    key = precision, _weights_digest(given.get("init_from"))
+    arms = [_plan_arm(data, given, budget, key, out, memory) for data in datasets]
     if "rows" not in allowed:
         _check_same_rows(arms)
     if uneven := next((arm for arm in arms if arm.tokens != arms[0].tokens), None):
@@ -122,6 +130,19 @@ def plan_arms(
 
 def _digest(*values: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())[:12]
+
+
+def _weights_digest(model: str | None) -> list[str]:
+    """Tells a model from the one that was in its folder before. Empty for a name on the Hub."""
+    digests = []
+    for path in sorted(Path(model).glob("*")) if model else ():
+        if path.suffix in (".safetensors", ".bin") and path.name != checkpoint.OPTIMIZER:
+            try:
+                with path.open("rb") as file:
+                    digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            except OSError as error:
+                raise unreadable(path, error) from error
+    return digests
 
 
 def _read_budget(path: Path) -> dict[str, Any]:
@@ -178,9 +199,12 @@ def _tokens_before_a_repeat(data: Data) -> float:
     return sum(ref.open()["train"].tokens for ref in data.refs if ref.weight != 0)
 
 
-def _plan_arm(data: Data, given: Flags, budget: dict[str, Any], out: Path, memory: int) -> Arm:
-    flags = {key: value for key, value in given.items() if key != "tokens"}
-    flags |= {key: budget[key] for key in ("model", "steps") if budget[key]}
+def _plan_arm(
+    data: Data, given: Flags, budget: dict[str, Any], key: object, out: Path, memory: int
+) -> Arm:
+    """`key` is whatever decides a run's result beyond its data and its settings."""
+    flags = {name: value for name, value in given.items() if name != "tokens"}
+    flags |= {name: budget[name] for name in ("model", "steps") if budget[name]}
     seq_len = complete_settings(flags, data.refs, memory, 1).seq_len
     flags["global_batch"] = max(1, budget["tokens_per_step"] // seq_len)
 
@@ -189,7 +213,7 @@ def _plan_arm(data: Data, given: Flags, budget: dict[str, Any], out: Path, memor
     places = places_after(stage, settings.steps, settings)
     rows = causal_rows(run.datasets, "train", settings.pack, settings.seq_len)
     epochs = {n: p.taken / len(r) for n, p, r in zip(stage.names, places, rows, strict=True)}
-    name = f"{data.named.name}-{_digest(data.named.version, to_table(settings))}"
+    name = f"{data.named.name}-{_digest(data.named.version, to_table(settings), key)}"
     fill = np.average(list(map(_fill, rows)), weights=[place.taken for place in places])
     return Arm(data, flags, settings, out / "runs" / name, epochs, float(fill))
 
