@@ -22,7 +22,7 @@ from prep.core.printable import printable
 from trainer import config, hardware
 from trainer.cli import run_command
 from trainer.comparison import fairness
-from trainer.comparison.plan import Arm, Data, Flags, plan_arms
+from trainer.comparison.plan import Data, Flags, plan_arms
 from trainer.comparison.report import Outcome, draw
 from trainer.comparison.trial import Trial
 from trainer.comparison.workers import count_jobs, run_trials
@@ -66,15 +66,23 @@ def _main(argv: Sequence[str] | None) -> int:
             # Seed by seed, so that a dataset that cannot be trained on fails early.
             trials = {(arm.folder, seed): Trial(arm, seed) for seed in seeds for arm in arms}
             to_do = [t for t in trials.values() if any(t.scores(on) is None for on in sets)]
-            log.info(f"{_describe(arms[0], seeds)} Runs to do: {len(to_do)} of {len(trials)}.")
-            for note in notes:
+            model, tokens = _describe_model(arms[0].settings), f"{arms[0].tokens:,} tokens"
+            if to_do:
+                log.info(
+                    f"Runs to do: {len(to_do)} of {len(trials)}. Each trains {model} for {tokens}."
+                )
+            for note in notes if to_do or args.json else ():  # The table has them too.
                 log.warning(note)
             if to_do and (caught := run_trials(to_do, options, sets, jobs)):
                 log.info("Stopped. The same command resumes the comparison.")
                 return 128 + caught
 
             outcomes = [Outcome(arms, seeds, *each) for each in zip(sets, unseen, strict=True)]
-            _report(outcomes, [_describe(arms[0], seeds), *notes], out, args.json)
+            caption = (
+                f"Each figure is the mean of {len(seeds)} runs of {model}, trained for {tokens} "
+                f"in {arms[0].settings.steps:,} steps."
+            )
+            _report(outcomes, [caption, *notes], out, args.json)
     return 0
 
 
@@ -133,15 +141,10 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Flags, confi
     return args, given, options
 
 
-def _describe(arm: Arm, seeds: Sequence[int]) -> str:
-    settings = arm.settings
-    model = settings.init_from or f"a model ({settings.shape})"
+def _describe_model(settings: config.Settings) -> str:
     if settings.model and settings.shape == config.PRESETS[settings.model].shape:
-        model = f"--model {settings.model}"
-    return (
-        f"Each dataset trains {model} for {arm.tokens:,} tokens in {settings.steps:,} steps, "
-        f"with {len(seeds)} seeds."
-    )
+        return f"the {settings.model} model"
+    return settings.init_from or f"a model ({settings.shape})"
 
 
 def _report(outcomes: Sequence[Outcome], notes: Sequence[str], out: Path, as_json: bool) -> None:

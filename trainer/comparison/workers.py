@@ -125,7 +125,8 @@ class _Progress:
     """Follows the runs' metrics. A terminal gets a bar, and a log a line for each run."""
 
     def __init__(self, trials: Sequence[Trial], sets: Sequence[EvalSet], jobs: int) -> None:
-        self.sets, self.jobs, self.left, self.estimated = sets, jobs, list(trials), False
+        self.sets, self.jobs, self.left = sets, jobs, list(trials)
+        self.speed = 0.0  # Tokens a second in the latest run, or 0 until one has been timed.
         self.steps = {trial.folder: self._steps_saved(trial) for trial in trials}
         self.first_steps = dict(self.steps)
         self.bar = tqdm(
@@ -144,14 +145,16 @@ class _Progress:
                 self.steps[trial.folder] += new
                 self.bar.update(new)
             timed = lines[self.first_steps[trial.folder] :]
-            if not self.estimated and len(timed) >= _STEPS_TO_TIME:
-                self.estimated = True
-                speed = statistics.median(line["tokens_per_s"] for line in timed)
-                self._say(f"At {speed:,.0f} tokens a second, expect {self._time_left(speed)}.")
+            if len(timed) >= _STEPS_TO_TIME:
+                before, self.speed = self.speed, statistics.median(t["tokens_per_s"] for t in timed)
+                if not before:
+                    self._say(f"At {self.speed:,.0f} tokens a second, expect {self._time_left()}.")
 
     def finished(self, trial: Trial) -> None:
         self.left.remove(trial)
-        self._say(f"Finished {trial} ({len(self.steps) - len(self.left)} of {len(self.steps)}).")
+        done, total = len(self.steps) - len(self.left), len(self.steps)
+        rest = f" Expect {self._time_left()} more." if self.left and self.speed else ""
+        self._say(f"Finished {trial} ({done} of {total}).{rest}")
 
     def close(self) -> None:
         self.bar.close()
@@ -160,13 +163,13 @@ class _Progress:
         with self.bar.external_write_mode(sys.stderr):
             log.info(text)
 
-    def _time_left(self, speed: float) -> str:
+    def _time_left(self) -> str:
         clocks = [0.0] * self.jobs
         for trial in self.left:
             steps = trial.arm.settings.steps - self.steps[trial.folder]
             # Scoring a token takes about a third of the work of training on one.
             tokens = steps * trial.arm.tokens_per_step + self._tokens_scored(trial) / 3
-            clocks[clocks.index(min(clocks))] += tokens / speed
+            clocks[clocks.index(min(clocks))] += tokens / self.speed
         minutes = max(clocks) / 60
         if minutes < 1.5:
             return "about a minute" if minutes > 0.75 else "less than a minute"
