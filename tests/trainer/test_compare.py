@@ -19,6 +19,7 @@ from tests.support.evaluation import SMALL_RUN, sentences, write_lines, write_te
 from tests.support.paths import ROOT
 from tests.support.training import call, metrics, train, weights
 from trainer import compare, evaluate
+from trainer.comparison.fairness import caveats
 from trainer.comparison.interval import critical_t, difference
 from trainer.comparison.overlap import seen_in_training
 from trainer.comparison.plan import Data, choose_model, plan_arms
@@ -161,6 +162,11 @@ def test_other_starting_weights_or_another_precision_never_reuse_a_run(work, tmp
     shutil.rmtree(base)
     train("--shards", work / "junk", *SMALL_RUN, "--seed", 1, "--out", base)
     assert folder() != first
+
+    given = {"init_from": str(base), "steps": 2, "seq_len": 32}
+    arms = plan_arms([good, Data.open(str(work / "junk"))], given, [], tmp_path / "out", CPU)
+    (note,) = caveats(arms, [])
+    assert "junk goes on where --init-from stopped" in note
 
 
 def test_the_default_model_needs_both_the_data_and_the_compute():

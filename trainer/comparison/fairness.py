@@ -87,6 +87,11 @@ def caveats(arms: Sequence[Arm], sets: Sequence[EvalSet]) -> list[str]:
                     f"{name} is so small that it repeats: a run reads it {epochs:.2f} times. "
                     "The result reflects its size as well as its quality."
                 )
+        if arm.continues:
+            notes.append(
+                f"{arm.data.name} goes on where --init-from stopped, with the same rows for every "
+                "seed. The interval leaves out how much other rows of it would change the result."
+            )
         versions = {ref.version for ref in arm.data.refs}
         notes += [
             f"The text of --on {on.name} went through the same recipe as {arm.data.name}, which "

@@ -85,6 +85,7 @@ class Arm:
     folder: Path  # It has a run for each seed.
     epochs: dict[str, float]  # By source.
     fill: float  # The share of its tokens that are not padding.
+    continues: bool  # Whether it goes on through data that the --init-from run began.
 
     @property
     def tokens_per_step(self) -> int:
@@ -215,7 +216,9 @@ def _plan_arm(
     epochs = {n: p.taken / len(r) for n, p, r in zip(stage.names, places, rows, strict=True)}
     name = f"{data.named.name}-{_digest(data.named.version, to_table(settings), key)}"
     fill = np.average(list(map(_fill, rows)), weights=[place.taken for place in places])
-    return Arm(data, flags, settings, out / "runs" / name, epochs, float(fill))
+    begun = {mark.version for mark in run.inherited}
+    continues = any(ref.version in begun for ref in data.refs)
+    return Arm(data, flags, settings, out / "runs" / name, epochs, float(fill), continues)
 
 
 def _fill(rows: Rows) -> float:
