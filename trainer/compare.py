@@ -67,10 +67,8 @@ def _main(argv: Sequence[str] | None) -> int:
             trials = {(arm.folder, seed): Trial(arm, seed) for seed in seeds for arm in arms}
             to_do = [t for t in trials.values() if any(t.scores(on) is None for on in sets)]
             model, tokens = _describe_model(arms[0].settings), f"{arms[0].tokens:,} tokens"
-            if to_do:
-                log.info(
-                    f"Runs to do: {len(to_do)} of {len(trials)}. Each trains {model} for {tokens}."
-                )
+            if new := sum(not trial.is_trained for trial in to_do):
+                log.info(f"Runs to do: {new} of {len(trials)}. Each trains {model} for {tokens}.")
             for note in notes if to_do or args.json else ():  # The table has them too.
                 log.warning(note)
             if to_do and (caught := run_trials(to_do, options, sets, jobs)):

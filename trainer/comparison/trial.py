@@ -46,6 +46,10 @@ class Trial:
     def log(self) -> Path:
         return self.folder.with_suffix(".log")
 
+    @property
+    def is_trained(self) -> bool:
+        return (self.folder / MODEL).is_dir()
+
     def scores(self, on: EvalSet, step: int | None = None) -> Scores | None:
         """Those of the final model, or of a checkpoint. None until they have been made."""
         return read_array(self.folder / "scores", [on.digest, step or self.arm.settings.steps])
@@ -60,7 +64,7 @@ class Trial:
 
     def run(self, options: Options, sets: Sequence[EvalSet]) -> int:
         """Do whatever is left to do. Returns an exit code."""
-        if not (self.folder / MODEL).is_dir():
+        if not self.is_trained:
             flags = self.arm.flags | {"seed": self.seed}
             if code := run_to_end(flags, self._trainer_options(options), World()):
                 return code

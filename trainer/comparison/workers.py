@@ -6,10 +6,12 @@ import os
 import statistics
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -21,7 +23,7 @@ from trainer.comparison.trial import CURVE_POINTS, Trial, curve_sample
 from trainer.config import Options
 from trainer.evaluation.items import EvalSet
 from trainer.run import checkpoint
-from trainer.run.folder import MODEL, translate_write_errors
+from trainer.run.folder import translate_write_errors
 from trainer.run.metrics import read_metrics
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ def run_trials(
                         work = trial, options, sets, slot, threads
                         process = context.Process(target=_work, args=work)
                         process.start()
+                        progress.started(trial)
                         running[slot] = trial, process
                 wait([process.sentinel for _, process in running.values()], _POLL_SECONDS)
                 progress.update([trial for trial, _ in running.values()])
@@ -126,7 +129,8 @@ class _Progress:
 
     def __init__(self, trials: Sequence[Trial], sets: Sequence[EvalSet], jobs: int) -> None:
         self.sets, self.jobs, self.left = sets, jobs, list(trials)
-        self.speed = 0.0  # Tokens a second in the latest run, or 0 until one has been timed.
+        self.speed = 0.0  # Of `_work_left`, in a second. 0 until it has been measured.
+        self.starts: dict[Path, tuple[float, float]] = {}  # The time, and the work left then.
         self.steps = {trial.folder: self._steps_saved(trial) for trial in trials}
         self.first_steps = dict(self.steps)
         self.bar = tqdm(
@@ -138,6 +142,9 @@ class _Progress:
             disable=None,
         )
 
+    def started(self, trial: Trial) -> None:
+        self.starts[trial.folder] = time.monotonic(), self._work_left(trial)
+
     def update(self, running: Sequence[Trial]) -> None:
         for trial in running:
             lines = read_metrics(trial.folder)
@@ -145,13 +152,15 @@ class _Progress:
                 self.steps[trial.folder] += new
                 self.bar.update(new)
             timed = lines[self.first_steps[trial.folder] :]
-            if len(timed) >= _STEPS_TO_TIME:
-                before, self.speed = self.speed, statistics.median(t["tokens_per_s"] for t in timed)
-                if not before:
-                    self._say(f"At {self.speed:,.0f} tokens a second, expect {self._time_left()}.")
+            if not self.speed and len(timed) >= _STEPS_TO_TIME:
+                self.speed = statistics.median(line["tokens_per_s"] for line in timed)
+                self._say(f"At {self.speed:,.0f} tokens a second, expect {self._time_left()}.")
 
     def finished(self, trial: Trial) -> None:
         self.left.remove(trial)
+        began, work = self.starts[trial.folder]
+        if self.first_steps[trial.folder] == 0:  # A whole run says more than ten steps did.
+            self.speed = work / (time.monotonic() - began)
         done, total = len(self.steps) - len(self.left), len(self.steps)
         rest = f" Expect {self._time_left()} more." if self.left and self.speed else ""
         self._say(f"Finished {trial} ({done} of {total}).{rest}")
@@ -166,14 +175,16 @@ class _Progress:
     def _time_left(self) -> str:
         clocks = [0.0] * self.jobs
         for trial in self.left:
-            steps = trial.arm.settings.steps - self.steps[trial.folder]
-            # Scoring a token takes about a third of the work of training on one.
-            tokens = steps * trial.arm.tokens_per_step + self._tokens_scored(trial) / 3
-            clocks[clocks.index(min(clocks))] += tokens / self.speed
+            clocks[clocks.index(min(clocks))] += self._work_left(trial) / self.speed
         minutes = max(clocks) / 60
         if minutes < 1.5:
             return "about a minute" if minutes > 0.75 else "less than a minute"
         return f"about {minutes:.0f} minutes" if minutes < 90 else f"about {minutes / 60:.1f} hours"
+
+    def _work_left(self, trial: Trial) -> float:
+        """In tokens to train on. Scoring one takes about a third of that work."""
+        steps = trial.arm.settings.steps - self.steps[trial.folder]
+        return steps * trial.arm.tokens_per_step + self._tokens_scored(trial) / 3
 
     def _tokens_scored(self, trial: Trial) -> float:
         split, characters = trial.arm.data.refs[0].open()["train"], 0
@@ -184,6 +195,6 @@ class _Progress:
 
     @staticmethod
     def _steps_saved(trial: Trial) -> int:
-        if (trial.folder / MODEL).is_dir():
+        if trial.is_trained:
             return trial.arm.settings.steps
         return max(checkpoint.saved_steps(trial.folder), default=0)
