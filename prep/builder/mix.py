@@ -85,7 +85,10 @@ def _build(
             folder = store.child(name)
             with naming_source(name), recording(warnings[name]), logging_failure(folder):
                 before = [as_earlier_source(each, recipe.sources[each]) for each in drafts]
-                draft = build_units(source, options, folder, executor, before, out.takedowns)
+                beside = partial(_folders_beside, store, name)
+                draft = build_units(
+                    source, options, folder, executor, before, out.takedowns, beside
+                )
                 drafts[name] = unfinished.enter_context(contextlib.closing(draft))
             marks.add(out.takedowns.marks.digest)
         if len(marks) > 1:
@@ -99,8 +102,7 @@ def _build(
             later = [stored[each] for each in after if not recipe.sources[each].clean.dedup]
             # It must not train on the validation documents that an earlier [select] dropped either.
             later += (stored[each] for each in results if recipe.sources[each].select)
-            following, beside = _following(drafts, name), partial(_folders_beside, store, name)
-            others = OtherSources(earlier, later, following, searches, paragraphs, beside)
+            others = OtherSources(earlier, later, _following(drafts, name), searches, paragraphs)
             read = [*stored.values(), *(paragraphs.stored() if paragraphs else ())]
             read += (each.stored for each in earlier)
             with naming_source(name), _reporting_damage(read):

@@ -91,7 +91,6 @@ class OtherSources(NamedTuple):
     following: Following = ()  # The next sources, which its search for duplicates may take in.
     searches: SharedSearches | None = None
     paragraphs: "Paragraphs | None" = None  # If it or any other source cuts repeated lines.
-    folders: Callable[[], list[Store]] = list  # Finds all the others, whose scores serve it too.
 
 
 @dataclass(frozen=True)
@@ -155,6 +154,7 @@ def build_units(
     executor: Executor,
     earlier_names: Sequence[str] = (),
     of_mix: Takedowns | None = None,
+    other_folders: Callable[[], list[Store]] = list,
 ) -> Draft:
     started, curator = time.monotonic(), Curator.of(recipe.clean)
     exclude = recipe.clean.exclude
@@ -176,7 +176,7 @@ def build_units(
         stage = UnitStage(recipe, context, executor)
         key, is_same = checks.selection_key(recipe, stage, earlier_names, folder.selection)
         if scoring:
-            scoring.start(stage.tasks)
+            scoring.start(stage.tasks, other_folders)
 
         running.enter_context(executor.for_one_dataset())
         units = stage.build(listing, options.show_progress, folder.takedowns)
@@ -214,7 +214,7 @@ def finish_build(draft: Draft, others: OtherSources, executor: Executor) -> Buil
             if others.paragraphs:
                 splits, stages = others.paragraphs.cut(draft, splits, earlier, others.later)
             if scoring := draft.scoring:
-                splits = scoring.score(splits, draft.units, draft.tokenizer.decoder, others.folders)
+                splits = scoring.score(splits, draft.units, draft.tokenizer.decoder)
                 splits, stages = scoring.select(splits, stages)
             if others.paragraphs:
                 others.paragraphs.note_published(draft, splits)

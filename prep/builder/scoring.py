@@ -53,10 +53,18 @@ class Scoring:
             if kind := scorer.gives():
                 self._check_score(scorer.column, kind)
 
-    def start(self, tasks: CachedTasks) -> None:
-        """Before any source is read."""
-        self._tasks = tasks
-        self._stages = [ScoreStage(scorer, tasks) for scorer in self._scorers]
+    def start(self, tasks: CachedTasks, other_folders: Callable[[], list[Store]]) -> None:
+        """Before any source is read. A mix's other sources share their scores and commits."""
+        self._tasks, self._other_folders = tasks, other_folders
+
+        def pin(name: str, look_up: Callable[[], str]) -> str:
+            def shared() -> str:
+                theirs = (Cache(folder).known.pins.get(name) for folder in other_folders())
+                return next(filter(None, theirs), None) or look_up()
+
+            return tasks.cache.pin(name, shared)
+
+        self._stages = [ScoreStage(scorer.pinned(pin), tasks) for scorer in self._scorers]
         for stage in self._stages:
             stage.start()
 
@@ -68,18 +76,11 @@ class Scoring:
             for name in types.keys() - self._recipe.score.keys():
                 self._rules.check_type(name, types[name], is_score=False)
 
-    def score(
-        self,
-        splits: Splits,
-        units: Units,
-        decoder: Decoder,
-        other_folders: Callable[[], list[Store]],
-    ) -> Splits:
-        """`other_folders` finds a mix's other sources, whose scores serve this one too."""
+    def score(self, splits: Splits, units: Units, decoder: Decoder) -> Splits:
         if not self._stages:
             return splits
         distinct = bool(self._recipe.clean.dedup)
-        caches = cache(lambda: list(map(Cache, other_folders())))
+        caches = cache(lambda: list(map(Cache, self._other_folders())))
         around = Surroundings(
             decoder, _origins(units), self._check_score, distinct, self._show_progress, caches
         )

@@ -50,7 +50,6 @@ class Surroundings:
 
 class ScoreStage:
     def __init__(self, scorer: Scorer, tasks: CachedTasks) -> None:
-        scorer = scorer.pinned(tasks.cache.pin)
         self.scorer, self._tasks, self._cache = scorer, tasks, tasks.cache
         self._key = keys.key_of("scorer", scorer.key())
         self._is_unchanged = cache(scorer.is_unchanged)

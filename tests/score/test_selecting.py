@@ -214,14 +214,21 @@ def test_two_buckets_of_one_pool_lose_nothing_to_each_other(site, dedup):
     site.build(TIES, f"clean.dedup={dedup}", "sources.best.select.where=[['tokens', '>', 50]]")
 
 
-def test_a_new_or_renamed_source_uses_the_scores_of_the_others(site):
+def test_a_new_or_renamed_source_uses_the_scores_and_commit_of_the_others(site, monkeypatch):
+    latest, commits = iter("abcd"), set()
+
+    def pinned(scorer, pin):  # As if the model on the Hub changed all the time.
+        commits.add(pin("model@main", latest.__next__))
+        return scorer
+
+    monkeypatch.setattr("prep.score.function.FunctionScorer.pinned", pinned)
     shared = site.recipe.read_text().replace('train = ["in"], ', "")
     for names in ["old"], ["first", "old"], ["renamed"]:
         sources = (f'sources.{name} = {{ train = ["in"], weight = 1 }}\n' for name in names)
         site.recipe.write_text(shared + "".join(sources))
         site.build()
         assert site.column(out=site.out / names[0]) == {t: quality(t) for t in site.texts}
-    assert site.scored() == sorted(site.texts)
+    assert site.scored() == sorted(site.texts) and commits == {"a"}
 
 
 @pytest.mark.parametrize(
