@@ -49,7 +49,12 @@ def fit(texts: Texts, is_good: Mask) -> Model:
     vocabulary = kernels.Vocabulary(slots, len(words), _NGRAMS, _BUCKETS)
     rows, scales = _weighted_rows(texts, vocabulary)
     regression = LogisticRegression(
-        C=_INVERSE_PENALTY, solver="liblinear", dual=True, tol=0.01, random_state=0
+        C=_INVERSE_PENALTY,
+        class_weight="balanced",  # Otherwise a rare label would hardly ever score above 0.5.
+        solver="liblinear",
+        dual=True,
+        tol=0.01,
+        random_state=0,
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         regression.fit(rows, is_good)  # If it stops short, the held-out figures show the result.

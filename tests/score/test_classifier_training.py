@@ -60,6 +60,15 @@ def test_the_library_reads_the_model_and_the_same_examples_give_the_same_bytes(t
     assert (tmp_path / "again.bin").read_bytes() == (tmp_path / "model.bin").read_bytes()
 
 
+def test_a_rare_label_is_still_found(tmp_path):
+    write_jsonl(tmp_path / "good.jsonl", texts("good", 25))
+    write_jsonl(tmp_path / "bad.jsonl", texts("", 900) + texts("good", 40, seed=1))
+    train()
+    model = fasttext.load_model("model.bin")
+    found = [model.predict(text)[0][0] for text in texts("good", 50, seed=2)]
+    assert found.count("__label__good") > 25
+
+
 def test_it_imitates_a_column_and_leaves_out_documents_without_a_value(tmp_path):
     records = [{"text": text, "edu": 3} for text in texts(GOOD, 100)]
     records += [{"text": text, "edu": 2.9} for text in texts(BAD, 150)]
