@@ -21,7 +21,6 @@ def build(
     source: Location | Iterable[Any],
     out: Location | None = None,
     *,
-    tokenizer: Location | object | None = None,
     set: Mapping[str, Any] | None = None,
     workers: int | None = None,
     executor: ExecutorKind = "auto",
@@ -29,6 +28,7 @@ def build(
     dry_run: bool = False,
     keep: int | None = None,
     allow_shrink: bool = False,
+    tokenizer: Location | object | None = None,
 ) -> BuildResult:
     """Build or update a dataset or a mix, as `prep build` does.
 

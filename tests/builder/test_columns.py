@@ -120,6 +120,7 @@ def stored_rows(folder, split):
     rows = []
     for shard in manifest.splits[split].shards:
         columns = read_columns(store, shard, np.ones(shard.documents, np.int64))
+        columns.pop("copies", None)  # Deduplication adds it.
         values = zip(*map(as_list, columns.values()), strict=True)
         rows += [dict(zip(columns, row, strict=True)) for row in values]
     return rows

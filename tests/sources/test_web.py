@@ -57,7 +57,7 @@ def test_seeks_and_reads_match_a_local_file(hub, ranges):
 
 
 def test_a_whole_file_takes_few_requests_and_is_fetched_ahead(hub):
-    (file,) = listed(hub.put("a", NOISE))
+    (file,) = listed(hub.put("a.txt", NOISE))
     with open_file(file) as stream:
         data = stream.read(1000) + stream.read(300_000)
         while hub.bytes_sent() < 5_000_000:  # Arrives though nobody is reading.
