@@ -78,8 +78,10 @@ test-interop: $(INTEROP)/.ready ## test with transformers, Megatron, datatrove, 
 	$(INTEROP)/bin/pytest tests/interop tests/tokenization tests/stores/test_every_kind.py \
 	  $(RAY_TESTS) -n 2 --dist worksteal $(ARGS)
 
-bench: $(VENV)/.dev $(BENCH)/.ready ## CORPUS=folder of JSONL, or PAGES=web pages to curate [ARGS=...]; race the other tools
-ifdef PAGES
+bench: $(VENV)/.dev $(BENCH)/.ready ## CORPUS=folder of JSONL, PAGES=web text or HTML=folder of pages [ARGS=...]; race the other tools
+ifdef HTML
+	$(BIN)/python -m benchmarks.warc "$$HTML" --peers $(BENCH)/bin/python $(ARGS)
+else ifdef PAGES
 	$(BIN)/python -m benchmarks.filters "$$PAGES" --peers $(BENCH)/bin/python
 	$(BIN)/python -m benchmarks.crawl "$$PAGES" --peers $(BENCH)/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.minhash "$$PAGES" --peers $(BENCH)/bin/python $(ARGS)

@@ -42,7 +42,7 @@ def entrants(pages: list[bytes], slice_mb: float, work: Path, python: str) -> li
             f'source.train = ["{folder}"]\nsource.extractor = "{extractor}"\n'
             f"clean.steps = [{OURS['shardmill']}]\n"
         )
-        return shardmill(name, recipe, size, "--executor", "ray")
+        return shardmill(name, recipe, size)
 
     tokenizer = hf_hub_download("openai-community/gpt2", "tokenizer.json")
     theirs = [python, PEER, part, "{out}", tokenizer, "--html"]

@@ -46,7 +46,8 @@ def save(block, folder):
 def follow_tutorial(folder):
     """Yields each command with its output."""
     (folder / "pipelines").symlink_to(ROOT / "pipelines")
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}  # Other tests share the cores.
     for kind, block in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
         if kind == "toml":
             save(block, folder)

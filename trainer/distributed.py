@@ -95,6 +95,11 @@ class World:
                 if first:
                     self.store.set(f"reported/{node}", "")
                 self.store.wait([f"reported/{node}"], timedelta(seconds=10))
+                # Without torchrun the store ends with rank 0, and the others may still need it.
+                self.store.add("failed", 1)
+                deadline = time.monotonic() + (3 if self.rank == 0 else 0)
+                while time.monotonic() < deadline and self.store.add("failed", 0) < self.size:
+                    time.sleep(0.02)
             if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 os._exit(code)  # An orderly exit would wait on collectives that will never end.
         return code

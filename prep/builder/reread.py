@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from prep.builder.assembly import files_by_unit
 from prep.builder.units import Unit
 from prep.core import keys
+from prep.core.documents import Origin
 from prep.core.errors import DataError
-from prep.dataset import Origin
 from prep.dataset.files import read_checked
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest

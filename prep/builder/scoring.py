@@ -8,8 +8,8 @@ from prep.builder.assembly import files_by_unit
 from prep.builder.inputs import Input
 from prep.builder.unit_stage import Units
 from prep.core.columns import COPIES, RESERVED, TOKENS
+from prep.core.documents import Origin
 from prep.core.errors import UsageError
-from prep.dataset import Origin
 from prep.dataset.columns import column_types
 from prep.dataset.manifest import Shard
 from prep.dataset.text import Decoder

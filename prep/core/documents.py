@@ -11,20 +11,33 @@ from functools import cached_property
 from typing import Any, ClassVar, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from prep.core.columns import READ_HASH, Column, Numbers
+from prep.core.printable import one_line
 from prep.core.ragged import Mask, Ragged, Texts
 
 # A step that asks for this field gets each whole record, as a dict.
 WHOLE_RECORD = "*"
 PATH = "path"  # A field of a record that is a whole file.
 UNTYPED = "*untyped"  # A field of CSV records, whose values are all text. It is the delimiter.
+FOUND_LANGUAGE = "*language"  # The field in which later steps find what `language` found.
 MISSING = object()  # In place of a field that a record lacks, as opposed to a null.
 
 # Where a record is: which of its unit's files, and how far into the unit's part of that file.
 ORIGIN = np.dtype([("file", np.int64), ("line", np.int64)])
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a document came from."""
+
+    path: str  # Relative to the source's root.
+    number: int  # Counted from 1.
+    kind: str  # What `number` counts: "line", "row", "item" or "record".
+
+    def __str__(self) -> str:
+        return f"{one_line(self.path)}, {self.kind} {self.number}"
 
 
 def held_out(read_hashes: NDArray[np.uint64], val_fraction: float) -> Mask:
@@ -168,6 +181,8 @@ class Documents:
 
     def hashes(self) -> NDArray[np.uint64]:
         """Two words for each document, as the steps so far have left it."""
+        import xxhash  # Late, so that training needs only NumPy.
+
         digests = io.BytesIO()
         digests.writelines(map(xxhash.xxh3_128_digest, self.identities()))
         return np.frombuffer(digests.getvalue(), "<u8").reshape(-1, 2)

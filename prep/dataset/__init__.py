@@ -7,14 +7,13 @@ from prep.core.lazy import lazy_names
 if TYPE_CHECKING:
     from prep.dataset.batches import Batches, each_row_once
     from prep.dataset.opening import Mix, open_dataset
-    from prep.dataset.reader import Dataset, EncoderDecoderRows, Origin, Rows, Split
+    from prep.dataset.reader import Dataset, EncoderDecoderRows, Rows, Split
 
 __all__ = [
     "Batches",
     "Dataset",
     "EncoderDecoderRows",
     "Mix",
-    "Origin",
     "Rows",
     "Split",
     "each_row_once",
@@ -27,6 +26,6 @@ __getattr__, __dir__ = lazy_names(
     {
         "prep.dataset.batches": ["Batches", "each_row_once"],
         "prep.dataset.opening": ["Mix", "open_dataset"],
-        "prep.dataset.reader": ["Dataset", "EncoderDecoderRows", "Origin", "Rows", "Split"],
+        "prep.dataset.reader": ["Dataset", "EncoderDecoderRows", "Rows", "Split"],
     },
 )

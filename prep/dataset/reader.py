@@ -12,7 +12,7 @@ import logging
 import operator
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.columns import TEXT, TOKENS, Column, Numbers
-from prep.core.documents import Documents
+from prep.core.documents import Documents, Origin
 from prep.core.errors import UsageError
-from prep.core.printable import one_line
 from prep.core.ragged import Ragged
 from prep.dataset.columns import as_table, column_types, type_of
 from prep.dataset.fetcher import Cached
@@ -44,18 +43,6 @@ from prep.dataset.text import Decoder, TextNotKept, check_undamaged, restore
 log = logging.getLogger(__name__)
 
 _MANY_DOCUMENTS = 5_000_000
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a document came from."""
-
-    path: str  # Relative to the source's root.
-    number: int  # Counted from 1.
-    kind: str  # What `number` counts: "line", "row", "item" or "record".
-
-    def __str__(self) -> str:
-        return f"{one_line(self.path)}, {self.kind} {self.number}"
 
 
 class Dataset:

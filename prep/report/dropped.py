@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.builder.emptied import load_emptied
+from prep.core.documents import Origin
 from prep.core.errors import DataError, ShardmillError, UsageError
 from prep.core.printable import did_you_mean, one_line, some_of
 from prep.core.sketches import SCALE
-from prep.dataset import Dataset, Origin
+from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
 from prep.report.passages import read_document

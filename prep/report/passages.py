@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prep.core.documents import Origin
 from prep.core.errors import UsageError
-from prep.dataset import Origin, Rows, Split
+from prep.dataset import Rows, Split
 from prep.dataset.manifest import TokenizerInfo
 from prep.dataset.packing.layout import Array, find_sequences, unpack_mask
 from prep.report.lengths import layout_name

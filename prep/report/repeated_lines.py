@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.columns import TEXT, decode
+from prep.core.documents import Origin
 from prep.core.errors import DataError, ShardmillError
 from prep.core.printable import one_line
 from prep.core.ragged import Ragged
 from prep.core.tables import Table, count, size
-from prep.dataset import Dataset, Origin
+from prep.dataset import Dataset
 from prep.dataset.files import read_checked
 from prep.dataset.index import DOCS, DTYPES, decode_index
 from prep.dataset.manifest import Shard

@@ -16,9 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core.cpus import usable_cpus
+from prep.core.documents import Origin
 from prep.core.errors import UsageError
 from prep.core.interrupts import thread_pool
-from prep.dataset import Dataset, Mix, Origin, Split
+from prep.dataset import Dataset, Mix, Split
 from prep.dataset.mapping import forget_maps
 from prep.dataset.versions import try_listing
 from prep.report.passages import hash_of, without_markers

@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from prep.core.columns import Column, Numbers, Strings, dtype_of
-from prep.core.documents import MISSING, PATH, UNTYPED, Documents
+from prep.core.documents import FOUND_LANGUAGE, MISSING, PATH, UNTYPED, Documents
 from prep.core.printable import fold
 from prep.core.ragged import Texts
-from prep.steps.language import FOUND_LANGUAGE
 
 Kinds = set[tuple[str, str]]  # A column's name, and a kind of value that it holds.
 

@@ -10,14 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prep.core import keys
-from prep.core.documents import Documents
+from prep.core.documents import FOUND_LANGUAGE, Documents
 from prep.core.errors import UsageError
 from prep.core.ragged import Texts
 from prep.steps.builtin import BuiltinStep, ExcerptBytes, Names, Share, excerpts
 from prep.steps.step import Measure
 
-# The entry of `Documents.fields` in which later steps find each document's language.
-FOUND_LANGUAGE = "*language"
 ENGLISH = "en"
 
 _UNKNOWN = "un"

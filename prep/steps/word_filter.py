@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.documents import Documents
+from prep.core.documents import FOUND_LANGUAGE, Documents
 from prep.core.ragged import Mask, Texts
 from prep.steps.builtin import CompiledStep
-from prep.steps.language import ENGLISH, FOUND_LANGUAGE
+from prep.steps.language import ENGLISH
 from prep.steps.step import Measure
 
 # The rules in order, and the texts if the step rewrites them. A rule with no limit is a mask of the

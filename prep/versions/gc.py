@@ -19,7 +19,6 @@ from prep.core.printable import one_line
 from prep.dataset.files import build_outputs
 from prep.dataset.manifest import version_path
 from prep.select.drop_log import drop_files
-from prep.select.known_pairs import KnownPairs
 from prep.store import Disk, Store
 from prep.tasks.cache import Cache
 from prep.versions import runlog
@@ -170,9 +169,13 @@ def _last_attempt(cache: Cache, unwanted_docs: Collection[str] = ()) -> set[str]
     used = (products[key] for key in cache.known.used & products.keys())
     wanted = (p for p in used if not any(docs in unwanted_docs for docs in p.docs_with_text()))
     files = {path for product in wanted for path in product.paths()}
-    if selection and (pairs := KnownPairs.load(cache.store)).is_of_any(files):
+    if not selection:
+        return files
+    from prep.select.known_pairs import KnownPairs  # Late, so that no other build waits.
+
+    if (pairs := KnownPairs.load(cache.store)).is_of_any(files):
         files.update(pairs.files)
-    return files.union(selection.paths() if selection else ())
+    return files.union(selection.paths())
 
 
 def _unneeded(sizes: dict[str, int], needed: set[str]) -> dict[str, int]:

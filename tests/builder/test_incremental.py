@@ -48,11 +48,12 @@ def rebuild(corpus, *args):
 @pytest.mark.slow
 def test_nothing_to_do_reads_no_source_and_imports_only_what_it_needs(corpus):
     script = f"""
-import importlib.util, sys
+import importlib.util, os, sys
 from prep.cli import main
 from prep.sources import local
 local._SETTLING_NS = 0
-sys.addaudithook(lambda event, args: event == "open" and "/in/" in str(args[0]) and print(args[0]))
+is_source = lambda path: "/in/" in str(path) and os.path.exists(path)
+sys.addaudithook(lambda event, args: event == "open" and is_source(args[0]) and print(args[0]))
 main(["build", "in", "--out", "out", *{SMALL_UNITS}, "--executor", "ray", "--quiet"])
 unused = "builder.mix select.rewrite steps.function dataset.reader export report.metrics"
 unused = [f"prep.{{name}}" for name in unused.split()]

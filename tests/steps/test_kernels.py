@@ -236,7 +236,7 @@ def plain_boilerplate(text, rules):
 RULES = st.builds(
     boilerplate.Rules,
     *(st.integers(0, 3), st.sampled_from([0, 5, 12, 1000])),
-    *(st.booleans(), st.booleans(), st.integers(0, 15)),
+    *(st.booleans(), st.booleans(), st.just(False), st.integers(0, 15)),
 )
 
 

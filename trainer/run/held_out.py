@@ -10,12 +10,12 @@ documents, by their hashes. An earlier release kept no hash of the text as it wa
 same records were cleaned another way, they are known by their file and line.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from prep.core.columns import READ_HASH
@@ -157,10 +157,12 @@ def _read(dataset: Dataset, name: str, shards: Sequence[int] | None = None) -> _
         if column := (shard.columns or {}).get(READ_HASH):
             as_read = np.frombuffer(read_checked(dataset.store, shard, column), "<u8")
             part["hashes"][:, 1] = as_read[1::2]
-        starts = [
-            (xxhash.xxh3_64_intdigest(path.encode(errors="surrogatepass")) >> 1) + first_line
-            for path, first_line, _ in split.shard_origins(number)
-        ]
+        starts = [_number_of(path) + line for path, line, _ in split.shard_origins(number)]
         part["place"] = np.array(starts, np.uint64)[docs["file"]] + docs["line"]
         parts.append(part[docs["hash"].any(axis=1)])  # Another writer may leave the hashes at 0.
     return np.concatenate(parts)
+
+
+def _number_of(path: str) -> int:
+    """A hash that leaves room to add a line number."""
+    return int.from_bytes(hashlib.sha256(path.encode(errors="surrogatepass")).digest()[:7])

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from prep.core.documents import Origin
 from prep.core.ragged import Mask
-from prep.dataset import Origin
 from prep.report.tables import number
 
 QUOTES_A_SIDE = 2

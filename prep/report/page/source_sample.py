@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from prep.core.documents import Documents
+from prep.core.documents import Documents, Origin
 from prep.core.errors import ShardmillError
-from prep.dataset import Origin
 from prep.report.read_back import places_of, read_back
 from prep.select.decisions import read_unit_table
 from prep.select.drop_log import LoggedUnit, VersionDrops

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prep.dataset import Origin, Split
+from prep.core.documents import Origin
+from prep.dataset import Split
 from prep.dataset.packing.layout import Array
 from prep.dataset.shuffle import shuffled
 from prep.report.lengths import sample_ids
