@@ -18,6 +18,7 @@ from prep.core.sketches import SCALE
 from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
+from prep.dataset.versions import try_listing
 from prep.report.passages import read_document
 from prep.report.read_back import places_of, read_back
 from prep.select.drop_log import SIMILARITY, Kept, LoggedSource, LoggedUnit, VersionDrops
@@ -65,7 +66,8 @@ def open_drops(
 ) -> Iterator[Mapping[str | None, tuple[Store, Manifest]]]:
     """The datasets of a version, or the one that the last build left with no documents."""
     store = open_store(Location.parse(location))
-    if store.can_write and not store.location.version:
+    # A key that may only read a bucket cannot list it.
+    if store.can_write and not store.location.version and try_listing(store, "tmp") is not None:
         with translate_os_errors(store.url):
             folders = [(None, store), *source_folders(store).items()]
         for name, folder in folders:
