@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, suppress, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -18,7 +18,6 @@ from prep.core.sketches import SCALE
 from prep.dataset import Dataset
 from prep.dataset.manifest import Manifest, version_path
 from prep.dataset.mapping import Folder
-from prep.dataset.versions import try_listing
 from prep.report.passages import read_document
 from prep.report.read_back import places_of, read_back
 from prep.select.drop_log import SIMILARITY, Kept, LoggedSource, LoggedUnit, VersionDrops
@@ -66,10 +65,10 @@ def open_drops(
 ) -> Iterator[Mapping[str | None, tuple[Store, Manifest]]]:
     """The datasets of a version, or the one that the last build left with no documents."""
     store = open_store(Location.parse(location))
-    # A key that may only read a bucket cannot list it.
-    if store.can_write and not store.location.version and try_listing(store, "tmp") is not None:
-        with translate_os_errors(store.url):
-            folders = [(None, store), *source_folders(store).items()]
+    if store.can_write and not store.location.version:
+        folders: list[tuple[str | None, Store]] = [(None, store)]
+        with translate_os_errors(store.url), suppress(DataError):  # A key may read and not list.
+            folders += source_folders(store).items()
         for name, folder in folders:
             if source in (None, name) and (manifest := load_emptied(folder)):
                 log.info(
