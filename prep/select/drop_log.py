@@ -20,9 +20,8 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from prep import dataset
 from prep.core.columns import READ_HASH
-from prep.core.documents import ORIGIN
+from prep.core.documents import ORIGIN, Origin
 from prep.dataset.files import Kind
 from prep.dataset.index import DOCS
 from prep.dataset.manifest import Manifest, Shard
@@ -186,7 +185,7 @@ class Kept:
 
     split: str
     document: int | None  # Its number in the version's split. None if a later stage dropped it,
-    origin: "dataset.Origin"
+    origin: Origin
     dropped_as: str | None = None  # for this reason.
 
 
@@ -241,10 +240,10 @@ class VersionDrops:
         drops = np.concatenate(parts)
         return drops.take(np.lexsort([drops["line"], drops["file"]]))
 
-    def origin(self, unit: int, row: Any) -> "dataset.Origin":
+    def origin(self, unit: int, row: Any) -> Origin:
         """Of a drop, or of an entry in a `.docs` file."""
         path, first_line, kind = self._files[unit][row["file"]]
-        return dataset.Origin(path, first_line + int(row["line"]), kind)
+        return Origin(path, first_line + int(row["line"]), kind)
 
     def kept(self, number: int, after_stages: int = 0) -> Kept | tuple[LoggedSource, int] | None:
         """That document, or if it was displaced in turn, the one at the end of the chain.
@@ -273,7 +272,7 @@ class VersionDrops:
                 return source, number
         return None  # It is `NOT_DISPLACED`.
 
-    def _origin_in(self, shard: LoggedShard, document: int) -> "dataset.Origin":
+    def _origin_in(self, shard: LoggedShard, document: int) -> Origin:
         return self.origin(shard.unit, self._docs(shard.docs)[document])
 
     @functools.cached_property
