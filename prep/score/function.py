@@ -1,6 +1,5 @@
 """The scorer that calls the user's own function: `score(texts, **args)` gives a value for each."""
 
-import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -57,15 +56,7 @@ class FunctionScorer(Scorer):
         return None
 
     def prepare(self) -> None:
-        try:
-            inspect.signature(self._code.function()).bind("texts", **self.args)
-        except TypeError as error:
-            raise UsageError(
-                f"{self.where}: cannot call {self._code.name}(texts, **args): {error}. "
-                "Correct the function, or `args`."
-            ) from None
-        except ValueError:  # A compiled function may have no signature.
-            pass
+        self._code.check_call(self.where, ["texts"], self.args, "`args`")
 
     def load(self) -> Model:
         function = self._code.function()

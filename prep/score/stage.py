@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any
 
 from prep.core import keys
-from prep.core.columns import ColumnEncoder, Strings
+from prep.core.columns import Strings, encode
 from prep.core.errors import DataError, TryLater
 from prep.dataset.files import Kind
 from prep.dataset.manifest import Shard
@@ -225,8 +225,7 @@ class ScoreStage:
 
     def _null_texts(self, shard: Shard) -> str:
         """For a shard with no value to tell its column's type by."""
-        encoder = ColumnEncoder()
-        data = b"".join([encoder.add(Strings.of([None] * shard.documents)), encoder.finish()])
+        data = encode(Strings.of([None] * shard.documents))
         name = Kind.COLUMN.named(hashlib.sha256(data).hexdigest(), type=Strings.type)
         return self._cache.ensure(name, data)
 

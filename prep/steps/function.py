@@ -1,6 +1,5 @@
 """The step that calls the user's own function."""
 
-import inspect
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -60,15 +59,8 @@ class Function(Step):
         return self.code.may_read_field(PATH)
 
     def load(self) -> Self:
-        try:
-            inspect.signature(self.code.function()).bind("text", "record", **self.args)
-        except TypeError as error:
-            raise UsageError(
-                f"{self.label}: cannot call {self.code.name}(text, record, **args): {error}. "
-                'Correct the function, or `args` in { step = "function", ... }.'
-            ) from None
-        except ValueError:  # A compiled function may have no signature.
-            pass
+        setting = '`args` in { step = "function", ... }'
+        self.code.check_call(self.label, ["text", "record"], self.args, setting)
         return self
 
     def key(self) -> dict[str, object]:

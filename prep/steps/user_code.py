@@ -7,13 +7,14 @@ called are stored with each unit that it then helps to build: see `read_later`.
 import ast
 import builtins
 import importlib
+import inspect
 import os
 import re
 import sys
 import traceback
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
@@ -98,6 +99,20 @@ class UserCode:
         """The digests in `found`, in an order that holds when the recipe moves."""
         files = {os.path.abspath(path): sha256 for path, sha256 in self.found}
         return [files[path] for path in sorted(files, key=lambda path: path.split("/")[::-1])]
+
+    def check_call(
+        self, where: str, given: list[str], args: Mapping[str, Any], setting: str
+    ) -> None:
+        """Loads the function, and raises unless it takes the `given` arguments and then `args`."""
+        try:
+            inspect.signature(self.function()).bind(*given, **args)
+        except TypeError as error:
+            raise UsageError(
+                f"{where}: cannot call {self.name}({', '.join(given)}, **args): {error}. "
+                f"Correct the function, or {setting}."
+            ) from None
+        except ValueError:  # A compiled function may have no signature.
+            pass
 
     def function(self) -> Callable[..., Any]:
         return self._load().function
